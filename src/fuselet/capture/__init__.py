@@ -1,0 +1,1 @@
+"""From a Python function to graphs, guards and a launch program."""

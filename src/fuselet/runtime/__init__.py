@@ -1,0 +1,1 @@
+"""What runs compiled kernels: the cache, launch programs and their two interpreters."""
