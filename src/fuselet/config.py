@@ -1,0 +1,28 @@
+"""The settings, all read from the environment."""
+
+import os
+from pathlib import Path
+
+_DISABLED_DEVICES = {"": (), "0": (), "1": ("cpu", "cuda"), "cpu": ("cpu",), "cuda": ("cuda",)}
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("FUSELET_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fuselet"
+
+
+def disabled_devices() -> tuple[str, ...]:
+    """The device types on which fused functions run as plain torch."""
+    setting = os.environ.get("FUSELET_DISABLE", "").strip().lower()
+    if setting not in _DISABLED_DEVICES:
+        raise ValueError(f"FUSELET_DISABLE is {setting!r} but must be 0, 1, cpu or cuda")
+    return _DISABLED_DEVICES[setting]
+
+
+def debug_level() -> int:
+    """1 logs traces and compile times, 2 adds graphs and loop nests, 3 adds LLVM IR."""
+    setting = os.environ.get("FUSELET_DEBUG", "").strip() or "0"
+    if not setting.isdecimal():
+        raise ValueError(f"FUSELET_DEBUG is {setting!r} but must be a whole number")
+    return int(setting)

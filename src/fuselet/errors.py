@@ -1,0 +1,13 @@
+"""The exceptions and warnings that fuselet raises."""
+
+
+class NotFusable(RuntimeError):
+    """A function fused with `strict=True` would have left some computation to torch."""
+
+
+class FallbackWarning(UserWarning):
+    """A fused function runs as plain torch."""
+
+
+class Unsupported(Exception):
+    """Internal: this call cannot become part of a graph, for the reason given. Torch runs it instead."""

@@ -1,0 +1,247 @@
+"""The graph: one small node type, whose operators build more nodes.
+
+Elementwise ops broadcast as torch does. Whoever builds a node has already made sure that its sizes agree,
+and that a dim is the literal 0 or 1 whenever it has that size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fuselet.ir import ops
+from fuselet.ir.dtypes import DType, bool_, float32, float64, int64
+from fuselet.ir.reals import Number, Real
+from fuselet.ir.sizes import Shape, Size, product, total
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Strided memory. `address` is None if the kernels' launcher is to allocate it."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    address: Size | None = None
+
+
+class Node:
+    __slots__ = ("args", "attr", "dtype", "needs_grad", "op", "shape")
+
+    def __init__(self, op: str, args: Sequence[Node], dtype: DType, shape: Shape, attr: Any = None) -> None:
+        self.op, self.args, self.dtype, self.shape, self.attr = op, tuple(args), dtype, shape, attr
+        self.needs_grad: bool = dtype.is_float and op != "detach" and any(a.needs_grad for a in args)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a node has no truth at compile time: use where")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def apply(self, op: str, *others: Operand) -> Node:
+        return elementwise(op, self, *others)
+
+    def __add__(self, other: Operand) -> Node:
+        return elementwise("add", self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return elementwise("sub", self, other)
+
+    def __mul__(self, other: Operand) -> Node:
+        return elementwise("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return elementwise("div", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: float) -> Node:
+        return elementwise("sub", other, self)
+
+    def __rtruediv__(self, other: float) -> Node:
+        return elementwise("div", other, self)
+
+    def __and__(self, other: Operand) -> Node:
+        return elementwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Node:
+        return elementwise("or", self, other)
+
+    def __neg__(self) -> Node:
+        return elementwise("neg", self)
+
+    def __invert__(self) -> Node:
+        return elementwise("not", self)
+
+    def __abs__(self) -> Node:
+        return elementwise("abs", self)
+
+    def __lt__(self, other: Operand) -> Node:
+        return elementwise("lt", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return elementwise("le", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return elementwise("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Node:
+        return elementwise("ge", self, other)
+
+    def eq(self, other: Operand) -> Node:
+        return elementwise("eq", self, other)
+
+    def ne(self, other: Operand) -> Node:
+        return elementwise("ne", self, other)
+
+    def is_nan(self) -> Node:
+        return self.ne(self)
+
+    def cast(self, dtype: DType) -> Node:
+        return self if dtype is self.dtype else Node("cast", [self], dtype, self.shape)
+
+    def widen(self) -> Node:
+        return self.cast(self.dtype.compute)
+
+    def copy(self) -> Node:
+        return Node("copy", [self], self.dtype, self.shape)
+
+    def detach(self) -> Node:
+        return Node("detach", [self], self.dtype, self.shape) if self.needs_grad else self
+
+    def reduce(self, kind: str, dims: Iterable[int]) -> Node:
+        """Combines the values along `dims` with the op `kind`. The dims stay, with size 1."""
+        dims = tuple(sorted(dim for dim in dims if self.shape[dim] != 1))
+        shape = tuple(1 if dim in dims else size for dim, size in enumerate(self.shape))
+        return Node("reduce", [self], self.dtype, shape, (kind, dims)) if dims else self
+
+    def sum(self, dims: Iterable[int]) -> Node:
+        return self.reduce("add", dims)
+
+    def count(self, dims: Iterable[int]) -> Node:
+        """How many values lie along `dims`, in this node's dtype."""
+        return scalar(product(self.shape[dim] for dim in dims)).cast(self.dtype)
+
+    def mean(self, dims: Sequence[int]) -> Node:
+        return self.sum(dims) / self.count(dims)
+
+    def reshape(self, shape: Iterable[Size]) -> Node:
+        shape = tuple(shape)
+        return self if shape == self.shape else Node("reshape", [self], self.dtype, shape)
+
+    def permute(self, order: Iterable[int]) -> Node:
+        order = tuple(order)
+        if order == tuple(range(self.ndim)):
+            return self
+        return Node("permute", [self], self.dtype, tuple(self.shape[dim] for dim in order), order)
+
+    def expand(self, shape: Iterable[Size]) -> Node:
+        shape = tuple(shape)
+        return self if shape == self.shape else Node("expand", [self], self.dtype, shape)
+
+    def slice(self, dim: int, start: Size, length: Size, step: int = 1) -> Node:
+        if (start, length, step) == (0, self.shape[dim], 1):
+            return self
+        return Node("slice", [self], self.dtype, resized(self.shape, dim, length), (dim, start, step))
+
+
+Operand = Node | float
+
+
+def resized(shape: Shape, dim: int, size: Size) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def read(buffer: Buffer, needs_grad: bool = False) -> Node:
+    node = Node("input", (), buffer.dtype, buffer.shape, buffer)
+    node.needs_grad = needs_grad
+    return node
+
+
+def const(number: float, dtype: DType, shape: Shape = ()) -> Node:
+    """A number that is compiled into the kernel."""
+    if dtype.is_half:
+        return const(number, float32, shape).cast(dtype)
+    return Node("const", (), dtype, shape, float(number) if dtype.is_float else int(number))
+
+
+def scalar(number: Number) -> Node:
+    """A number that is a parameter of the kernel: its value is no part of the code."""
+    return Node("scalar", (), float64 if isinstance(number, float | Real) else int64, (), number)
+
+
+def iota(shape: Shape, dim: int) -> Node:
+    """Each element's index along `dim`, with size 1 in the other dims."""
+    index = Node("iota", (), int64, (shape[dim],))
+    return index.reshape(resized((1,) * len(shape), dim, shape[dim]))
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if result[dim] == 1:
+                result[dim] = size
+    return tuple(result)
+
+
+def elementwise(op: str, *operands: Operand) -> Node:
+    assert ops.ARITY[op] == len(operands), f"{op} takes {ops.ARITY[op]} operands"
+    values = operands[1:] if op == "where" else operands
+    dtype = next(operand.dtype for operand in values if isinstance(operand, Node))
+    args = [operand if isinstance(operand, Node) else const(operand, dtype) for operand in operands]
+    assert all(arg.dtype is dtype for arg in args[op == "where" :]), f"{op} on mixed dtypes"
+    assert op == "where" or not dtype.is_half, f"{op} on {dtype}"
+    result = bool_ if op in ops.PREDICATES else float32 if op == "random_uniform" else dtype
+    return Node(op, args, result, broadcast_shape([arg.shape for arg in args]))
+
+
+def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
+    return elementwise("where", condition, if_true, if_false)
+
+
+def cat(pieces: Sequence[Node], dim: int) -> Node:
+    filled = [piece for piece in pieces if piece.shape[dim] != 0] or [pieces[0]]
+    if len(filled) == 1:
+        return filled[0]
+    shape = resized(filled[0].shape, dim, total(piece.shape[dim] for piece in filled))
+    return Node("cat", filled, filled[0].dtype, shape, dim)
+
+
+def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """Every node that `roots` depend on, operands first. The operands of a `stop` node are left out."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, operands_done = pending.pop()
+        if operands_done:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            if not stop(node):
+                pending.extend((arg, False) for arg in reversed(node.args))
+    return ordered
+
+
+@dataclass
+class Graph:
+    """Values and the buffers that they go to. All reads see memory as it was before any write."""
+
+    outputs: list[tuple[Node, Buffer]]
+
+    def nodes(self) -> list[Node]:
+        return in_order(node for node, _ in self.outputs)
+
+    def __str__(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes())}
+        lines = []
+        for node, name in names.items():
+            detail = f"strides {list(node.attr.strides)}" if node.op == "input" else node.attr
+            operands = [names[arg] for arg in node.args] + ([] if detail is None else [str(detail)])
+            lines.append(f"{name} = {node.op}({', '.join(operands)}): {node.dtype}{list(node.shape)}")
+        lines += [f"write {names[node]}, strides {list(buffer.strides)}" for node, buffer in self.outputs]
+        return "\n".join(lines)

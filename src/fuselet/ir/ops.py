@@ -1,0 +1,44 @@
+"""The op table: every operation that a graph may hold."""
+
+# Elementwise ops by their number of operands. Operands share a dtype, except the condition of `where`.
+# None of them sees a half type: capture computes in float32 and rounds with a cast, as eager does.
+_ELEMENTWISE = {
+    1: "neg abs sqrt floor ceil trunc round not signbit exp exp2 expm1 log log2 log10 log1p sin cos tan "
+    "asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma",
+    2: "add sub mul div maximum minimum floor_div trunc_div remainder fmod copysign nextafter pow gcd "
+    "and or xor shl shr atan2 hypot eq ne lt le gt ge random_bits random_uniform",
+    3: "where fma",
+}
+ARITY = {op: arity for arity, names in _ELEMENTWISE.items() for op in names.split()}
+
+PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "signbit"})
+
+# Worth keeping on chip between two passes over a row, rather than computing again.
+COSTLY = frozenset(
+    "div sqrt floor_div trunc_div remainder fmod pow gcd atan2 hypot random_bits random_uniform exp exp2 "
+    "expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx "
+    "erfinv sigmoid lgamma digamma".split()
+)
+
+# A reduction's kind is the elementwise op that combines two of its values.
+REDUCTIONS = frozenset({"add", "mul", "maximum", "minimum"})
+
+# What `Node.attr` holds for the ops that are not elementwise arithmetic.
+STRUCTURAL = {
+    "input": "the Buffer that it reads",
+    "const": "a number that is part of the code",
+    "scalar": "a Number that the launcher passes",
+    "iota": "nothing: the value is the index along the only dim",
+    "cast": "nothing",
+    "copy": "nothing: the same value under another identity",
+    "detach": "nothing: the same value, with no gradient",
+    "accumulate": "nothing: a sum of two gradients, from which a constant zero may be dropped",
+    "reduce": "(kind, dims); the dims stay, with size 1",
+    "reshape": "nothing",
+    "permute": "the order of the source's dims",
+    "expand": "nothing",
+    "slice": "(dim, start, step); the step may be negative",
+    "cat": "the dim",
+}
+
+VIEWS = frozenset({"reshape", "permute", "expand", "slice"})

@@ -1,0 +1,137 @@
+"""Answers questions about symbolic sizes from one example, and records what the answers assume."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from fuselet.ir import reals, sizes
+from fuselet.ir.reals import Number
+from fuselet.ir.sizes import Size, Symbol
+
+
+class Guard(NamedTuple):
+    """`value == 0`, `value != 0` or `value >= 0`. A comparison of reals counts as 0 or 1."""
+
+    test: Literal["zero", "nonzero", "nonnegative"]
+    value: Number
+
+
+class Shapes:
+    """Symbols, their values in the example (`hints`), and the guards under which the answers hold."""
+
+    def __init__(self, hints: dict[Symbol, int] | None = None) -> None:
+        self.hints: dict[Symbol, int] = hints or {}
+        self.guards: dict[Guard, None] = {}
+        self.replacements: dict[Symbol, Size] = {}
+
+    def symbol(self, stem: str, hint: int, lowest: int | None = None, definition: Size | None = None) -> Symbol:
+        symbol = Symbol(f"{stem}{len(self.hints)}", lowest, definition)
+        self.hints[symbol] = hint
+        return symbol
+
+    def hint(self, size: Size) -> int:
+        return sizes.evaluate(size, self.hints)
+
+    def hint_all(self, shape: Iterable[Size]) -> list[int]:
+        return [sizes.evaluate(size, self.hints) for size in shape]
+
+    def resolve(self, size: Size) -> Size:
+        """`size` in the fewest symbols, given the equalities assumed so far."""
+        return sizes.substitute(size, self.replacements)
+
+    def equal(self, a: Size, b: Size) -> bool:
+        if a == b:
+            return True
+        difference = self.resolve(a - b)
+        if isinstance(difference, int):
+            return difference == 0
+        hint = self.hint(difference)
+        if hint == 0:
+            self.guards[Guard("zero", difference)] = None
+            self._solve(difference)
+        elif not _always_at_least(difference if hint > 0 else -difference, 1):
+            self.guards[Guard("nonzero", difference)] = None
+        return hint == 0
+
+    def at_least(self, a: Size, b: Size) -> bool:
+        difference = self.resolve(a - b)
+        holds = self.hint(difference) >= 0
+        fact = difference if holds else -difference - 1
+        if not _always_at_least(fact, 0):
+            self.guards[Guard("nonnegative", fact)] = None
+        return holds
+
+    def less(self, a: Size, b: Size) -> bool:
+        return not self.at_least(a, b)
+
+    def min(self, a: Size, b: Size) -> Size:
+        return b if self.at_least(a, b) else a
+
+    def max(self, a: Size, b: Size) -> Size:
+        return a if self.at_least(a, b) else b
+
+    def divisible(self, size: Size, divisor: Size) -> bool:
+        rest = self.resolve(size) % self.resolve(divisor)
+        holds = self.hint(rest) == 0
+        if not isinstance(rest, int):
+            self.guards[Guard("zero" if holds else "nonzero", rest)] = None
+        return holds
+
+    def holds(self, comparison: reals.Real) -> bool:
+        answer = bool(reals.evaluate(comparison, self.hints))
+        self.guards[Guard("nonzero" if answer else "zero", comparison)] = None
+        return answer
+
+    def pin(self, size: Size) -> int:
+        """The example's value, assumed from now on. Sizes built from it stay symbolic."""
+        hint = self.hint(size)
+        if not isinstance(size, int):
+            self.guards[Guard("zero", size - hint)] = None
+        return hint
+
+    def dimension(self, size: Size) -> Size:
+        """`size` as a tensor's dimension: 0 and 1 are literal, and anything symbolic is at least 2."""
+        if isinstance(size, int):
+            return size
+        if self.hint(size) < 2:
+            return self.pin(size)
+        self.at_least(size, 2)
+        return size
+
+    def replace(self, symbol: Symbol, value: Size) -> None:
+        change = {symbol: value}
+        self.replacements = {old: sizes.substitute(new, change) for old, new in self.replacements.items()}
+        self.replacements[symbol] = value
+
+    def _solve(self, zero: Size) -> None:
+        """Eliminates the newest symbol of `zero == 0`, if that symbol stands alone in it."""
+        newest = max(sizes.symbols(zero), key=lambda symbol: symbol.order)
+        sign = sizes.terms_of(zero).get((newest,))
+        if sign in (1, -1):
+            value = newest.size - zero * sign
+            if newest not in sizes.symbols(value):
+                self.replace(newest, value)
+
+    def factor(self, size: Size) -> None:
+        """Where a quotient in `size` is exact in the example, assumes so: `n // 2` makes n twice a symbol.
+
+        Then the halves of a row have one length, and a split dim is the product of its parts.
+        """
+        for quotient in sizes.quotients(size):
+            self.factor(quotient.numerator)
+        for quotient in sizes.quotients(self.resolve(size)):
+            divisor = self.resolve(quotient.denominator)
+            step = self.hint(divisor)
+            free = sizes.symbols(self.resolve(quotient.numerator)) - sizes.symbols(divisor)
+            whole = [s for s in free if s.lowest and self.hints[s] % step == 0]
+            if whole:
+                symbol = min(whole, key=lambda s: (self.hints[s] != step, s.order))
+                self.divisible(symbol.size, divisor)
+                part = self.symbol("k", self.hints[symbol] // step, 1, symbol.size // divisor)
+                self.replace(symbol, part.size * divisor)
+
+
+def _always_at_least(size: Size, bound: int) -> bool:
+    lowest = sizes.lower_bound(size)
+    return lowest is not None and lowest >= bound

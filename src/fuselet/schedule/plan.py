@@ -1,0 +1,51 @@
+"""What a target makes of a graph: memory to allocate and kernels to launch, in terms of symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fuselet.ir.graph import Buffer
+from fuselet.ir.reals import Number
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Size, Symbol
+
+
+class Kernel(NamedTuple):
+    """`key` is everything that the code depends on, with a `repr` that is the same in every process.
+
+    `emit()` builds the LLVM module, whose entry point is `name`. It runs only when no cache has the key.
+    """
+
+    name: str
+    key: object
+    emit: Callable[[], Any]
+
+
+class Launch(NamedTuple):
+    """One run of a kernel. Each parameter is 64 bits: an integer, an address or a float64.
+
+    On the CPU the entry point is `void(i64* params)`, with the thread count in `params[0]` and the parameters
+    after it; `blocks` is the most threads that the work pays for. On CUDA the entry point takes the
+    parameters one by one, on a grid of `blocks` blocks of `threads` threads. No blocks means no launch.
+    """
+
+    kernel: Kernel
+    params: list[Number]
+    blocks: Size
+    threads: Size = 1
+    shared_bytes: Size = 0
+
+
+@dataclass
+class Plan:
+    """Valid for any values of the graph's symbols that meet `shapes.guards`.
+
+    A symbol of the plan's own has a `definition`, or is the address of one of the `allocations`, which are
+    64-byte aligned. Those that are not among the graph's outputs are freed after their last launch.
+    """
+
+    shapes: Shapes
+    allocations: dict[Buffer, Symbol] = field(default_factory=dict)
+    launches: list[Launch] = field(default_factory=list)

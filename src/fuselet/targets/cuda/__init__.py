@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, as PTX that the driver compiles."""
