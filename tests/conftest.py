@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("checks")
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_cuda])])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Keeps the suite, and the processes that it starts, out of the user's cache and settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSELET_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("FUSELET_DISABLE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
