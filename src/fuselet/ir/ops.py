@@ -32,6 +32,7 @@ STRUCTURAL = {
     "cast": "nothing",
     "copy": "nothing: the same value under another identity",
     "detach": "nothing: the same value, with no gradient",
+    "with_gradient": "the derivative of a compound op; the value is the first operand, and the rest feed it",
     "accumulate": "nothing: a sum of two gradients, from which a constant zero may be dropped",
     "reduce": "(kind, dims); the dims stay, with size 1",
     "reshape": "nothing",
