@@ -1,0 +1,98 @@
+"""Evaluates the steps of a nest. A target supplies the loops, and the values that come from outside."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+
+from fuselet.codegen import elementwise, halves
+from fuselet.codegen.builder import Function
+from fuselet.codegen.values import Value
+from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, uint8, uint16
+from fuselet.schedule.nest import Nest, Step
+
+# Gives the value of a `scalar`, `index`, `load`, `load_if` or `gather` step from those of its operands.
+# Memory comes back as it is stored: see `storage`.
+Reader = Callable[[Step, list[Value]], Value]
+
+MEMORY_READS = frozenset({"load", "load_if", "gather"})
+
+# A NaN that these give is an operand's or the processor's default.
+_KEEP_PAYLOADS = frozenset("add sub mul div neg abs sqrt fma where maximum minimum reduce".split())
+
+
+def storage(dtype: DType) -> DType:
+    """The type that memory of `dtype` is read and written as."""
+    return uint16 if dtype.is_half else uint8 if dtype is bool_ else dtype
+
+
+def decode(raw: Value, dtype: DType) -> Value:
+    return halves.widen(raw, dtype) if dtype.is_half else raw.cast(dtype)
+
+
+def identity(kind: str, dtype: DType) -> float:
+    """The value that a reduction starts from. A sum of negative zeros is positive, as in torch."""
+    if kind in ("add", "mul"):
+        return int(kind == "mul")
+    if dtype.is_float:
+        return -math.inf if kind == "maximum" else math.inf
+    return dtype.lowest if kind == "maximum" else dtype.highest
+
+
+class Evaluator:
+    """`values` maps step numbers to registers: a copy of it opens a scope, such as a loop's body.
+
+    Values may have one lane or many; an op spreads its operands to the widest of them.
+    """
+
+    def __init__(self, fn: Function, nest: Nest) -> None:
+        self.fn, self.nest = fn, nest
+        self._tame: list[bool] = []
+        for step in nest.steps:
+            derived = step.op in _KEEP_PAYLOADS and all(self._tame[arg] for arg in step.args)
+            exact = step.op == "cast" and nest.steps[step.args[0]].dtype is bfloat16
+            rounded = step.op == "cast" and step.dtype is bfloat16
+            plain = step.op == "const" or not step.dtype.is_float or step.dtype is bfloat16
+            self._tame.append(plain or exact or rounded or derived)
+
+    def evaluate(self, wanted: Iterable[int], values: dict[int, Value], read: Reader) -> None:
+        """Adds `wanted` to `values`, which must already hold the `reduce` steps that they depend on."""
+        for number in self.nest.needed(wanted, values):
+            step = self.nest.steps[number]
+            assert step.op != "reduce", f"step {number} is needed before its pass has ended"
+            values[number] = self._step(step, [values[arg] for arg in step.args], read)
+
+    def hoist(self, wanted: Iterable[int], axes: int, values: dict[int, Value], read: Reader) -> None:
+        """Adds what `wanted` needs that does not vary along the mask `axes` nor wait for a reduction."""
+        for number in self.nest.needed(wanted, values):
+            step = self.nest.steps[number]
+            if not step.axes & axes and step.op != "reduce" and all(arg in values for arg in step.args):
+                values[number] = self._step(step, [values[arg] for arg in step.args], read)
+
+    def encode(self, number: int, values: dict[int, Value]) -> Value:
+        """An evaluated step as it is stored."""
+        step = self.nest.steps[number]
+        if not step.dtype.is_half:
+            return values[number].cast(storage(step.dtype))
+        if step.op == "cast" and self.nest.steps[step.args[0]].dtype is float32 and step.args[0] in values:
+            (source,) = step.args
+            return halves.narrow(values[source], step.dtype, tame_nans=self._is_tame(source, step.dtype))
+        return halves.narrow(values[number], step.dtype, tame_nans=self._is_tame(number, step.dtype))
+
+    def _is_tame(self, number: int, target: DType) -> bool:
+        """Whether a NaN in this step has no payload bits that `target` lacks."""
+        return target is bfloat16 and self._tame[number]
+
+    def _step(self, step: Step, args: list[Value], read: Reader) -> Value:
+        if step.op == "const":
+            return self.fn.constant(float(step.attr) if step.dtype.is_float else int(step.attr), step.dtype)
+        if step.op in MEMORY_READS:
+            return decode(read(step, args), step.dtype)
+        if step.op in ("scalar", "index"):
+            return read(step, args)
+        if step.op == "cast":
+            (source,) = step.args
+            tame = self._is_tame(source, step.dtype)
+            return elementwise.convert(args[0], self.nest.steps[source].dtype, step.dtype, tame_nans=tame)
+        lanes = max(arg.lanes for arg in args)
+        return elementwise.apply(step.op, *(arg.splat(lanes) for arg in args))

@@ -1,0 +1,193 @@
+"""Loop nests: what the scheduler hands to a target.
+
+A `Nest` is pure structure, so it can key a kernel. Every extent, address, large stride and Python number is
+a `Param`, whose value is in the `Part` that uses the nest.
+
+A nest's axes are its `kept` axes followed by its `reduced` ones, each group outermost first. There is always
+a kept axis, and every extent is at least 1. The kinds:
+
+| kind            | neighbours in memory  | what it does                                                     |
+|-----------------|-----------------------|------------------------------------------------------------------|
+| `map`           | the last kept axis    | has no reduced axes                                              |
+| `row`           | the last reduced axis | at each kept index, makes `passes` over the reduced axes         |
+| `column`        | the last kept axis    | the same                                                         |
+| `row_pieces`    | the last reduced axis | has no `reduce` steps; writes `partials` along the reduced axes  |
+| `column_pieces` | the last kept axis    | the same                                                         |
+
+A `row` nest may have `partials` too, along its *kept* axes: the column sums in a norm's backward pass.
+
+A store may overwrite what a load reads at the same index. So at each index all loads come before any store,
+stores along the reduced axes go in the last pass, and the other stores come after that pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+from typing import Any, Literal, NamedTuple
+
+from fuselet.ir.dtypes import DType
+from fuselet.ir.reals import Number
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Size
+
+Kind = Literal["map", "row", "column", "row_pieces", "column_pieces"]
+
+# Strides up to this size are part of the code when they are known without looking at a tensor.
+SMALL_STRIDE = 4
+
+
+class Param(NamedTuple):
+    """The 64-bit number at `Part.params[slot]`."""
+
+    slot: int
+
+    def __repr__(self) -> str:
+        return f"${self.slot}"
+
+
+Stride = int | Param
+
+
+class Access(NamedTuple):
+    """An affine function of the axes, with one stride for each.
+
+    For memory, `base` is an address in bytes and the strides count elements of `dtype`. For an `index` step
+    the value is the int64 `base + sum(stride * index)`.
+    """
+
+    dtype: DType
+    base: Param
+    strides: tuple[Stride, ...]
+
+    @property
+    def axes(self) -> int:
+        return sum(1 << axis for axis, stride in enumerate(self.strides) if stride != 0)
+
+
+class Step(NamedTuple):
+    """One scalar operation on earlier steps.
+
+    | op                  | attr     | args                                                                  |
+    |---------------------|----------|-----------------------------------------------------------------------|
+    | `const`             | repr     | none; the number is `float(attr)` or `int(attr)`                      |
+    | `scalar`            | `Param`  | none; an int64 or a float64                                           |
+    | `index`             | `Access` | none                                                                  |
+    | `load`              | `Access` | none                                                                  |
+    | `load_if`           | `Access` | a bool; where it is false, no memory is touched and any value will do |
+    | `gather`            | `Access` | such a bool, and an int64 count of elements to add to the address     |
+    | `reduce`            | its kind | the value to combine over all the reduced axes                        |
+    | `cast`, elementwise | None     | the operands                                                          |
+
+    Bit `a` of `axes` is set if the value varies along axis `a`. `stage` is how many passes must have ended
+    before the value exists, so pass `p` computes the `reduce` steps of stage `p + 1`.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...]
+    attr: Any
+    axes: int
+    stage: int
+
+
+class Store(NamedTuple):
+    """Writes step `value` at each index of the kept axes, and of the reduced axes if it has strides there."""
+
+    access: Access
+    value: int
+
+
+class Partial(NamedTuple):
+    """Combines step `value` with the op `kind` over each piece, and writes one result for each piece.
+
+    Piece `p` is the indices `[p * piece, (p + 1) * piece)` of the combined axes, flattened; the last may be
+    short. `access` has no strides along those axes, and `p * piece_stride` elements are added to it.
+    """
+
+    access: Access
+    value: int
+    kind: str
+    piece_stride: Stride
+
+
+class Nest(NamedTuple):
+    """`piece` is set if there are `partials`, and in a `column` nest, which may sum in the same pieces."""
+
+    kind: Kind
+    kept: tuple[Param, ...]
+    reduced: tuple[Param, ...]
+    steps: tuple[Step, ...]
+    stores: tuple[Store, ...]
+    partials: tuple[Partial, ...]
+    piece: Param | None
+    param_count: int
+
+    @property
+    def reduced_axes(self) -> int:
+        """A mask to test `Step.axes` and `Access.axes` with."""
+        return ((1 << len(self.reduced)) - 1) << len(self.kept)
+
+    @property
+    def accesses(self) -> list[Access]:
+        """Those of the steps, the stores and the partials, each once."""
+        read = [step.attr for step in self.steps if isinstance(step.attr, Access)]
+        written = [store.access for store in self.stores] + [partial.access for partial in self.partials]
+        return list(dict.fromkeys(read + written))
+
+    @property
+    def passes(self) -> list[list[int]]:
+        """The `reduce` steps of each pass, without the last pass that stores may need."""
+        passes: list[list[int]] = [[] for _ in range(max(step.stage for step in self.steps))]
+        for number, step in enumerate(self.steps):
+            if step.op == "reduce":
+                passes[step.stage - 1].append(number)
+        return passes
+
+    def needed(self, wanted: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The steps to evaluate, in order, to get `wanted` from `known`. It stops at `reduce` steps."""
+        found: set[int] = set()
+        pending = list(wanted)
+        while pending:
+            number = pending.pop()
+            if number not in found and number not in known:
+                found.add(number)
+                if self.steps[number].op != "reduce":
+                    pending.extend(self.steps[number].args)
+        return sorted(found)
+
+    def __str__(self) -> str:
+        def place(access: Access) -> str:
+            return f"{access.base}{list(access.strides)}"
+
+        pieces = f" in pieces of {self.piece}" if self.piece else ""
+        lines = [f"{self.kind} over {list(self.kept)}, reducing {list(self.reduced)}{pieces}"]
+        for number, step in enumerate(self.steps):
+            detail = place(step.attr) if isinstance(step.attr, Access) else step.attr
+            operands = [f"%{arg}" for arg in step.args] + ([] if detail is None else [str(detail)])
+            lines.append(f"%{number} = {step.op}({', '.join(operands)}): {step.dtype}")
+        lines += [f"store %{store.value} to {place(store.access)}" for store in self.stores]
+        lines += [f"{each.kind} pieces of %{each.value} to {place(each.access)}" for each in self.partials]
+        return "\n  ".join(lines)
+
+
+class Part(NamedTuple):
+    """A nest with the values of its parameters."""
+
+    nest: Nest
+    params: list[Number]
+
+    def size(self, stride: Stride) -> Size:
+        """The value of an extent, a stride or an address."""
+        value = self.params[stride.slot] if isinstance(stride, Param) else stride
+        assert isinstance(value, Size)
+        return value
+
+
+class Limits(NamedTuple):
+    """How a target wants reductions cut. The piece sizes must follow from the length alone."""
+
+    longest_row: int
+    row_piece: int
+    longest_column: int
+    column_piece: Callable[[Size, Shapes], Size]
+    partials_in_rows: bool
