@@ -1,0 +1,65 @@
+"""Allocating and launching from Python, for the interpreter. `native/effects.py` does the same natively."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fuselet.runtime import private
+from fuselet.runtime.instructions import HUGE_ALLOCATION, HUGE_PAGE
+from fuselet.runtime.private import threads
+
+MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
+
+_pointer, _unsigned = ctypes.c_void_p, ctypes.c_uint
+_Entry = ctypes.CFUNCTYPE(None, _pointer)
+_Parallel = ctypes.CFUNCTYPE(None, _pointer, _pointer, _unsigned, _unsigned)
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, _pointer, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """Page faults are most of the time that it takes to fill a large new tensor."""
+    if nbytes >= HUGE_ALLOCATION:
+        start, stop = (address + HUGE_PAGE - 1) & -HUGE_PAGE, (address + nbytes) & -HUGE_PAGE
+        _madvise(start, stop - start, MADV_HUGEPAGE)
+
+
+def launch_cpu(blocks: int, entry: int, *params: int) -> None:
+    # Always torch's whole team: libgomp ends the threads that a smaller one leaves out, and makes them anew.
+    team = torch.get_num_threads() if blocks > 1 and threads.parallel.value else 1
+    words = (ctypes.c_int64 * (len(params) + 1))(team, *params)
+    if team > 1:
+        _Parallel(threads.parallel.value)(entry, words, team, 0)
+    else:
+        _Entry(entry)(words)
+
+
+def launch_cuda(
+    blocks: int, function: int, block_size: int, shared_bytes: int, context: int, stream: int, *params: int
+) -> None:
+    from fuselet.targets.cuda import driver
+
+    driver.launch(function, blocks, block_size, shared_bytes, context, stream, params)
+
+
+def begin_range(name: str) -> Any:
+    """Opens a range in the running profiler's trace."""
+    profiled = private.profiler_range(name)
+    profiled.__enter__()
+    return profiled
+
+
+def end_range(profiled: Any) -> None:
+    profiled.__exit__(None, None, None)
+
+
+def covers(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the storage holds every element. FSDP frees storages from under their tensors."""
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+    return bool(0 in sizes or (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes())

@@ -1,0 +1,39 @@
+"""Torch's OpenMP pool, which CPU kernels share with torch's own ops."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+import torch
+
+# A handle to the extension module also finds the symbols of every library that it links.
+torch_library = ctypes.CDLL(torch._C.__file__)
+
+
+def address_of(name: str, library: ctypes.CDLL = torch_library) -> int:
+    """Raises AttributeError if there is no such symbol."""
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+def _openmp() -> tuple[int, dict[str, int]]:
+    queries = ("omp_get_thread_num", "omp_get_num_threads")
+    try:
+        return address_of("GOMP_parallel"), {name: address_of(name) for name in queries}
+    except AttributeError:
+        # A kernel that is given one thread never asks, but it must still link.
+        return 0, dict.fromkeys(queries, address_of("abort", ctypes.CDLL(None)))
+
+
+_parallel, KERNEL_SYMBOLS = _openmp()
+
+parallel = ctypes.c_int64(_parallel)
+"""The address of `GOMP_parallel`, or 0 if kernels must run on the calling thread."""
+
+
+def _forget_pool() -> None:
+    # A forked child has none of the pool's threads, and OpenMP would wait for them forever.
+    parallel.value = 0
+
+
+os.register_at_fork(after_in_child=_forget_pool)

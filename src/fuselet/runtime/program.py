@@ -1,0 +1,290 @@
+"""Builds the programs that the launcher runs: guards, then regions and torch calls, in a straight line.
+
+    b = ProgramBuilder()
+    b.check_length(b.args, 1)
+    x = b.item(b.args, 0)
+    b.tensor(x, example, [n.size], [1], address)
+    b.commit(handler)
+    (y,) = b.region(region, keep=[x])
+    program = b.finish(y)
+
+Any instruction may fail: a check that does not hold, a read from the wrong kind of object, arithmetic that
+overflows or that Python would refuse. Before `commit` that is a miss, and the next program is tried.
+"""
+
+from __future__ import annotations
+
+import builtins
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NewType
+
+import torch
+
+from fuselet.ir import reals
+from fuselet.ir.reals import Number, Real
+from fuselet.ir.sizes import Size, Symbol
+from fuselet.runtime import private
+from fuselet.runtime.arithmetic import ArithmeticBuilder
+from fuselet.runtime.instructions import COMPARISONS, MISSING, Instruction, Op, Program, assemble
+from fuselet.runtime.state import State
+
+if TYPE_CHECKING:
+    from fuselet.runtime.region import Region
+
+__all__ = ["MISSING", "Handle", "ObjectBuilder", "Program", "ProgramBuilder", "State"]
+
+Handle = NewType("Handle", int)
+"""A register that holds a Python object, which is released after its last use."""
+
+_MOST_PAIRWISE = 12
+
+
+class ObjectBuilder(ArithmeticBuilder):
+    """What a function's programs and a region's plans have in common."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._constants: dict[int, Handle] = {}
+        self._last_uses: dict[Handle, int] = {}
+        self._first_commit = 0
+        self._held: Sequence[Handle] = ()
+
+    def constant(self, value: object) -> Handle:
+        """The program keeps `value` alive."""
+        if (handle := self._constants.get(id(value))) is None:
+            handle = self._constants[id(value)] = Handle(self._register(value, id(value)))
+        return handle
+
+    def lookup(self, mapping: Handle, key: object) -> Handle:
+        """`dict.get(mapping, key, MISSING)`, which ignores what a subclass overrides."""
+        return self._produce(Op.LOOKUP, [mapping], mapping, self.constant(key))
+
+    def bind_int(self, value: Handle, size: Symbol | Size) -> None:
+        """Checks for exactly an int. Binds a symbol that is still unknown, or else checks equality."""
+        self._unbox(Op.UNBOX_INT, value, size)
+
+    def call(
+        self, callee: Handle, args: Sequence[Handle] = (), kwargs: Mapping[str, Handle] | None = None
+    ) -> Handle:
+        """An exception leaves the program, and reaches its caller."""
+        names = self.constant(builtins.tuple(kwargs) if kwargs else None)
+        values = [*args, *kwargs.values()] if kwargs else args
+        return self._produce(Op.CALL, [callee, *values], callee, names, len(args), *values)
+
+    def keep(self, handles: Iterable[Handle]) -> None:
+        """Keeps these objects alive at least until the latest instruction has run."""
+        for handle in handles:
+            if handle in self._last_uses:
+                self._last_uses[handle] = len(self._code) - 1
+
+    def _owner(self) -> Handle:
+        handle = Handle(self._register())
+        self._last_uses[handle] = len(self._code)
+        return handle
+
+    def _use(self, op: Op, used: Iterable[Handle], *operands: int) -> None:
+        self._code.append((op, operands))
+        self.keep(used)
+
+    def _produce(self, op: Op, used: Iterable[Handle], *operands: int) -> Handle:
+        result = self._owner()
+        self._use(op, used, result, *operands)
+        return result
+
+    def _unbox(self, op: Op, value: Handle, size: Symbol | Size) -> None:
+        register = self._register()
+        self._use(op, [value], register, value)
+        self._match([(size.size if isinstance(size, Symbol) else size, register)])
+
+    def _commit(self, handler: Callable[..., Any], args: Sequence[Handle]) -> None:
+        self._first_commit = self._first_commit or len(self._code)
+        self._use(Op.COMMIT, self._held, self.constant(handler), *args)
+        self._held = args
+
+    def _finish(self, results: Sequence[Handle]) -> Program:
+        self._use(Op.RETURN, [*results, *self._held], *results)
+        # Guards allocate next to nothing, so what they read is released in one go.
+        released: dict[int, list[int]] = {}
+        for handle, position in self._last_uses.items():
+            released.setdefault(max(position, self._first_commit), []).append(handle)
+        code: list[Instruction] = []
+        for position, instruction in enumerate(self._code):
+            code.append(instruction)
+            if position in released and instruction[0] is not Op.RETURN:
+                code.append((Op.RELEASE, builtins.tuple(released[position])))
+        return assemble(self._frame, self._bits, [*self._last_uses], code)
+
+
+class ProgramBuilder(ObjectBuilder):
+    """A program for one call: `args` is its tuple of arguments, and `kwargs` its dict of keywords."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.args, self.kwargs = Handle(self._register()), Handle(self._register())
+
+    # Reading
+
+    def weak_constant(self, value: object) -> Handle:
+        """Fails once `value` is dead. Something that takes no weak reference is held as a plain constant."""
+        try:
+            reference = weakref.ref(value)
+        except TypeError:
+            return self.constant(value)
+        handle = self.call(self.constant(reference))
+        self.check_is_not(handle, self.constant(None))
+        return handle
+
+    def item(self, sequence: Handle, index: int) -> Handle:
+        """Of a tuple or a list, or of a subclass whatever it overrides. `index` is not negative."""
+        return self._produce(Op.ITEM, [sequence], sequence, index)
+
+    def attribute(self, owner: Handle, name: str) -> Handle:
+        """`getattr`, or MISSING if it raises AttributeError or, as an empty cell does, ValueError."""
+        return self._produce(Op.ATTRIBUTE, [owner], owner, self.constant(name))
+
+    def instance_dict(self, owner: Handle) -> Handle:
+        """`owner.__dict__` or MISSING, without running `__getattribute__` or `__getattr__`."""
+        return self._produce(Op.OWN_ATTRIBUTE, [owner], owner, self.constant("__dict__"))
+
+    def class_attribute(self, owner: Handle, name: str) -> Handle:
+        """The entry for `name` in the first class of `owner.__mro__` that has one, or MISSING."""
+        return self._produce(Op.CLASS_ATTRIBUTE, [owner], owner, self.constant(name))
+
+    def bind_float(self, value: Handle, bits: Symbol | Size) -> None:
+        """As `bind_int`, for the 64 bits of exactly a float."""
+        self._unbox(Op.UNBOX_FLOAT, value, bits)
+
+    def tensor(
+        self,
+        value: Handle,
+        example: torch.Tensor,
+        sizes: Sequence[Size | None] | None,
+        strides: Sequence[Size | None] | None,
+        address: Symbol | Size | None = None,
+    ) -> None:
+        """Checks that the type, dispatch keys, dtype, device, ndim and `requires_grad` are the example's.
+
+        Sizes, strides and the address are bound or checked as by `bind_int`; None ignores one, or all.
+        With an address, the storage must cover every element, and be aligned for them.
+        """
+        with private.without_function_modes():
+            keys, device, dtype = private.dispatch_keys(example), example.get_device(), example.dtype
+            ndim, requires_grad = example.dim(), example.requires_grad
+        ignored = [None] * ndim
+        start = address.size if isinstance(address, Symbol) else address
+        wanted = [*(sizes or ignored), *(strides or ignored), start]
+        assert len(wanted) == 2 * ndim + 1, f"{sizes} and {strides} do not describe {ndim} dims"
+        groups = (sizes or (), strides or (), [start])
+        reads = max((n for n, group in enumerate(groups, 1) if any(x is not None for x in group)), default=0)
+        registers = [self._register() for _ in wanted]
+        kind = self.constant(type(example)), self.constant(dtype), keys, device, ndim, int(requires_grad)
+        self._use(Op.TENSOR, [value], registers[0], value, *kind, dtype.itemsize, reads)
+        self._match([(size, register) for size, register in zip(wanted, registers) if size is not None])
+
+    # Checking
+
+    def check_type(self, value: Handle, exact_type: type | Handle) -> None:
+        wanted = self.constant(exact_type) if isinstance(exact_type, type) else exact_type
+        self._use(Op.CHECK_TYPE, [value, wanted], value, wanted)
+
+    def check_is(self, a: Handle, b: Handle) -> None:
+        self._use(Op.CHECK_IS, [a, b], a, b, 1)
+
+    def check_is_not(self, a: Handle, b: Handle) -> None:
+        self._use(Op.CHECK_IS, [a, b], a, b, 0)
+
+    def check_equals(self, value: Handle, expected: Any) -> None:
+        """The same type and `==`. Floats compare by their bits; tuples and slices part by part."""
+        if type(expected) is float:
+            self.bind_float(value, reals.to_bits(expected))
+        elif isinstance(expected, builtins.tuple):
+            self.check_type(value, type(expected))
+            self.check_length(value, len(expected))
+            for index, part in enumerate(expected):
+                self.check_equals(self.item(value, index), part)
+        elif type(expected) in (slice, complex):
+            self.check_type(value, type(expected))
+            for name in ("start", "stop", "step") if type(expected) is slice else ("real", "imag"):
+                self.check_equals(self.attribute(value, name), getattr(expected, name))
+        else:
+            self._use(Op.CHECK_EQUALS, [value], value, self.constant(expected))
+
+    def check_length(self, value: Handle, length: int) -> None:
+        self._use(Op.CHECK_LENGTH, [value], value, length)
+
+    def check_keys(self, mapping: Handle, keys: Iterable[object]) -> None:
+        """Exactly these keys, in this order."""
+        expected = builtins.tuple(keys)
+        self.check_length(mapping, len(expected))
+        if expected:
+            self.check_equals(self.call(self.constant(builtins.tuple), [mapping]), expected)
+
+    def check_distinct(self, values: Sequence[Handle]) -> None:
+        """No two are the same object."""
+        if len(values) > _MOST_PAIRWISE:
+            identities = self.call(self.constant(map), [self.constant(id), self.tuple(values)])
+            self.check_length(self.call(self.constant(set), [identities]), len(values))
+            return
+        for index, value in enumerate(values):
+            for other in values[:index]:
+                self.check_is_not(value, other)
+
+    def check_state(self, state: State) -> None:
+        """That `State.current()` would equal `state`."""
+
+        def ask(function: Callable[..., Any], *args: object) -> Handle:
+            return self.call(self.constant(function), [self.constant(arg) for arg in args])
+
+        self._emit(Op.CHECK_DISPATCH, state.included_keys, state.excluded_keys)
+        self.check_equals(ask(torch.is_grad_enabled), state.grad_enabled)
+        self.check_equals(ask(torch.get_default_dtype), state.default_dtype)
+        namespace, name = private.FORWARD_AD_LEVEL
+        self.check_equals(self.lookup(self.constant(namespace), name), state.forward_ad_level)
+        for device_type, dtype in state.autocast:
+            self.check_equals(ask(torch.get_autocast_dtype, device_type), dtype)
+        self.check_equals(ask(private.function_mode_count), len(state.function_modes))
+        for index, mode in enumerate(state.function_modes):
+            found = ask(private.function_mode_at, index)
+            if isinstance(mode, torch.device):
+                self.check_type(found, private.DeviceContext)
+                self.check_equals(self.attribute(found, "device"), mode)
+            else:
+                self.check_type(found, mode)
+
+    def commit(self, handler: Callable[..., Any], *held: Handle) -> None:
+        """From here until the next commit, a failure returns `handler(args, kwargs, *held)`."""
+        self._commit(handler, [self.args, self.kwargs, *held])
+
+    # Doing
+
+    def box(self, number: Number) -> Handle:
+        """A Python int for a size, a bool for a comparison, and otherwise a float."""
+        if isinstance(number, int | float):
+            return self.constant(number)
+        if isinstance(number, Real) and number.op not in COMPARISONS:
+            return self._produce(Op.BOX_FLOAT, (), self.evaluate(number))
+        integer = self._produce(Op.BOX_INT, (), self.evaluate(number))
+        return self.call(self.constant(bool), [integer]) if isinstance(number, Real) else integer
+
+    def region(self, region: Region, keep: Iterable[Handle] = ()) -> builtins.list[Handle]:
+        """Runs the region's kernels, which use the memory of `keep`. Gives the outputs that it allocates."""
+        inputs = [self._atom(symbol) for symbol in region.symbols]
+        for number in region.fallible:
+            self.evaluate(number)
+        outputs = [self._owner() for _ in region.allocated]
+        self._use(Op.REGION, keep, self.constant(region.table), len(inputs), *inputs, *outputs)
+        return outputs
+
+    def tuple(self, items: Sequence[Handle]) -> Handle:
+        return self._produce(Op.TUPLE, items, *items)
+
+    def list(self, items: Sequence[Handle]) -> Handle:
+        return self._produce(Op.LIST, items, *items)
+
+    def dict(self, keys: Iterable[object], items: Sequence[Handle]) -> Handle:
+        pairs = zip(map(self.constant, keys), items, strict=True)
+        return self._produce(Op.DICT, items, *(handle for pair in pairs for handle in pair))
+
+    def finish(self, result: Handle) -> Program:
+        return self._finish([result])
