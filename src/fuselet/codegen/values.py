@@ -158,8 +158,12 @@ class Value:
     def ne(self, other: Operand) -> Value:
         return self._binary(other, "fcmp une", "icmp ne")
 
+    def unordered(self, other: Operand) -> Value:
+        """Whether either is NaN."""
+        return self._binary(other, "fcmp uno", "")
+
     def is_nan(self) -> Value:
-        return self._binary(self, "fcmp uno", "")
+        return self.unordered(self)
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
         if isinstance(if_true, Value):
