@@ -1,0 +1,170 @@
+"""The planner's side of a kernel: how one nest's memory is accessed, and which numbers the launcher passes.
+
+What is decided here is structure and goes into the kernel's key. Whatever merely depends on a size, such as
+a team's size, stays a formula for the launcher, so it needs neither a guard nor a new kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from fuselet.codegen.builder import Function
+from fuselet.codegen.terms import MEMORY_READS
+from fuselet.codegen.values import Value
+from fuselet.ir import sizes
+from fuselet.ir.reals import Number
+from fuselet.ir.sizes import Size
+from fuselet.schedule.nest import Access, Nest, Param, Part, Stride
+from fuselet.schedule.plan import Plan
+from fuselet.targets.cuda.division import reciprocal
+
+VECTOR_BYTES = 16
+_MOST_LANES = 8
+
+# Below this many elements, indices have 32 bits, with room for those that overshoot the end.
+_NARROW_ELEMENTS = 2**30
+
+
+class Divisor(NamedTuple):
+    value: Param
+    reciprocal: Param
+
+
+class Space(NamedTuple):
+    """Axes flattened into `count` indices. `inner` holds the extents of all but the outermost axis."""
+
+    count: Param
+    inner: tuple[Divisor, ...]
+
+
+class Code(NamedTuple):
+    """A nest as a thread sees it: `lanes` neighbours along `lane_axis` at a time.
+
+    The `aligned` accesses move those in one instruction. The `overwritten` ones read memory that the nest
+    also writes, so they stay out of the read-only cache.
+    """
+
+    nest: Nest
+    lanes: int
+    wide: bool
+    aligned: tuple[Access, ...]
+    overwritten: tuple[Access, ...]
+
+
+class Work(Protocol):
+    """One way to share a nest among threads. It is a tuple of structure, and part of the kernel's key."""
+
+    @property
+    def code(self) -> Code: ...
+
+    def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
+        """What the threads of this work's block number `block` do."""
+
+
+class Task(NamedTuple):
+    work: Work
+    params: list[Number]
+    blocks: Size
+
+
+class BlockSize(NamedTuple):
+    """A nest needs blocks of at least `threads` threads, and its code allows for at most `most`."""
+
+    threads: Size
+    most: int
+
+
+def lane_axis(nest: Nest) -> int:
+    return len(nest.kept) + (len(nest.reduced) if nest.kind.startswith("row") else 0) - 1
+
+
+def loads(nest: Nest) -> list[Access]:
+    return list(dict.fromkeys(step.attr for step in nest.steps if step.op in MEMORY_READS))
+
+
+def natural_lanes(nest: Nest) -> int:
+    """How many elements of the widest type fill a vector. Only dtypes decide it, never sizes or addresses."""
+    accesses = loads(nest) + [store.access for store in nest.stores]
+    widths = [access.dtype.itemsize for access in accesses if access.strides[lane_axis(nest)] != 0]
+    return min(VECTOR_BYTES // max(widths, default=4), _MOST_LANES)
+
+
+def alignment(access: Access, lanes: int) -> int:
+    return min(lanes * access.dtype.itemsize, VECTOR_BYTES)
+
+
+def exceeds(size: Size, bound: int) -> Size:
+    """1 if `size > bound`, else 0."""
+    return (size + (2**62 - 1 - bound)) // 2**62
+
+
+def power_of_two(size: Size, most: int) -> Size:
+    """The first power of two that is at least `size`, or the power of two `most` if that is smaller."""
+    return 1 + sizes.total(exceeds(size, 1 << bit) * (1 << bit) for bit in range(most.bit_length() - 1))
+
+
+class Layout:
+    """Answers questions about one part under the plan's guards, and gathers the part's parameters."""
+
+    def __init__(self, part: Part, plan: Plan) -> None:
+        self.nest, self.size, self.shapes = part.nest, part.size, plan.shapes
+        self.params = list(part.params)
+        self._fresh_addresses: dict[sizes.Symbol, Size] = dict.fromkeys(plan.allocations.values(), 0)
+        self._names: dict[Size, Size] = {}
+
+    def count(self, extents: Sequence[Param]) -> Size:
+        return sizes.product(map(self.size, extents))
+
+    def named(self, stem: str, size: Size) -> Size:
+        """A positive `size` as one symbol, which keeps the formulas that use it short."""
+        if isinstance(size, int):
+            return size
+        if size not in self._names:
+            self._names[size] = self.shapes.symbol(stem, self.shapes.hint(size), 1, size).size
+        return self._names[size]
+
+    def param(self, size: Size) -> Param:
+        self.params.append(size)
+        return Param(len(self.params) - 1)
+
+    def divisor(self, size: Size) -> Divisor:
+        return Divisor(self.param(size), self.param(reciprocal(size)))
+
+    def space(self, extents: Sequence[Size | Param]) -> Space:
+        lengths = [self.size(extent) if isinstance(extent, Param) else extent for extent in extents]
+        return Space(self.param(sizes.product(lengths)), tuple(map(self.divisor, lengths[1:])))
+
+    def fills_vectors(self, lanes: int) -> bool:
+        """Whether the lane axis is a whole number of vectors long."""
+        extent = (self.nest.kept + self.nest.reduced)[lane_axis(self.nest)]
+        return self.shapes.divisible(self.size(extent), lanes)
+
+    def is_aligned(self, access: Access, lanes: int) -> bool:
+        """Whether every vector of `access` is consecutive in memory and starts on its own boundary."""
+        strides: list[Stride] = list(access.strides)
+        if lanes == 1 or strides.pop(lane_axis(self.nest)) != 1:
+            return False
+        strides += [partial.piece_stride for partial in self.nest.partials if partial.access == access]
+        boundary = alignment(access, lanes)
+        address = sizes.substitute(self.size(access.base), self._fresh_addresses)
+        return self.shapes.divisible(address, boundary) and all(
+            self.shapes.divisible(self.size(stride), boundary // access.dtype.itemsize) for stride in strides
+        )
+
+    def stores_are_aligned(self, lanes: int) -> bool:
+        return all(self.is_aligned(store.access, lanes) for store in self.nest.stores)
+
+    def code(self, lanes: int) -> Code:
+        nest = self.nest
+        written = [store.access for store in nest.stores] + [partial.access for partial in nest.partials]
+        aligned = [access for access in loads(nest) + written if self.is_aligned(access, lanes)]
+        targets = {symbol for access in written for symbol in self._owners(access)}
+        overwritten = [access for access in loads(nest) if not targets.isdisjoint(self._owners(access))]
+        wide = self.shapes.at_least(self.count(nest.kept + nest.reduced), _NARROW_ELEMENTS)
+        return Code(nest, lanes, wide, tuple(aligned), tuple(overwritten))
+
+    def _owners(self, access: Access) -> Collection[sizes.Symbol | None]:
+        """The symbols in an address that may name its buffer."""
+        found = sizes.symbols(self.size(access.base))
+        return found.intersection(self._fresh_addresses) or found or [None]

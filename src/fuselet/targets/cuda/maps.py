@@ -1,0 +1,117 @@
+"""Maps. A thread loads two vectors, or a few single elements, and then computes and stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuselet.codegen.builder import Function
+from fuselet.codegen.values import Value
+from fuselet.ir.sizes import Size, ceil_div, product
+from fuselet.schedule.nest import Param
+from fuselet.targets.cuda import threads
+from fuselet.targets.cuda.body import Body, Point
+from fuselet.targets.cuda.layout import BlockSize, Code, Layout, Space, Task, loads, natural_lanes
+
+_VECTORS = 2
+
+# Where an input is transposed, a block covers a tile of this many rows and `_TILE_RUNS` runs of columns.
+_TILE_ROWS = 64
+_TILE_RUNS = 4
+_SHORTEST_TILED = 24
+
+
+def block_size(layout: Layout) -> BlockSize:
+    return BlockSize(threads.BLOCK, threads.ROOMY_BLOCK)
+
+
+def lay_out(layout: Layout, block_threads: Size) -> Task:
+    nest, lanes = layout.nest, natural_lanes(layout.nest)
+    if (len(nest.kept) == 1 or layout.fills_vectors(lanes)) and layout.stores_are_aligned(lanes):
+        points = _VECTORS
+    else:
+        lanes, points = 1, max(lanes, 4)
+    extents = [layout.size(extent) for extent in nest.kept]
+    across = _transposed_axis(layout)
+    if across is not None:
+        extents[across] = ceil_div(extents[across], _TILE_ROWS)
+        extents[-1] = ceil_div(extents[-1], _TILE_RUNS * _run(lanes) * lanes)
+    work = Map(layout.code(lanes), layout.space(extents), points, across)
+    elements = product(extents) * (1 if across is None else _tile_points(lanes) * lanes)
+    return Task(work, layout.params, ceil_div(elements, block_threads * points * lanes))
+
+
+def _transposed_axis(layout: Layout) -> int | None:
+    """An axis along which an input is consecutive, though it jumps along the last axis."""
+    for access in loads(layout.nest):
+        if isinstance(access.strides[-1], Param) and 1 in access.strides:
+            axis = access.strides.index(1)
+            extents = (layout.size(layout.nest.kept[each]) for each in (axis, -1))
+            if all(layout.shapes.at_least(extent, _SHORTEST_TILED) for extent in extents):
+                return axis
+    return None
+
+
+def _run(lanes: int) -> int:
+    """How many threads side by side fill a 32-byte sector of the output."""
+    return 2 if lanes > 1 else 8
+
+
+def _tile_points(lanes: int) -> int:
+    return _TILE_ROWS * _TILE_RUNS * _run(lanes)
+
+
+class Map(NamedTuple):
+    """Each thread takes `points` points. `space` counts elements, or tiles if there is an axis `across`."""
+
+    code: Code
+    space: Space
+    points: int
+    across: int | None
+
+    def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
+        body = Body(fn, self.code, params)
+        thread = threads.thread_index(fn).cast(body.index_type)
+        step = threads.block_size(fn).cast(body.index_type)
+        first = block.cast(body.index_type) * step * self.points + thread
+        numbers = [first + step * point for point in range(self.points)]
+        if self.across is not None:
+            run_points(body, [self._in_tile(body, number, self.across) for number in numbers])
+            return
+        lanes, count = self.code.lanes, body.count(self.space.count)
+        whole = count & -lanes
+        starts = [number * lanes for number in numbers]
+        with fn.when(starts[0] < whole):
+            # Past the end a thread repeats its first point, which costs less than a branch around stores.
+            starts[1:] = [(start < whole).select(start, starts[0]) for start in starts[1:]]
+            run_points(body, [Point(body, body.unflatten(start, self.space), lanes) for start in starts])
+        if lanes > 1 and not self.space.inner:
+            with fn.when(whole + first < count):
+                run_points(body, [Point(body, [whole + first], 1)])
+
+    def _in_tile(self, body: Body, number: Value, across: int) -> Point:
+        """A warp takes a narrow column of the tile, so that it uses whole sectors in both directions."""
+        lanes, run, warp = self.code.lanes, _run(self.code.lanes), threads.WARP
+        tile, place = number // _tile_points(lanes), number % _tile_points(lanes)
+        row = place // (warp * _TILE_RUNS) * (warp // run) + place % warp // run
+        column = place // warp % _TILE_RUNS * run + place % run
+        valid = tile < body.count(self.space.count)
+        indices = body.unflatten(valid.select(tile, 0), self.space)
+        indices[across] = indices[across] * _TILE_ROWS + row
+        indices[-1] = (indices[-1] * (_TILE_RUNS * run) + column) * lanes
+        for axis in (across, -1):
+            inside = indices[axis] < body.count(body.nest.kept[axis])
+            valid, indices[axis] = valid & inside, inside.select(indices[axis], 0)
+        return Point(body, indices, lanes, valid)
+
+
+def run_points(body: Body, points: Sequence[Point]) -> None:
+    """All of a map's loads at `points`, then its stores."""
+    wanted = [store.value for store in body.nest.stores]
+    shared = Point(body, [], 1)
+    shared.hoist(wanted, axes=-1)
+    for point in points:
+        point.values.update(shared.values)
+        point.preload(body.nest.needed(wanted))
+    for point in points:
+        point.store(body.nest.stores)

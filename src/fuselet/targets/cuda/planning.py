@@ -1,0 +1,100 @@
+"""Turns a graph into CUDA launches: the independent nests of each level share one kernel's blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from fuselet.codegen.builder import Module
+from fuselet.codegen.values import Value
+from fuselet.ir.dtypes import int64
+from fuselet.ir.graph import Graph
+from fuselet.ir.reals import Number
+from fuselet.ir.sizes import Size, Symbol
+from fuselet.schedule.nest import Limits, Part
+from fuselet.schedule.plan import Kernel, Launch, Plan
+from fuselet.schedule.scheduler import schedule
+from fuselet.targets.cuda import columns, maps, rows, threads
+from fuselet.targets.cuda.layout import Layout, Task, Work
+
+_SCHEDULES = {"map": maps, "row": rows, "row_pieces": rows, "column": columns, "column_pieces": columns}
+
+# Every driver takes 4 KB of parameters.
+_MOST_PARAMS = 512
+
+# A work, how many parameters it takes, and how many tasks of the launch run it.
+Body = tuple[Work, int, int]
+
+
+def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
+    limits = Limits(rows.LONGEST, rows.PIECE, columns.LONGEST, columns.piece, True)
+    result, levels = schedule(graph, hints, limits)
+    for level in levels:
+        result.launches.extend(_launches(level, result, features))
+    return result
+
+
+def _launches(level: Sequence[Part], plan: Plan, features: frozenset[str]) -> Iterator[Launch]:
+    groups: dict[int, list[tuple[Layout, Size]]] = {}
+    for part in level:
+        layout = Layout(part, plan)
+        size = _SCHEDULES[part.nest.kind].block_size(layout)
+        groups.setdefault(size.most, []).append((layout, size.threads))
+    for most, group in groups.items():
+        block_threads = functools.reduce(plan.shapes.max, (wanted for _, wanted in group))
+        tasks = [_SCHEDULES[layout.nest.kind].lay_out(layout, block_threads) for layout, _ in group]
+        for batch in _batches(tasks):
+            yield _launch(batch, block_threads, most, features)
+
+
+def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
+    batches: list[list[Task]] = []
+    room = 0
+    for task in tasks:
+        if len(task.params) >= room:
+            batches.append([])
+            room = _MOST_PARAMS
+        batches[-1].append(task)
+        room -= len(task.params) + 1
+    return batches
+
+
+def _launch(tasks: Sequence[Task], block_threads: Size, most: int, features: frozenset[str]) -> Launch:
+    alike: dict[Work, list[Task]] = {}
+    for task in tasks:
+        alike.setdefault(task.work, []).append(task)
+    params: list[Number] = []
+    blocks: Size = 0
+    for group in alike.values():
+        for task in group:
+            blocks += task.blocks
+            params += [*task.params, blocks]
+    bodies = tuple((work, len(group[0].params), len(group)) for work, group in alike.items())
+    name = "fused_" + "_".join(dict.fromkeys(work.code.nest.kind for work in alike))
+    kernel = Kernel(name, (bodies, most), lambda: _emit(name, bodies, most, features))
+    return Launch(kernel, params, blocks, block_threads)
+
+
+def _emit(name: str, bodies: Sequence[Body], most: int, features: frozenset[str]) -> Module:
+    """Each task's parameters are followed by the number of the first block that is not its own."""
+    fn = threads.entry_point(name, features, most)
+    block = threads.block_index(fn)
+    start: Value = block.like(0)
+    for work, count, copies in bodies:
+        first, *others = ([fn.parameter(int64) for _ in range(count + 1)] for _ in range(copies))
+        chosen = [fn.variable(value) for value in (*first[:-1], start)]
+        stop = first[-1].cast(block.dtype)
+        for params in others:
+            with fn.when(block >= stop):
+                for variable, value in zip(chosen, (*params[:-1], stop), strict=True):
+                    variable.value = value
+            stop = params[-1].cast(block.dtype)
+        *values, own_start = (variable.value for variable in chosen)
+        if len(bodies) == 1:
+            work.emit(fn, values, block - own_start)
+        else:
+            with fn.when((block >= start) & (block < stop)):
+                work.emit(fn, values, block - own_start)
+        start = stop
+    fn.finish()
+    return fn.module

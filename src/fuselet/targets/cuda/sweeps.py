@@ -1,0 +1,132 @@
+"""Passes over the reduced axes, as one member of a team makes them. Rows and columns share this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fuselet.codegen.terms import storage
+from fuselet.codegen.values import Value
+from fuselet.schedule.nest import Nest, Partial, Store
+from fuselet.targets.cuda import threads
+from fuselet.targets.cuda.body import Body, Point
+from fuselet.targets.cuda.layout import Space
+from fuselet.targets.cuda.teams import ColumnTeam, RowTeam, Total
+
+
+class Sweep:
+    """One thread's share of the reduced indices below `stop`: from `first`, every `step`th.
+
+    `home` is the thread's place along the kept axes, and holds the values that do not vary in a pass.
+    It takes `points` points at a time. If those `stay`, they are its whole share, and what one pass has
+    loaded or computed is still in registers for the next.
+    """
+
+    def __init__(
+        self, home: Point, space: Space, span: tuple[Value, Value, Value], points: int, *, stay: bool = False
+    ) -> None:
+        self.home, self.body, self._space, self._points = home, home.body, space, points
+        self._first, self._stop, self._step = span
+        self.resident = self._points_from(self._first) if stay else None
+
+    def run(self, inputs: Sequence[tuple[Total, int]], stores: Sequence[Store]) -> None:
+        """Takes a step into each total of `inputs`, and makes `stores`, at every index."""
+        nest = self.body.nest
+        wanted = [number for _, number in inputs] + [store.value for store in stores]
+        if not wanted:
+            return
+        self.home.hoist(wanted, nest.reduced_axes)
+        with self._batches([total for total, _ in inputs]) as points:
+            for point in points:
+                point.values.update(self.home.values)
+                point.preload(nest.needed(wanted, point.values))
+            for point in points:
+                point.evaluate(wanted)
+                for total, number in inputs:
+                    total.include(point.values[number].splat(point.lanes), point.valid)
+                point.store(stores)
+
+    @contextmanager
+    def _batches(self, totals: Sequence[Total]) -> Iterator[list[Point]]:
+        if self.resident is not None:
+            yield self.resident
+            return
+        carried = [total.variable for total in totals]
+        with self.body.fn.loop(self._first, self._stop, self._step * self._points, carry=carried) as first:
+            yield self._points_from(first)
+
+    def _points_from(self, first: Value) -> list[Point]:
+        points = []
+        for number in range(self._points):
+            index = first + self._step * number
+            inside = index < self._stop
+            indices = [*self.home.indices, *self.body.unflatten(inside.select(index, 0), self._space)]
+            valid = inside if self.home.valid is None else inside & self.home.valid
+            points.append(Point(self.body, indices, self.body.code.lanes, valid))
+        return points
+
+
+def reduce_whole(sweep: Sweep, team: RowTeam | ColumnTeam, also: Sequence[int] = ()) -> None:
+    """All the passes and stores of a `row` or `column` nest. Resident points get the steps `also`."""
+    home, nest = sweep.home, sweep.body.nest
+    for point in sweep.resident or ():
+        point.preload(row_loads(nest))
+    for reductions in nest.passes:
+        steps = [nest.steps[number] for number in reductions]
+        totals = [Total(home.body.fn, step.attr, step.dtype, home.lanes) for step in steps]
+        sweep.run([(total, step.args[0]) for total, step in zip(totals, steps, strict=True)], ())
+        team.combine(totals)
+        home.values.update(zip(reductions, (total.value for total in totals), strict=True))
+    home.hoist(also, nest.reduced_axes)
+    for point in sweep.resident or ():
+        point.values.update(home.values)
+        point.evaluate(also)
+    sweep.run((), _stores(sweep.body, along_reduced=True))
+    _store_at_home(home, team.member.eq(0))
+
+
+def reduce_piece(sweep: Sweep, team: RowTeam | ColumnTeam, piece: Value) -> None:
+    """One piece of a `row_pieces` or `column_pieces` nest."""
+    home, nest = sweep.home, sweep.body.nest
+    totals = partial_totals(sweep.body, home.lanes)
+    inputs = [(total, partial.value) for total, partial in zip(totals, nest.partials, strict=True)]
+    sweep.run(inputs, _stores(sweep.body, along_reduced=True))
+    team.combine(totals)
+    with home.body.fn.when(team.member.eq(0)):
+        write_partials(home, nest.partials, totals, piece)
+    _store_at_home(home, team.member.eq(0) & piece.eq(0))
+
+
+def row_loads(nest: Nest) -> list[int]:
+    """The loads that differ from row to row and along each: unlike a weight, they are not in any cache."""
+    mask = nest.reduced_axes
+    return [
+        n for n, step in enumerate(nest.steps) if step.op == "load" and step.axes & mask and step.axes & ~mask
+    ]
+
+
+def partial_totals(body: Body, lanes: int) -> list[Total]:
+    steps = body.nest.steps
+    return [Total(body.fn, partial.kind, steps[partial.value].dtype, lanes) for partial in body.nest.partials]
+
+
+def write_partials(point: Point, partials: Sequence[Partial], totals: Sequence[Total], piece: Value) -> None:
+    with point.if_valid():
+        for partial, total in zip(partials, totals, strict=True):
+            stride = point.body.number(partial.piece_stride)
+            raw = total.value.cast(storage(partial.access.dtype))
+            point.write(partial.access, raw, piece.cast(stride.dtype) * stride)
+
+
+def _stores(body: Body, *, along_reduced: bool) -> list[Store]:
+    mask = body.nest.reduced_axes
+    return [store for store in body.nest.stores if bool(store.access.axes & mask) == along_reduced]
+
+
+def _store_at_home(home: Point, is_writer: Value) -> None:
+    body = home.body
+    if stores := _stores(body, along_reduced=False):
+        if body.code.overwritten:
+            threads.barrier(body.fn)  # the rest of the team may not have read the old values yet
+        with body.fn.when(is_writer):
+            home.store(stores)

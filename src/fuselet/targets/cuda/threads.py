@@ -1,0 +1,63 @@
+"""What a CUDA thread knows and shares: its position, warp shuffles, shared memory and barriers."""
+
+from __future__ import annotations
+
+from fuselet.codegen.builder import Function, Module
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import DType, uint32, uint64
+
+WARP = 32
+
+# Threads in a block: the usual number, the most that leaves each thread 128 registers, and the most of all.
+BLOCK, ROOMY_BLOCK, LARGEST_BLOCK = 256, 512, 1024
+
+# LLVM's numbers for the address spaces.
+GLOBAL, SHARED = 1, 3
+
+
+def entry_point(name: str, features: frozenset[str], most_threads: int) -> Function:
+    """A kernel in a module of its own. The driver fits its registers to blocks of `most_threads`."""
+    module = Module(features, table_space=GLOBAL)
+    return module.function(name, prefix="ptx_kernel", attributes=f'"nvvm.maxntid"="{most_threads}"')
+
+
+def thread_index(fn: Function) -> Value:
+    return fn.call("llvm.nvvm.read.ptx.sreg.tid.x", [], uint32)
+
+
+def block_size(fn: Function) -> Value:
+    return fn.call("llvm.nvvm.read.ptx.sreg.ntid.x", [], uint32)
+
+
+def block_index(fn: Function) -> Value:
+    return fn.call("llvm.nvvm.read.ptx.sreg.ctaid.x", [], uint32)
+
+
+def barrier(fn: Function) -> None:
+    """Waits for the whole block. Every thread must get here."""
+    fn.call_void("llvm.nvvm.barrier0", [])
+
+
+def shared_array(fn: Function, name: str, dtype: DType, count: int) -> Pointer:
+    """Shared memory, aligned for vectors. All who ask for `name` get the same, as large as any needs."""
+    start = f"@{name} = internal addrspace({SHARED}) global ["
+    earlier = fn.module.globals.get(name, f"{start}0").removeprefix(start).split()[0]
+    fn.module.globals[name] = f"{start}{max(int(earlier), count * dtype.itemsize)} x i8] undef, align 16"
+    return Pointer(fn, f"@{name}", dtype, SHARED)
+
+
+def exchange(value: Value, distance: int) -> Value:
+    """The `value` of the thread whose place in the warp is this one's xor `distance`.
+
+    Every thread of the warp must get here.
+    """
+    fn, dtype = value.fn, value.dtype
+    if value.lanes > 1:
+        return fn.pack([exchange(value.lane(lane), distance) for lane in range(value.lanes)])
+    if dtype.bits == 64:
+        return exchange(value.bitcast(uint32), distance).bitcast(uint64).bitcast(dtype)
+    if dtype.bits < 32:
+        return exchange(value.cast(uint32), distance).cast(dtype)
+    everyone, step, last = (fn.constant(number, uint32) for number in (-1, distance, WARP - 1))
+    moved = fn.call("llvm.nvvm.shfl.sync.bfly.i32", [everyone, value.bitcast(uint32), step, last], uint32)
+    return moved.bitcast(dtype)
