@@ -1,0 +1,1 @@
+"""The benchmark behind `fuselet bench`. To add to it, put one file in `suites/`."""
