@@ -8,18 +8,27 @@ from typing import Any
 import torch
 
 from fuselet.bench.checking import Mismatch, close_to
-from fuselet.bench.meters import Call, Sampler
-from fuselet.bench.suite import FLOOR, FUSELET, Row, Suite
+from fuselet.bench.meters import Call, Sampler, capturable_stream
+from fuselet.bench.suite import FLOOR, FUSELET, Row, Suite, Workload
 
 
 def measure(suite: Suite, case: str, device: torch.device, peers: Collection[str]) -> Row:
     """A contender that fails is noted and left out, as is a wrong fuselet. A wrong peer is only noted."""
     torch.manual_seed(0)
-    try:
-        workload = suite.cases[case]()
-    except (ImportError, torch.OutOfMemoryError) as error:
-        return Row(case, problems={"set-up": f"failed: {_first_line(error)}"})
     row = Row(case)
+    with capturable_stream(device):
+        try:
+            workload = suite.cases[case]()
+        except (ImportError, torch.OutOfMemoryError) as error:
+            row.problems["set-up"] = f"failed: {_first_line(error)}"
+        else:
+            row.values = suite.meter.medians(_samplers(suite, workload, device, peers, row.problems))
+    return row
+
+
+def _samplers(
+    suite: Suite, workload: Workload, device: torch.device, peers: Collection[str], problems: dict[str, str]
+) -> dict[str, Sampler]:
     check = workload.check or close_to(lambda: _second_result(workload.contenders[suite.peers[0]]()))
     samplers: dict[str, Sampler] = {}
     if workload.floor_bytes:
@@ -32,14 +41,13 @@ def measure(suite: Suite, case: str, device: torch.device, peers: Collection[str
             try:
                 check(_second_result(call))
             except Mismatch as mismatch:
-                row.problems[name] = f"wrong: {mismatch}"
+                problems[name] = f"wrong: {mismatch}"
                 if name == FUSELET:
                     continue
             samplers[name] = suite.meter.sampler(call, device)
         except Exception as error:
-            row.problems[name] = f"failed: {_first_line(error)}"
-    row.values = suite.meter.medians(samplers)
-    return row
+            problems[name] = f"failed: {_first_line(error)}"
+    return samplers
 
 
 def _first_line(error: Exception) -> str:

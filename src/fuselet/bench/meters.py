@@ -8,8 +8,9 @@ import sys
 import time
 import timeit
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from statistics import median
 from typing import Any, Literal
@@ -44,7 +45,7 @@ class Meter:
         # A CPU's bandwidth depends on the cache that the data fits; a GPU's is taken at its peak.
         moved = _GPU_COPY_BYTES if device.type == "cuda" else max(nbytes, 8)
         source = torch.rand(moved // 8, device=device)
-        sample = self.sampler(partial(torch.empty_like(source).copy_, source), device)
+        sample = _wall_time(partial(torch.empty_like(source).copy_, source), device)
         return lambda: sample() * nbytes / moved
 
     def medians(self, samplers: Mapping[str, Sampler]) -> dict[str, float]:
@@ -59,6 +60,16 @@ class Meter:
                 samples[name].append(samplers[name]())
             order = order[1:] + order[:1]
         return {name: median(values) for name, values in samples.items()}
+
+
+def capturable_stream(device: torch.device) -> AbstractContextManager[Any]:
+    """A whole case runs here: autograd nodes left over from the default stream would spoil a capture."""
+    return torch.cuda.stream(_side_stream(device)) if device.type == "cuda" else nullcontext()
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _wall_time(call: Call, device: torch.device) -> Sampler:
@@ -79,10 +90,10 @@ def _wall_time(call: Call, device: torch.device) -> Sampler:
 
 def _device_time(call: Call, device: torch.device) -> Sampler:
     """Replays a CUDA graph of several calls, which leaves out Python and the gaps between launches."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    graph = torch.cuda.CUDAGraph()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize(device)
-    with torch.cuda.stream(stream):
+    with capturable_stream(device):
         call()
         start.record()
         call()
