@@ -19,11 +19,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from lanes import Map
 from mpmath import mp
 
 from fuselet.codegen.elementwise import apply
+from fuselet.codegen.values import Value
+from fuselet.ir.dtypes import float32, float64
 from fuselet.ir.ops import ARITY
+from lanes import Map
 
 PAGE = Path(__file__).parent.parent / "docs/accuracy.md"
 
@@ -168,10 +170,28 @@ def ulp_errors(op: str, got: Array, arrays: list[Array]) -> Array:
     return errors
 
 
+def _suspects(op: str) -> Array:
+    """Tries every float32 from 2^-10 to 2^7 in size, and keeps those furthest from fuselet's own float64."""
+
+    def distance(x: Value) -> Value:
+        wide = apply(op, x.cast(float64))
+        binade = (wide.signed_bits() & (0x7FF << 52)).bitcast(float64).max(2.0**-126)
+        return (abs(apply(op, x).cast(float64) - wide) / binade).max(0).cast(float32).min(1)
+
+    kernel, suspects, size = Map(distance, [np.float32]), [], 1 << 16
+    batch = np.arange(size, dtype=np.uint32)
+    for sign, start in itertools.product((0, 1 << 31), range(117 << 23, 134 << 23, size)):
+        x = (batch + np.uint32(sign + start)).view(np.float32)
+        suspects.append(x[kernel(x).argmax()])
+    return np.array(suspects)
+
+
 def _batches(op: str, dtype: Any, stride: int, samples: int) -> Iterator[list[Array]]:
     if dtype is np.float64:
         yield operands(op, dtype, samples)
         return
+    if ARITY[op] == 1:
+        yield [_suspects(op)]
     size = 1 << 16
     for seed, start in enumerate(range(0, 1 << 32, size * stride)):
         if ARITY[op] > 1 or seed == 0:
@@ -194,8 +214,8 @@ def worst_case(op: str, dtype: Any, stride: int, samples: int) -> tuple[float, s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP")
-    parser.add_argument("--stride", type=int, default=251, help="try every Nth float32; 1 tries them all")
-    parser.add_argument("--samples", type=int, default=20000, help="float64 operands for each function")
+    parser.add_argument("--stride", type=int, default=1021, help="try every Nth float32; 1 tries them all")
+    parser.add_argument("--samples", type=int, default=10000, help="float64 operands for each function")
     arguments = parser.parse_args()
     if unknown := set(arguments.ops) - set(FUNCTIONS):
         parser.error(f"not a math function: {', '.join(sorted(unknown))}")

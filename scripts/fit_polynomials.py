@@ -135,7 +135,7 @@ FITS = [
     ("tan", Fit(odd(mp.tan), 0, 0.8**2, 0.4)),
     ("asin", Fit(odd(mp.asin), 0, 0.25)),
     ("atan", Fit(odd(mp.atan), 0, 1, 0.3)),
-    ("erf", Fit(erf, 0, 4, 0.3, (32,))),
+    ("erf", Fit(erf, 0, 4, 1.0, (32,))),
     ("erf", Fit(erf, 0, 6, 0.3, (64,))),
     ("erfcx", Fit(erfcx, -1, 1, 0.3)),
     ("erfinv", Fit(erfinv(lambda t: t, lambda t: 1), 0, 4)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from importlib import import_module
@@ -54,6 +55,8 @@ def _extremum(name: str, a: Value, b: Value) -> Value:
         a, b = b, a
     if b.number is not None and abs(b.number) > 0:
         return b.max(a) if largest else b.min(a)
+    if largest and b.number is not None and b.number == 0 and math.copysign(1, b.number) > 0:
+        return (a <= b).select(b, a)
     if floats.fills_avx512(a):
         ordered = floats.avx512("range", a, b, 0b0101 if largest else 0b0100)
     elif largest:
@@ -149,6 +152,8 @@ _FLOAT: dict[str, Emitter] = {
     **_COMPARISONS,
     **_ARITHMETIC,
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma")},
+    **{name: halves.arithmetic(_ARITHMETIC[name]) for name in ("add", "sub", "mul")},
+    "neg": halves.negate,
     "round": _intrinsic("roundeven"),
     "div": operator.truediv,
     "signbit": floats.signbit,

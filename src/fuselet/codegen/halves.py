@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, float16, float32, uint16, uint32
 
@@ -12,13 +14,19 @@ _UPPER = 0xFFFF0000
 
 
 class Half(Value):
-    """A float32 that remembers the 16 bits that it equals. LLVM drops whichever form goes unused."""
+    """A float32 that remembers the 16 bits that it rounds to. LLVM drops whichever form goes unused."""
 
-    __slots__ = ("half", "raw")
+    __slots__ = ("half", "is_rounded", "raw")
 
-    def __init__(self, value: Value, raw: Value, half: DType) -> None:
+    def __init__(self, value: Value, raw: Value, half: DType, *, is_rounded: bool = True) -> None:
         super().__init__(value.fn, value.ref, float32, value.lanes)
-        self.raw, self.half = raw, half
+        self.raw, self.half, self.is_rounded = raw, half, is_rounded
+
+    def splat(self, lanes: int) -> Value:
+        wide = super().splat(lanes)
+        if wide is self or not _has_arithmetic(self):
+            return wide
+        return Half(wide, self.raw.splat(lanes), self.half, is_rounded=self.is_rounded)
 
 
 def widen(raw: Value, dtype: DType) -> Value:
@@ -38,13 +46,13 @@ def narrow(x: Value, dtype: DType, *, tame_nans: bool = False) -> Value:
         return x.raw
     if dtype is float16 or "sm_80" in x.fn.module.features:
         return _convert(x, dtype)
-    return (_carry_into_upper_half(x, tame_nans) >> 16).cast(uint16)
+    return _upper_half(_carry_into_upper_half(x, tame_nans))
 
 
 def round_to(x: Value, dtype: DType, *, tame_nans: bool = False) -> Value:
     """The nearest value of `dtype`, as a float32."""
     if isinstance(x, Half) and x.half is dtype:
-        return x
+        return x if x.is_rounded else widen(x.raw, dtype)
     if dtype is float16:
         return widen(_convert(x, dtype), dtype)
     if "sm_80" in x.fn.module.features:
@@ -53,17 +61,55 @@ def round_to(x: Value, dtype: DType, *, tame_nans: bool = False) -> Value:
         lanes = [_convert(x.fn.pack([zero, x.lane(i)]), dtype).bitcast(float32) for i in range(x.lanes)]
         return Half(x.fn.pack(lanes), _convert(x, dtype), dtype)
     carried = _carry_into_upper_half(x, tame_nans)
-    return Half((carried & _UPPER).bitcast(float32), (carried >> 16).cast(uint16), dtype)
+    return Half((carried & _UPPER).bitcast(float32), _upper_half(carried), dtype)
+
+
+def arithmetic(operation: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """A float add, subtract or multiply, done on packed pairs of halves if its result is only rounded.
+
+    The bits are the same: float32 has over twice the precision, so rounding through it changes nothing.
+    """
+
+    def emit(a: Value, b: Value) -> Value:
+        result = operation(a, b)
+        if not (isinstance(a, Half) and isinstance(b, Half) and _has_arithmetic(a)):
+            return result
+        if not (a.half is b.half and a.is_rounded and b.is_rounded):
+            return result
+        raw = operation(a.raw.bitcast(a.half), b.raw.bitcast(a.half)).bitcast(uint16)
+        return Half(result, raw, a.half, is_rounded=False)
+
+    return emit
+
+
+def negate(x: Value) -> Value:
+    """-x for any float. A half stays one, so that rounding it again is free."""
+    if not isinstance(x, Half):
+        return -x
+    if _has_arithmetic(x):
+        return Half(-x, (-x.raw.bitcast(x.half)).bitcast(uint16), x.half, is_rounded=x.is_rounded)
+    return Half(-x, x.raw ^ 0x8000, x.half)
+
+
+def _has_arithmetic(x: Half) -> bool:
+    return ("cuda" if x.half is float16 else "sm_80") in x.fn.module.features
 
 
 def _convert(x: Value, dtype: DType) -> Value:
     return x.cast(dtype).bitcast(uint16)
 
 
+def _upper_half(bits: Value) -> Value:
+    return (bits >> 16).cast(uint16)
+
+
 def _carry_into_upper_half(x: Value, tame_nans: bool) -> Value:
     """Bits whose upper half is x as a bfloat16. x86's own instruction is no use: it flushes denormals."""
-    bits = x.unsigned_bits()
-    carried = bits + ((bits >> 16) & 1) + 0x7FFF
-    if tame_nans and "cuda" not in x.fn.module.features:  # a GPU's own NaNs have every payload bit set
+    bits, features = x.unsigned_bits(), x.fn.module.features
+    if "avx512" in features and x.lanes > 1:
+        carried = (bits & 0x10000).ne(0).select(bits + 0x8000, bits + 0x7FFF)  # a test and a masked add
+    else:
+        carried = bits + ((bits >> 16) & 1) + 0x7FFF
+    if tame_nans and "cuda" not in features:  # a GPU's own NaNs have every payload bit set
         return carried
     return x.is_nan().select(0x7FC00000, carried)

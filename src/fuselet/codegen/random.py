@@ -1,4 +1,4 @@
-"""Counter-based random numbers: Philox2x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
+"""Counter-based random numbers: Philox2x32-10, by Salmon, Moraes, Dror and Shaw."""
 
 from __future__ import annotations
 
@@ -11,6 +11,16 @@ _ROUNDS = 10
 _WORD = 0xFFFFFFFF
 
 
+def _multiply(word: Value) -> tuple[Value, Value]:
+    """The low and the high word of the product."""
+    if word.dtype is uint64:
+        product = (word & _WORD) * _MULTIPLIER
+        return product, product >> 32
+    # Taken apart by shifts, one wide multiply would become two narrow ones.
+    words, count = (word.cast(uint64) * _MULTIPLIER).bitcast(uint32), 2 * word.lanes
+    return words.shuffle(range(0, count, 2)), words.shuffle(range(1, count, 2))
+
+
 def _philox(key: Value, counter: Value) -> tuple[Value, Value]:
     """Philox's key has 32 bits, so the upper half of `key` is folded into the upper half of the counter."""
     # x86 multiplies the low words of 64-bit lanes, so there the state stays in such lanes throughout.
@@ -19,9 +29,8 @@ def _philox(key: Value, counter: Value) -> tuple[Value, Value]:
     first, second = counter.cast(word), (counter >> 32).cast(word) ^ (key >> 32).cast(word)
     key = key.cast(word)
     for index in range(_ROUNDS):
-        product = (first.cast(uint64) & _WORD) * _MULTIPLIER
-        first = (product >> 32).cast(word) ^ second ^ (key + index * _KEY_STEP)
-        second = product.cast(word)
+        low, high = _multiply(first)
+        first, second = high ^ second ^ (key + index * _KEY_STEP), low
     return first, second
 
 

@@ -30,8 +30,9 @@ class Power(NamedTuple):
         """x * 2^n, rounded once, for x not far from 1."""
         if floats.fills_avx512(x):
             return floats.avx512("scalef", x, self.n)
-        half = self.field >> 1
-        return x * floats.from_exponent(half, x.dtype) * floats.from_exponent(self.field - half, x.dtype)
+        shift = x.dtype.mantissa_bits
+        first = (self.field << (shift - 1)) & -(1 << shift)
+        return x * first.bitcast(x.dtype) * ((self.field << shift) - first).bitcast(x.dtype)
 
 
 def residue(x: Value, n: Value) -> Value:
@@ -83,7 +84,7 @@ def expm1(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    """1 / (1 + exp(-x)), with the divisor scaled down so that it stays finite while the result is denormal."""
+    """1 / (1 + exp(-x)), with the divisor scaled down to stay finite while the result is denormal."""
     headroom = 64
     minus_x = at_least(at_most(-x, by_width(x, 104, 746)), by_width(x, -18, -38))
     n, field = floats.nearest(minus_x, LOG2_E, exponent_bias(x.dtype) - headroom)

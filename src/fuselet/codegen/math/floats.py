@@ -1,4 +1,4 @@
-"""The steps that math functions share. A target's own instruction is used only where it gives the same bits."""
+"""The steps that math functions share. A target's own instruction serves only if the bits are the same."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ def quotient(a: Value, b: Value) -> Value:
 
 
 def unless_rare(usual: Value, rare: Value, name: str, body: Callable[..., Value], *args: Value) -> Value:
-    """`usual`, but `body(*args)` in the `rare` lanes. The body is outlined, and runs only if there are any."""
+    """`usual`, but `body(*args)` in the `rare` lanes. The body is outlined, and seldom runs."""
     fn = usual.fn
     result = fn.variable(usual)
     with fn.when(rare.any(), rarely=True):
