@@ -26,3 +26,19 @@ def debug_level() -> int:
     if not setting.isdecimal():
         raise ValueError(f"FUSELET_DEBUG is {setting!r} but must be a whole number")
     return int(setting)
+
+
+def cpu_level() -> str | None:
+    """The instruction set to generate CPU code for, if not all that the host has."""
+    setting = os.environ.get("FUSELET_CPU", "").strip().lower()
+    if setting not in ("", "avx512", "avx2", "sse2", "neon"):
+        raise ValueError(f"FUSELET_CPU is {setting!r} but must be avx512, avx2, sse2 or neon")
+    return setting or None
+
+
+def native_launcher() -> bool:
+    """Whether calls may go through native code, which relies on private parts of torch and CPython."""
+    setting = os.environ.get("FUSELET_LAUNCHER", "").strip().lower()
+    if setting not in ("", "native", "python"):
+        raise ValueError(f"FUSELET_LAUNCHER is {setting!r} but must be native or python")
+    return setting != "python"

@@ -1,4 +1,4 @@
-"""Allocating and launching from Python, for the interpreter. `native/effects.py` does the same natively."""
+"""Allocating and launching from Python, for the interpreter. `native/launches.py` does the same natively."""
 
 from __future__ import annotations
 
@@ -15,19 +15,20 @@ from fuselet.runtime.private import threads
 
 MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
 
+CUDA_FUNCTIONS = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+cuda_functions = (ctypes.c_void_p * len(CUDA_FUNCTIONS))()
+
 _pointer, _unsigned = ctypes.c_void_p, ctypes.c_uint
 _Entry = ctypes.CFUNCTYPE(None, _pointer)
 _Parallel = ctypes.CFUNCTYPE(None, _pointer, _pointer, _unsigned, _unsigned)
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, _pointer, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
+_Advise = ctypes.CFUNCTYPE(ctypes.c_int, _pointer, ctypes.c_size_t, ctypes.c_int)
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:
     """Page faults are most of the time that it takes to fill a large new tensor."""
     if nbytes >= HUGE_ALLOCATION:
         start, stop = (address + HUGE_PAGE - 1) & -HUGE_PAGE, (address + nbytes) & -HUGE_PAGE
-        _madvise(start, stop - start, MADV_HUGEPAGE)
+        _Advise(threads.address_of("madvise"))(start, stop - start, MADV_HUGEPAGE)
 
 
 def launch_cpu(blocks: int, entry: int, *params: int) -> None:
@@ -46,6 +47,21 @@ def launch_cuda(
     from fuselet.targets.cuda import driver
 
     driver.launch(function, blocks, block_size, shared_bytes, context, stream, params)
+
+
+def prepare_cuda(index: int) -> int:
+    """Lets native code find the driver. Gives the context to launch in on this device."""
+    from fuselet.targets.cuda import driver
+
+    for position, name in enumerate(CUDA_FUNCTIONS):
+        cuda_functions[position] = ctypes.cast(getattr(driver.library(), name), _pointer)
+    return driver.primary_context(index)
+
+
+def raise_launch_error(status: int) -> None:
+    from fuselet.targets.cuda import driver
+
+    driver.check(status, "cuLaunchKernel")
 
 
 def begin_range(name: str) -> Any:

@@ -16,7 +16,7 @@ from fuselet.runtime.table import Table
 Frame = list[Any]
 
 
-def execute(program: Program, inputs: Sequence[Any]) -> Sequence[Any] | None:
+def execute(program: Program, inputs: Sequence[Any]) -> list[Any] | None:
     """The program's results, or None if it misses."""
     frame = program.frame.copy()
     frame[: len(inputs)] = inputs
@@ -35,7 +35,7 @@ def execute(program: Program, inputs: Sequence[Any]) -> Sequence[Any] | None:
     return [handler(*args)]
 
 
-def dispatch(table: Table, inputs: Sequence[Any]) -> Sequence[Any] | None:
+def dispatch(table: Table, inputs: Sequence[Any]) -> list[Any] | None:
     """The results of the first program that does not miss."""
     programs = table.programs
     for position, program in enumerate(programs):

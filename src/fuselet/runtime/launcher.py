@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fuselet.runtime import interpreter
+from fuselet.runtime import interpreter, native
 from fuselet.runtime.instructions import Program
+from fuselet.runtime.state import State
 from fuselet.runtime.table import Table
 
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+# Compiling the native launcher costs as much as several kernels, so it waits until calls start to repeat.
+INTERPRETED_CALLS = 2
+_interpreted = 0
 
 
 class Launcher:
@@ -22,7 +27,7 @@ class Launcher:
 
     def __init__(self, miss: Call, limit: int = 64) -> None:
         self._table = Table(miss, limit)
-        self.call: Call = self._interpret
+        self.call: Call = native.binder(self._table) if native.binder else self._interpret
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -39,5 +44,14 @@ class Launcher:
         self._table.discard()
 
     def _interpret(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        results = interpreter.dispatch(self._table, (args, kwargs))
-        return self._table.miss(args, kwargs) if results is None else results[0]
+        global _interpreted
+        wanted = _interpreted >= INTERPRETED_CALLS and self._table.programs and native.refusal is None
+        # The self-test's torch calls must not end up in someone's trace.
+        if native.binder or (wanted and not State.current().intercepted and native.load()):
+            assert native.binder is not None
+            self.call = native.binder(self._table)
+            return self.call(args, kwargs)
+        if (results := interpreter.dispatch(self._table, (args, kwargs))) is None:
+            return self._table.miss(args, kwargs)
+        _interpreted += 1
+        return results[0]

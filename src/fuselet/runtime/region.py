@@ -44,9 +44,9 @@ class Region:
         """The caller answers for the memory at each address."""
         inputs = tuple(_value(symbol, values) for symbol in self.symbols)
         results = interpreter.dispatch(self.table, inputs)
-        return list(self._plan_and_run(inputs) if results is None else results)
+        return self._plan_and_run(inputs) if results is None else results
 
-    def _plan_and_run(self, inputs: tuple[int, ...]) -> Sequence[Any]:
+    def _plan_and_run(self, inputs: tuple[int, ...]) -> list[Any]:
         plan, entries = self._planner(dict(zip(self.symbols, inputs)))
         program = _PlanBuilder(self.symbols, self.device).build(plan, entries, self.allocated)
         self.table.add(program)
@@ -109,11 +109,9 @@ class _PlanBuilder(ObjectBuilder):
 
     def _cuda_queue(self) -> tuple[int, int]:
         """Registers with the device's context and torch's current stream on it."""
-        from fuselet.targets.cuda import driver
-
         index, stream = self._device.index, Symbol("stream")
         self.bind_int(self.call(self.constant(private.current_stream), [self.constant(index)]), stream)
-        return self._integer(driver.primary_context(index)), self._atom(stream)
+        return self._integer(effects.prepare_cuda(index)), self._atom(stream)
 
     def _allocate(self, buffer: Buffer, symbol: Symbol | None, allocator: Handle) -> Handle:
         if buffer not in self._tensors:

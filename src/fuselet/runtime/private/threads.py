@@ -11,9 +11,9 @@ import torch
 torch_library = ctypes.CDLL(torch._C.__file__)
 
 
-def address_of(name: str, library: ctypes.CDLL = torch_library) -> int:
+def address_of(name: str) -> int:
     """Raises AttributeError if there is no such symbol."""
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+    return ctypes.cast(torch_library[name], ctypes.c_void_p).value or 0
 
 
 def _openmp() -> tuple[int, dict[str, int]]:
@@ -22,7 +22,7 @@ def _openmp() -> tuple[int, dict[str, int]]:
         return address_of("GOMP_parallel"), {name: address_of(name) for name in queries}
     except AttributeError:
         # A kernel that is given one thread never asks, but it must still link.
-        return 0, dict.fromkeys(queries, address_of("abort", ctypes.CDLL(None)))
+        return 0, dict.fromkeys(queries, 1)
 
 
 _parallel, KERNEL_SYMBOLS = _openmp()
@@ -36,4 +36,5 @@ def _forget_pool() -> None:
     parallel.value = 0
 
 
-os.register_at_fork(after_in_child=_forget_pool)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_pool)

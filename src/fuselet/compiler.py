@@ -1,0 +1,137 @@
+"""The stages from a graph to running kernels, in order: plan, emit, compile, load, launch."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from fuselet import config, counters
+from fuselet.ir.graph import Buffer, Graph
+from fuselet.ir.reals import Number, Real
+from fuselet.ir.sizes import Polynomial, Symbol
+from fuselet.runtime import kernels as loader
+from fuselet.runtime.kernels import Machine
+from fuselet.runtime.kernels import unsupported as unsupported
+from fuselet.runtime.region import Region
+from fuselet.schedule.plan import Plan
+
+PlanFor = Callable[[dict[Symbol, int], frozenset[str]], Plan]
+"""Makes a plan from example values of the symbols and a machine's features."""
+
+
+class Listing(NamedTuple):
+    """A kernel as text: `source` is its LLVM IR, and `assembly` is PTX for a GPU."""
+
+    name: str
+    source: str
+    assembly: str
+
+
+def compile_graph(graph: Graph, device: torch.device) -> Region:
+    """Nothing is planned or compiled until the region runs."""
+    allocated = [buffer for _, buffer in graph.outputs if buffer.address is None]
+    return compile_plans(functools.partial(_plan, graph), list(_numbers(graph)), allocated, device)
+
+
+def compile_plans(
+    plan_for: PlanFor, numbers: list[Number], allocated: list[Buffer], device: torch.device
+) -> Region:
+    """A region with a schedule of its own. `numbers` must hold every symbol that its plans take."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return Region(numbers, allocated, device, functools.partial(_plan_and_load, plan_for, device))
+
+
+def run(graph: Graph, values: Mapping[Symbol, int], device: torch.device | str) -> list[torch.Tensor]:
+    """The outputs that the graph allocates, in order."""
+    return compile_graph(graph, torch.device(device)).run(values)
+
+
+def kernels(graph: Graph, hints: Mapping[Symbol, int], target: str | torch.device) -> list[Listing]:
+    """One listing for each launch. `target` is a device, a CPU level such as "avx2", or one like "sm_90"."""
+    machine = target_machine(target)
+    listings = []
+    for launch in _plan(graph, dict(hints), machine.features).launches:
+        source = str(launch.kernel.emit())
+        with loader.llvm_lock:
+            listings.append(Listing(launch.kernel.name, source, machine.assembly(source)))
+    return listings
+
+
+@functools.cache
+def _named_machine(target: str) -> Machine:
+    from fuselet.targets.cpu import loading as cpu
+    from fuselet.targets.cuda import loading as cuda
+
+    if target in cpu.LEVELS:
+        return cpu.Machine(target)
+    if re.fullmatch(r"sm_[0-9]+", target):
+        return cuda.Machine(int(target[3:]))
+    raise ValueError(f"the target is {target!r} but must be cpu, cuda, {', '.join(cpu.LEVELS)} or like sm_90")
+
+
+def target_machine(target: str | torch.device) -> Machine:
+    if isinstance(target, torch.device) or target.partition(":")[0] in ("cpu", "cuda"):
+        return loader.machine(torch.device(target))
+    return _named_machine(target)
+
+
+def _plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
+    if config.debug_level() >= 2:
+        _log(f"graph\n{graph}")
+    if "cuda" in features:
+        from fuselet.targets.cuda.planning import plan as plan_for_cuda
+
+        return plan_for_cuda(graph, hints, features)
+    from fuselet.targets.cpu.planning import plan as plan_for_cpu
+
+    return plan_for_cpu(graph, hints, features)
+
+
+def _plan_and_load(
+    plan_for: PlanFor, device: torch.device, hints: dict[Symbol, int]
+) -> tuple[Plan, list[int]]:
+    start, compiled, level = time.perf_counter(), counters.stats().compiled, config.debug_level()
+    machine = loader.machine(device)
+    plan = plan_for(hints, machine.features)
+    planned = time.perf_counter()
+    for kernel, params, blocks, *_ in plan.launches:
+        if level >= 2:
+            _log(f"{kernel.name}{params} on {blocks} blocks\n{kernel.key}")
+        if level >= 3:
+            _log(f"LLVM IR of {kernel.name}\n{kernel.emit()}")
+    entries = [loader.entry_point(launch.kernel, machine) for launch in plan.launches]
+    end = time.perf_counter()
+    counters.count("compile_seconds", end - start)
+    if level >= 1:
+        names = ", ".join(launch.kernel.name for launch in plan.launches) or "no kernel"
+        _log(
+            f"{names} on {device}: {1e3 * (planned - start):.1f} ms to plan, "
+            f"{1e3 * (end - planned):.1f} ms to compile {counters.stats().compiled - compiled} and load"
+        )
+    return plan, entries
+
+
+def _log(message: str) -> None:
+    print(f"fuselet: {message}", file=sys.stderr)
+
+
+def _numbers(graph: Graph) -> Iterator[Number]:
+    parts: list[object] = [buffer for _, buffer in graph.outputs]
+    for node in graph.nodes():
+        parts += node.shape
+        parts.append(node.attr)
+    while parts:
+        part = parts.pop()
+        if isinstance(part, Polynomial | Real):
+            yield part
+        elif isinstance(part, tuple):
+            parts += part
+        elif isinstance(part, Buffer):
+            parts += (*part.shape, *part.strides, part.address)

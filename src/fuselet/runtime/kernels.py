@@ -1,0 +1,106 @@
+"""From a kernel to its loaded code, by way of this process's memory, the disk cache or the compiler."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import sys
+import threading
+from typing import Protocol
+
+import torch
+
+from fuselet import config, counters
+from fuselet.runtime import cache
+from fuselet.runtime.private import threads
+from fuselet.schedule.plan import Kernel
+
+
+class Machine(Protocol):
+    name: str
+    features: frozenset[str]
+    identity: str
+    """Everything about the machine that its code depends on."""
+
+    def compile(self, module: object) -> bytes: ...
+    def assembly(self, module: object) -> str: ...
+    def load(self, code: bytes, name: str) -> int: ...
+
+
+llvm_lock = threading.RLock()
+"""Held while compiling or loading. A fork waits for it, or the child would find LLVM locked forever."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=llvm_lock.acquire, after_in_parent=llvm_lock.release, after_in_child=llvm_lock.release
+    )
+
+_entries: dict[tuple[Machine, str], int] = {}
+
+
+@functools.cache
+def unsupported(device: torch.device) -> str | None:
+    """Why kernels cannot run on `device`, or None if they can."""
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return f"fuselet generates code for Linux on x86-64 and AArch64, not {sys.platform} on {platform.machine()}"
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return f"fuselet has no target for {'ROCm' if device.type == 'cuda' else device.type} devices"
+    try:
+        machine(device)
+    except (OSError, RuntimeError, ValueError) as error:
+        return f"fuselet cannot use {device}: {error}"
+    return None
+
+
+def machine(device: torch.device) -> Machine:
+    if device.type == "cuda":
+        return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+    return _cpu(config.cpu_level())
+
+
+@functools.cache
+def _cpu(level: str | None) -> Machine:
+    with llvm_lock:
+        from fuselet.targets.cpu import loading
+
+        found = loading.Machine(level, threads.KERNEL_SYMBOLS)
+    if not found.runs_here:
+        raise ValueError(f"FUSELET_CPU is {level!r}, which this CPU does not have")
+    return found
+
+
+@functools.cache
+def _gpu(index: int) -> Machine:
+    from fuselet.targets.cuda import driver, loading
+
+    torch.cuda.init()
+    return loading.Machine(driver.capability(index), index)
+
+
+def entry_point(kernel: Kernel, target: Machine) -> int:
+    key = f"{kernel.name} {kernel.key!r}"
+    if (target, key) not in _entries:
+        with llvm_lock:
+            if (target, key) not in _entries:
+                _entries[target, key], compiled = build(kernel, target)
+                counters.count("compiled" if compiled else "loaded")
+    return _entries[target, key]
+
+
+def disk_key(kernel: Kernel, target: Machine) -> str:
+    return f"{target.identity} {kernel.name} {kernel.key!r}"
+
+
+def build(kernel: Kernel, target: Machine) -> tuple[int, bool]:
+    """The kernel's entry point, and whether it had to be compiled."""
+    key = disk_key(kernel, target)
+    with llvm_lock:
+        if (code := cache.read(key)) is not None:
+            return target.load(code, kernel.name), False
+        code = target.compile(kernel.emit())
+        entry = target.load(code, kernel.name)
+    cache.write(key, code)
+    return entry, True

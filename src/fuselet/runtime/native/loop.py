@@ -1,0 +1,136 @@
+"""The native launcher's three functions: the builtin, the search of a table, and the loop over a program."""
+
+from __future__ import annotations
+
+from fuselet.codegen.builder import Module, Variable
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import int64
+from fuselet.runtime.instructions import Header, Op, Program
+from fuselet.runtime.native import launches, steps
+from fuselet.runtime.native.writer import Outcome, Step, Writer
+from fuselet.runtime.private import abi
+from fuselet.runtime.table import MISS, PROGRAMS
+
+
+def emit(name: str, layout: abi.Layout) -> Module:
+    module = Module()
+    execute, dispatch = (module.function(inner, prefix="internal") for inner in ("execute", "dispatch"))
+    launches.define_tuple_of_ints(module, layout)
+    _execute(Writer(execute, layout))
+    _dispatch(Writer(dispatch, layout))
+    _builtin(Writer(module.function(name), layout))
+    return module
+
+
+def _builtin(w: Writer) -> None:
+    """`(table, arguments, count)`, as METH_FASTCALL calls it."""
+    table, arguments, count = (w.fn.parameter(int64) for _ in range(3))
+    with w.fn.when(count.ne(2), rarely=True):
+        w.call("PyErr_BadArgument")
+        w.give(0)
+    result = w.local()
+    result.store(0)
+    with w.fn.when(w.call("dispatch", table, arguments, count, result).eq(Outcome.MISSED), rarely=True):
+        w.give(w.call("PyObject_Vectorcall", (w.list_items(table) + MISS).load(), arguments, count, 0))
+    w.fn.finish(result.load())
+
+
+def _dispatch(w: Writer) -> None:
+    """`(table, inputs, count, results)` gives the outcome of the first program that does not miss."""
+    table, inputs, count, results = (w.fn.parameter(int64) for _ in range(4))
+    programs = w.retain((w.list_items(table) + PROGRAMS).load())
+    with w.each(w.length(programs)) as position:
+        outcome = w.call("execute", (w.tuple_items(programs) + position).load(), inputs, count, results)
+        with w.fn.when(outcome.ne(Outcome.MISSED)):
+            with w.fn.when((position > 0) & outcome.eq(Outcome.DONE), rarely=True):
+                _promote(w, table, programs, position)
+            w.release(programs)
+            w.give(outcome)
+    w.release(programs)
+    w.fn.finish(w.word(Outcome.MISSED))
+
+
+def _promote(w: Writer, table: Value, programs: Value, position: Value) -> None:
+    reordered = w.call("PyTuple_New", w.length(programs))
+    with w.fn.when(reordered.eq(0)):
+        w.call("PyErr_Clear")
+    with w.fn.when(reordered.ne(0)):
+        with w.each(w.length(programs)) as index:
+            source = index.eq(0).select(position, index - (index <= position).cast(int64))
+            (w.tuple_items(reordered) + index).store(w.retain((w.tuple_items(programs) + source).load()))
+        slot = w.list_items(table) + PROGRAMS
+        unchanged = slot.load().eq(programs)
+        with w.fn.when(unchanged):
+            slot.store(reordered)
+        w.release(unchanged.select(programs, reordered))
+
+
+def _execute(w: Writer) -> None:
+    """`(program, inputs, count, results)` gives an outcome, and new references in `results` if it is done."""
+    program, inputs, count, results = (w.fn.parameter(int64) for _ in range(4))
+    words = w.field((w.tuple_items(program) + Program._fields.index("words")).load(), w.layout.bytes_data)
+    registers, owner_count, longest = ((words + int(field)).load() for field in Header)
+    first_frame = words + len(Header)
+    owners = first_frame + registers
+    memory = w.call("PyMem_Malloc", (registers + longest) * 8)
+    with w.fn.when(memory.eq(0), rarely=True):
+        w.call("PyErr_NoMemory")
+        w.give(Outcome.RAISED)
+    w.call("memcpy", memory, first_frame, registers * 8)
+    w.call("memcpy", memory, inputs, count * 8)
+    frame, outcome, commit = memory.as_pointer(int64), w.local(), w.local()
+    commit.store(0)
+
+    def step_at(address: Value) -> Step:
+        instruction = address.as_pointer(int64)
+        return Step(w, frame, frame + registers, instruction + 2, (instruction + 1).load())
+
+    position = Variable((owners + owner_count).address())
+    with w.fn.repeat(lambda: w.word(1).ne(0), position):
+        here = position.value
+        step = step_at(here)
+        position.value = (step.operands + step.count).address()
+        cases = " ".join(f"i64 {op.value}, label %op.{op.name}" for op in Op)
+        w.fn.emit(f"switch {here.as_pointer(int64).load()}, label %op.{Op.RETURN.name} [{cases}]")
+        for op in Op:
+            w.fn.begin(f"op.{op.name}")
+            if op is Op.COMMIT:
+                commit.store(here)
+            elif op is Op.RETURN:
+                _return(step, results.as_pointer(int64))
+                outcome.store(Outcome.DONE)
+                w.leave("ended")
+            else:
+                getattr(launches if op >= Op.REGION else steps, op.name.lower())(step)
+            w.fn.jump("next")
+        w.fn.begin("next")
+    w.fn.jump("failed")
+
+    w.fn.begin("failed")
+    outcome.store(Outcome.MISSED)
+    w.leave_if(commit.load().eq(0), "ended")
+    _call_handler(step_at(commit.load()), results.as_pointer(int64))
+    outcome.store(Outcome.DONE)
+    w.fn.jump("ended")
+
+    w.fn.begin("raised")
+    outcome.store(Outcome.RAISED)
+    w.fn.jump("ended")
+
+    w.fn.begin("ended")
+    with w.each(owner_count) as index:
+        held = (frame + (owners + index).load()).load()
+        with w.fn.when(held.ne(0)):
+            w.release(held)
+    w.call("PyMem_Free", memory)
+    w.fn.finish(outcome.load())
+
+
+def _return(s: Step, results: Pointer) -> None:
+    with s.each(s.count) as index:
+        (results + index).store(s.retain(s[index]))
+
+
+def _call_handler(s: Step, results: Pointer) -> None:
+    arguments = s.gather(1, s.count - 1, s.scratch)
+    results.store(s.checked(s.call("PyObject_Vectorcall", s[0], arguments, s.count - 1, 0)))

@@ -1,0 +1,240 @@
+"""The instructions that read Python's state, check it, compute, and make objects. `Op` gives the operands."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import DType, float64, int8, int32, int64
+from fuselet.runtime.instructions import COMPARISONS, INT_MIN, REAL_OPERATORS
+from fuselet.runtime.native.writer import Step
+from fuselet.runtime.private import abi
+
+_int128 = DType("int128", "signed", 128)
+
+# Reading Python's state
+
+
+def item(s: Step) -> None:
+    sequence, index = s[1], s.literal(2)
+    flags = s.flags_of(sequence)
+    s.fail_if((flags & (abi.TUPLE_FLAG | abi.LIST_FLAG)).eq(0))
+    s.fail_if((index < 0) | (index >= s.length(sequence)))
+    items = s.fn.variable(s.tuple_items(sequence).address())
+    with s.fn.when((flags & abi.LIST_FLAG).ne(0)):
+        items.value = s.list_items(sequence).address()
+    s[0] = s.retain((items.value.as_pointer(int64) + index).load())
+
+
+def _or_missing(s: Step, borrowed: Value) -> Value:
+    return s.retain(borrowed.eq(0).select(s.object("MISSING"), borrowed))
+
+
+def lookup(s: Step) -> None:
+    s.fail_if((s.flags_of(s[1]) & abi.DICT_FLAG).eq(0))
+    found = s.call("PyDict_GetItemWithError", s[1], s[2])
+    with s.fn.when(found.eq(0)):
+        s.raise_if(s.call("PyErr_Occurred").ne(0))
+    s[0] = _or_missing(s, found)
+
+
+def attribute(s: Step, getter: str = "PyObject_GetAttr") -> None:
+    s[0] = found = s.call(getter, s[1], s[2])
+    with s.fn.when(found.eq(0), rarely=True):
+        s.catch("absent")
+        s[0] = s.retain(s.object("MISSING"))
+
+
+def own_attribute(s: Step) -> None:
+    attribute(s, "PyObject_GenericGetAttr")
+
+
+def class_attribute(s: Step) -> None:
+    s.fail_if((s.flags_of(s[1]) & abi.TYPE_FLAG).eq(0))
+    s[0] = _or_missing(s, s.call("_PyType_Lookup", s[1], s[2]))
+
+
+def unbox_int(s: Step) -> None:
+    s.fail_if(s.type_of(s[1]).ne(s.object("int")))
+    overflow = s.local(int32)
+    s[0] = s.call("PyLong_AsLongLongAndOverflow", s[1], overflow)
+    s.fail_if(overflow.load().ne(0))
+
+
+def unbox_float(s: Step) -> None:
+    s.fail_if(s.type_of(s[1]).ne(s.object("float")))
+    s[0] = s.call("PyFloat_AsDouble", s[1]).bitcast(int64)
+
+
+def tensor_field(s: Step, owner: Value, name: str, dtype: DType = int64) -> Value:
+    answer = s.local(dtype)
+    s.fail_if(s.call(f"aoti_torch_get_{name}", s.field(owner, s.layout.tensor_impl), answer).ne(0))
+    return answer.load().cast(int64)
+
+
+def tensor(s: Step) -> None:
+    owner = s[1]
+    s.fail_if(s.type_of(owner).ne(s[2]))
+    impl = s.field(owner, s.layout.tensor_impl).load()
+    s.fail_if(s.field(impl, s.layout.impl_keys).load().ne(s.literal(4)))
+    scalar_type = s.field(s[3], s.layout.scalar_type).to(int8).load().cast(int64)
+    s.fail_if(tensor_field(s, owner, "dtype", int32).ne(scalar_type))
+    s.fail_if(tensor_field(s, owner, "device_index", int32).ne(s.literal(5)))
+    ndim, reads = s.literal(6), s.literal(9)
+    s.fail_if(tensor_field(s, owner, "dim").ne(ndim))
+    s.fail_if((s.call("requires_grad", impl) & 1).cast(int64).ne(s.literal(7)))
+    sizes = s.register(0)
+    strides = sizes + ndim
+    for group, (name, registers) in enumerate([("sizes", sizes), ("strides", strides)]):
+        with s.fn.when(reads > group):
+            found = tensor_field(s, owner, name).as_pointer(int64)
+            with s.each(ndim) as dim:
+                (registers + dim).store((found + dim).load())
+    with s.fn.when(reads > 2):
+        (strides + ndim).store(_safe_address(s, owner, sizes, strides, ndim, s.literal(8)))
+
+
+def _safe_address(
+    s: Step, owner: Value, sizes: Pointer, strides: Pointer, ndim: Value, itemsize: Value
+) -> Value:
+    last, least = s.fn.variable(tensor_field(s, owner, "storage_offset")), s.fn.variable(s.word(1))
+    with s.fn.when(ndim > 0), s.fn.loop(0, ndim, carry=[last, least]) as dim:
+        size = (sizes + dim).load()
+        last.value += (size - 1) * (strides + dim).load()
+        least.value = least.value.min(size)
+    has_elements = least.value > 0
+    s.fail_if(has_elements & ((last.value + 1) * itemsize > tensor_field(s, owner, "storage_size")))
+    address = tensor_field(s, owner, "data_ptr")
+    s.fail_if((address & (itemsize - 1)).ne(0) | (has_elements & address.eq(0)))
+    return address
+
+
+# Checks
+
+
+def check_type(s: Step) -> None:
+    s.fail_if(s.type_of(s[0]).ne(s[1]))
+
+
+def check_is(s: Step) -> None:
+    s.fail_if(s[0].eq(s[1]) ^ s.literal(2).ne(0))
+
+
+def _fail_on_error(s: Step, status: Value) -> Value:
+    with s.fn.when(status < 0, rarely=True):
+        s.catch("Exception")
+        s.leave("failed")
+    return status
+
+
+def check_equals(s: Step) -> None:
+    a, b = s[0], s[1]
+    with s.fn.when(a.ne(b)):
+        s.fail_if(s.type_of(a).ne(s.type_of(b)))
+        s.fail_if(_fail_on_error(s, s.call("PyObject_RichCompareBool", a, b, abi.PY_EQ)).eq(0))
+
+
+def check_length(s: Step) -> None:
+    s.fail_if(_fail_on_error(s, s.call("PyObject_Size", s[0])).ne(s.literal(1)))
+
+
+def check_range(s: Step) -> None:
+    value = s[0]
+    s.fail_if(((value >= s.literal(1)) & (value <= s.literal(2))) ^ s.literal(3).ne(0))
+
+
+def check_same(s: Step) -> None:
+    s.fail_if(s[0].ne(s[1]))
+
+
+def check_dispatch(s: Step) -> None:
+    # Only dlsym can find a thread-local variable of torch's, and it is slow. Python never reuses a thread's id.
+    library, symbol, thread, address = (s.variable("thread_keys") + index for index in range(4))
+    current = s.call("PyThreadState_GetID", s.call("PyThreadState_Get"))
+    with s.fn.when(thread.load().ne(current), rarely=True):
+        address.store(s.call("dlsym", library.load(), symbol.load()))
+        thread.store(current)
+    for index, default in enumerate([s.layout.included_default, s.layout.excluded_default]):
+        s.fail_if((s.field(address.load(), index).load() ^ default).ne(s.literal(index)))
+
+
+# Arithmetic
+
+
+def multiply_add(s: Step) -> None:
+    exact = s[1].cast(_int128) * s[2].cast(_int128) + s[3].cast(_int128)
+    s[0] = result = exact.cast(int64)
+    s.fail_if(result.cast(_int128).ne(exact))
+
+
+def floor_divide(s: Step) -> None:
+    a, b = s[1], s[2]
+    s.fail_if(b.eq(0) | (a.eq(INT_MIN) & b.eq(-1)))
+    rest = a % b
+    s[0] = a // b - (rest.ne(0) & ((rest ^ b) < 0)).cast(int64)
+
+
+def to_float(s: Step) -> None:
+    s[0] = s[1].cast(float64).bitcast(int64)
+
+
+def real(s: Step) -> None:
+    which, a, b = s.literal(1), s[2].bitcast(float64), s[3].bitcast(float64)
+    for index, name in enumerate(REAL_OPERATORS):
+        with s.fn.when(which.eq(index)):
+            if name == "div":
+                s.fail_if(b.eq(0))
+                result = a / b
+            elif name == "pow":
+                # Overflow, a negative power of zero and a complex result: Python gives no float for these.
+                result = s.call("pow", a, b)
+                s.fail_if((abs(a) < math.inf) & (abs(b) < math.inf) & ~(abs(result) < math.inf))
+            else:
+                result = a.eq(b) if name == "eq" else getattr(operator, name)(a, b)
+            s[0] = result.cast(int64) if name in COMPARISONS else result.bitcast(int64)
+
+
+# Making objects
+
+
+def box_int(s: Step) -> None:
+    s[0] = s.checked(s.call("PyLong_FromLongLong", s[1]))
+
+
+def box_float(s: Step) -> None:
+    s[0] = s.checked(s.call("PyFloat_FromDouble", s[1].bitcast(float64)))
+
+
+def _fill(s: Step, items: Pointer) -> None:
+    with s.each(s.count - 1) as index:
+        (items + index).store(s.retain(s[index + 1]))
+
+
+def tuple(s: Step) -> None:
+    s[0] = made = s.checked(s.call("PyTuple_New", s.count - 1))
+    _fill(s, s.tuple_items(made))
+
+
+def list(s: Step) -> None:
+    s[0] = made = s.checked(s.call("PyList_New", s.count - 1))
+    _fill(s, s.list_items(made))
+
+
+def dict(s: Step) -> None:
+    s[0] = made = s.checked(s.call("PyDict_New"))
+    with s.each(s.count >> 1) as pair:
+        s.raise_if(s.call("PyDict_SetItem", made, s[2 * pair + 1], s[2 * pair + 2]) < 0)
+
+
+def call(s: Step) -> None:
+    arguments = s.gather(4, s.count - 4, s.scratch)
+    names = s[2].eq(s.object("None")).select(0, s[2])
+    s[0] = s.checked(s.call("PyObject_Vectorcall", s[1], arguments, s.literal(3), names))
+
+
+def release(s: Step) -> None:
+    with s.each(s.count) as index:
+        held = s[index]
+        s[index] = 0
+        s.release(held)

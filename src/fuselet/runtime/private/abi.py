@@ -1,0 +1,166 @@
+"""The C symbols and struct offsets of CPython and torch that the native launcher depends on."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fuselet.ir.dtypes import DType, float64, int32, int64, uint8
+from fuselet.runtime import private
+from fuselet.runtime.private import threads
+
+# The result of each function, if it has one. Every argument is passed as 64 bits.
+PYTHON_FUNCTIONS: dict[str, DType | None] = {
+    **dict.fromkeys(["Py_IncRef", "Py_DecRef", "PyErr_Clear", "PyEval_RestoreThread", "PyMem_Free"]),
+    **dict.fromkeys(["PyErr_ExceptionMatches", "PyErr_BadArgument", "PyObject_RichCompareBool"], int32),
+    **dict.fromkeys(["PyDict_SetItem"], int32),
+    **dict.fromkeys(["PyErr_Occurred", "PyErr_NoMemory", "PyMem_Malloc", "PyEval_SaveThread"], int64),
+    **dict.fromkeys(["PyThreadState_Get", "PyThreadState_GetID", "PyType_GetFlags", "_PyType_Lookup"], int64),
+    **dict.fromkeys(["PyObject_GetAttr", "PyObject_GenericGetAttr", "PyObject_Size"], int64),
+    **dict.fromkeys(["PyObject_Vectorcall", "PyDict_GetItemWithError", "PyDict_New"], int64),
+    **dict.fromkeys(["PyTuple_New", "PyList_New", "PyFloat_FromDouble"], int64),
+    **dict.fromkeys(["PyLong_FromLongLong", "PyLong_AsLongLongAndOverflow"], int64),
+    "PyFloat_AsDouble": float64,
+}
+_TENSOR_FIELDS = (
+    "dim",
+    "sizes",
+    "strides",
+    "dtype",
+    "device_index",
+    "data_ptr",
+    "storage_size",
+    "storage_offset",
+)
+TORCH_FUNCTIONS: dict[str, DType | None] = {
+    **{f"aoti_torch_get_{field}": int32 for field in _TENSOR_FIELDS},
+    "requires_grad": uint8,
+    "get_num_threads": int32,
+    # From the C libraries that torch links
+    **dict.fromkeys(["memcpy", "dlsym"], int64),
+    "madvise": int32,
+    "pow": float64,
+}
+_MANGLED = {
+    "requires_grad": "_ZNK3c1010TensorImpl13requires_gradEv",
+    "get_num_threads": "_ZN2at15get_num_threadsEv",
+}
+_THREAD_KEYS = b"_ZN3c104impl26raw_local_dispatch_key_setE"
+
+LIST_FLAG, TUPLE_FLAG, DICT_FLAG, TYPE_FLAG = 1 << 25, 1 << 26, 1 << 29, 1 << 31
+PY_EQ = 2
+_METH_FASTCALL = 0x80
+_WORD = 8
+
+
+class Layout(NamedTuple):
+    """Where fields lie in their structs, in words."""
+
+    type: int
+    length: int
+    tuple_items: int
+    list_items: int
+    bytes_data: int
+    tensor_impl: int
+    """In a Python tensor. This field is also the `at::Tensor` that the `aoti_torch` functions take."""
+    impl_keys: int
+    scalar_type: int
+    """In a `torch.dtype`, as a byte."""
+    included_default: int
+    excluded_default: int
+    """A thread's dispatch keys are stored as their difference from these."""
+
+
+def _word(address: int, index: int = 0) -> int:
+    return ctypes.c_int64.from_address(address + _WORD * index).value
+
+
+def _find(what: str, address: int, nbytes: int, value: int) -> int:
+    for index in range(nbytes // _WORD):
+        if _word(address, index) == value:
+            return index
+    raise LookupError(f"{what} is not where it is expected")
+
+
+def _c10() -> ctypes.CDLL:
+    return ctypes.CDLL("libc10.so", os.RTLD_NOLOAD)
+
+
+def probe() -> Layout:
+    """Finds each field by looking for a known value. Raises if one is not there."""
+    if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise LookupError("it needs CPython with its global lock")
+    marker, header = object(), object.__basicsize__
+    items, data = [marker] * 77, b"fuselet!"
+    held = (marker,)
+    tensor: Any = private.allocator(torch.device("cpu"))((1,), (1,), torch.float32)
+    first_item = header // _WORD + 1
+    if _word(_word(id(items), first_item)) != id(marker):
+        raise LookupError("a list's items are not where they are expected")
+    thread_keys = ctypes.cast(_c10()[_THREAD_KEYS.decode()], ctypes.c_void_p).value or 0
+    included, excluded = private.thread_dispatch_keys()
+    return Layout(
+        type=_find("an object's type", id(marker), header, id(object)),
+        length=_find("a list's length", id(items), list.__basicsize__, len(items)),
+        tuple_items=_find("a tuple's item", id(held), held.__sizeof__(), id(marker)),
+        list_items=first_item,
+        bytes_data=_find("a byte string", id(data), data.__sizeof__(), int.from_bytes(data, sys.byteorder)),
+        tensor_impl=_find("a tensor's TensorImpl", id(tensor), torch.Tensor.__basicsize__, tensor._cdata),
+        impl_keys=_find("a tensor's key set", tensor._cdata, 256, private.dispatch_keys(tensor)),
+        scalar_type=header // _WORD,
+        included_default=_word(thread_keys, 0) ^ included,
+        excluded_default=_word(thread_keys, 1) ^ excluded,
+    )
+
+
+class _ThreadKeys(ctypes.Structure):
+    """How to find a thread's dispatch keys, and where they are for the thread that asked last."""
+
+    _fields_ = (
+        ("library", ctypes.c_void_p),
+        ("symbol", ctypes.c_char_p),
+        ("thread", ctypes.c_int64),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def symbols() -> dict[str, int]:
+    """The address of each function above, and of the variables `thread_keys` and `parallel`."""
+    found = {
+        name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in PYTHON_FUNCTIONS
+    }
+    found |= {name: threads.address_of(_MANGLED.get(name, name)) for name in TORCH_FUNCTIONS}
+    thread_keys = immortal(_ThreadKeys(_c10()._handle, _THREAD_KEYS, -1))
+    return found | {
+        "thread_keys": ctypes.addressof(thread_keys),
+        "parallel": ctypes.addressof(threads.parallel),
+    }
+
+
+def immortal(value: Any) -> Any:
+    """Native code may still point to `value` while Python takes its modules apart."""
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(value)
+    return value
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def builtin_maker(name: str, address: int) -> Callable[[object], Any]:
+    """Gives a function from an object to the builtin `address(object, arguments, count)`, bound to it."""
+    definition = ctypes.addressof(immortal(_MethodDefinition(name.encode(), address, _METH_FASTCALL)))
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    return lambda owner: new(definition, owner, None)

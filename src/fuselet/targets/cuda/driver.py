@@ -1,0 +1,154 @@
+"""The few calls of NVIDIA's driver API that compile, load and launch a kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+# Values of the enums in cuda.h
+_DEVICE_MAJOR, _DEVICE_MINOR, _DEVICE_MOST_SHARED_BYTES = 75, 76, 97
+_FUNCTION_STATIC_SHARED_BYTES, _FUNCTION_MOST_DYNAMIC_SHARED_BYTES = 1, 8
+_JIT_ERROR_LOG, _JIT_ERROR_LOG_SIZE, _JIT_INPUT_PTX = 5, 6, 1
+LAUNCH_END, LAUNCH_BUFFER, LAUNCH_BUFFER_SIZE = 0, 1, 2
+
+_SIGNATURES: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuGetErrorName": [c_int, c_void_p],
+    "cuGetErrorString": [c_int, c_void_p],
+    "cuDriverGetVersion": [c_void_p],
+    "cuDeviceGet": [c_void_p, c_int],
+    "cuDeviceGetAttribute": [c_void_p, c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [c_void_p, c_int],
+    "cuCtxGetCurrent": [c_void_p],
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuCtxPopCurrent_v2": [c_void_p],
+    "cuLinkCreate_v2": [c_uint, c_void_p, c_void_p, c_void_p],
+    "cuLinkAddData_v2": [c_void_p, c_int, c_char_p, c_size_t, c_char_p, c_uint, c_void_p, c_void_p],
+    "cuLinkComplete": [c_void_p, c_void_p, c_void_p],
+    "cuLinkDestroy": [c_void_p],
+    "cuModuleLoadData": [c_void_p, c_char_p],
+    "cuModuleGetFunction": [c_void_p, c_void_p, c_char_p],
+    "cuFuncGetAttribute": [c_void_p, c_int, c_void_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+}
+
+
+class DriverError(RuntimeError):
+    """The CUDA driver refused a call."""
+
+
+@functools.cache
+def library() -> Any:
+    driver = ctypes.CDLL("libcuda.so.1")
+    for name, parameters in _SIGNATURES.items():
+        getattr(driver, name).argtypes = parameters
+    if status := driver.cuInit(0):
+        raise DriverError(f"fuselet: cuInit failed with error {status}")
+    return driver
+
+
+def check(status: int, call: str) -> None:
+    if status:
+        name, meaning = c_char_p(), c_char_p()
+        library().cuGetErrorName(status, byref(name))
+        library().cuGetErrorString(status, byref(meaning))
+        reason = (
+            f"{name.value.decode()}: {meaning.value.decode()}" if name.value and meaning.value else status
+        )
+        raise DriverError(f"fuselet: {call} failed with CUDA error {reason}")
+
+
+def _call(name: str, *args: Any) -> None:
+    check(getattr(library(), name)(*args), name)
+
+
+def _ask(name: str, kind: type[c_int] | type[c_void_p], *args: Any) -> int:
+    answer = kind()
+    _call(name, byref(answer), *args)
+    return answer.value or 0
+
+
+def version() -> int:
+    """The newest CUDA that the driver supports: 12040 for 12.4."""
+    return _ask("cuDriverGetVersion", c_int)
+
+
+def _attribute(index: int, attribute: int) -> int:
+    return _ask("cuDeviceGetAttribute", c_int, attribute, _ask("cuDeviceGet", c_int, index))
+
+
+def capability(index: int) -> int:
+    """90 for compute capability 9.0."""
+    return 10 * _attribute(index, _DEVICE_MAJOR) + _attribute(index, _DEVICE_MINOR)
+
+
+@functools.cache
+def primary_context(index: int) -> int:
+    """The context that torch uses for this device."""
+    return _ask("cuDevicePrimaryCtxRetain", c_void_p, _ask("cuDeviceGet", c_int, index))
+
+
+@contextmanager
+def _current(context: int) -> Iterator[None]:
+    """A new thread has no current context, and any thread may have another device's."""
+    if _ask("cuCtxGetCurrent", c_void_p) == context:
+        yield
+        return
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        _ask("cuCtxPopCurrent_v2", c_void_p)
+
+
+def assemble(index: int, ptx: str) -> bytes:
+    """The cubin that the driver makes of `ptx` for this device."""
+    log, text = ctypes.create_string_buffer(8192), ptx.encode()
+    options = (c_int * 2)(_JIT_ERROR_LOG, _JIT_ERROR_LOG_SIZE)
+    values = (c_void_p * 2)(ctypes.addressof(log), len(log))
+    linker, cubin, size = c_void_p(), c_void_p(), c_size_t()
+    with _current(primary_context(index)):
+        _call("cuLinkCreate_v2", len(options), options, values, byref(linker))
+        try:
+            _call("cuLinkAddData_v2", linker, _JIT_INPUT_PTX, text, len(text) + 1, b"fuselet", 0, None, None)
+            _call("cuLinkComplete", linker, byref(cubin), byref(size))
+            return ctypes.string_at(cubin, size.value)
+        except DriverError as error:
+            raise DriverError(f"{error}\n{log.value.decode(errors='replace')}".strip()) from None
+        finally:
+            library().cuLinkDestroy(linker)
+
+
+def load(index: int, cubin: bytes, name: str) -> int:
+    """The kernel `name`, allowed as much shared memory as the device has."""
+    with _current(primary_context(index)):
+        function = _ask(
+            "cuModuleGetFunction", c_void_p, _ask("cuModuleLoadData", c_void_p, cubin), name.encode()
+        )
+        static = _ask("cuFuncGetAttribute", c_int, _FUNCTION_STATIC_SHARED_BYTES, function)
+        most = _attribute(index, _DEVICE_MOST_SHARED_BYTES) - static
+        _call("cuFuncSetAttribute", function, _FUNCTION_MOST_DYNAMIC_SHARED_BYTES, most)
+    return function
+
+
+def launch(
+    function: int,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+    context: int,
+    stream: int,
+    params: Sequence[int],
+) -> None:
+    """The parameters go as one buffer, so a kernel may take them singly or as an array."""
+    words = (ctypes.c_int64 * len(params))(*params)
+    size = c_size_t(ctypes.sizeof(words))
+    extra = LAUNCH_BUFFER, ctypes.addressof(words), LAUNCH_BUFFER_SIZE, ctypes.addressof(size), LAUNCH_END
+    shape = blocks, 1, 1, threads, 1, 1, shared_bytes
+    with _current(context):
+        _call("cuLaunchKernel", function, *shape, stream, None, (c_void_p * 5)(*extra) if params else None)
