@@ -7,6 +7,7 @@ from statistics import median
 from unittest.mock import patch
 
 import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.models.llama import modeling_llama
 
@@ -34,13 +35,23 @@ def fuse_layers(model):
     return [(owner, name, fuselet.fuse(getattr(owner, name), strict=True)) for owner, name in places]
 
 
+def hub_answers():
+    """Asks once, because `from_pretrained` would go on retrying for most of a minute."""
+    try:
+        get_hf_file_metadata(hf_hub_url(MODEL, "config.json"))
+    except Exception:  # which errors there are depends on the hub's HTTP client
+        return False
+    return True
+
+
 def load(options):
     """The model, the prompt's tokens, and a function from tokens to text."""
     dtype = getattr(torch, options.dtype)
     if not options.random_weights:
+        offline = not hub_answers()
         try:
-            tokenizer = AutoTokenizer.from_pretrained(MODEL)
-            model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+            tokenizer = AutoTokenizer.from_pretrained(MODEL, local_files_only=offline)
+            model = AutoModelForCausalLM.from_pretrained(MODEL, local_files_only=offline, dtype=dtype)
         except OSError:
             print(f"{MODEL} could not be downloaded.")
         else:

@@ -17,9 +17,10 @@ def demo():
 
 
 def test_without_a_network_the_demo_says_so_and_agrees_with_eager(demo, device, monkeypatch, capsys):
-    def unreachable(name):
+    def unreachable(*args, **kwargs):
         raise OSError("no network")
 
+    monkeypatch.setattr(demo, "get_hf_file_metadata", unreachable)
     monkeypatch.setattr(demo.AutoTokenizer, "from_pretrained", unreachable)
     monkeypatch.setattr(sys, "argv", ["demo.py", "--tokens", "4", "--device", device])
     demo.SHAPE.update(vocab_size=256, num_hidden_layers=2)
