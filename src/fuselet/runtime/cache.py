@@ -14,7 +14,7 @@ import stat
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from fuselet import config
 
@@ -36,7 +36,7 @@ class Summary(NamedTuple):
 def read(key: str) -> bytes | None:
     name = _name(key)
     with contextlib.suppress(OSError), _open_directory() as directory:
-        with open(os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=directory), "rb") as file:
+        with _open(directory, name, "rb") as file:
             status = os.fstat(file.fileno())
             entry = file.read() if stat.S_ISREG(status.st_mode) and _is_private(status) else b""
         code = entry[_CHECKSUM_BYTES:]
@@ -52,9 +52,7 @@ def write(key: str, code: bytes) -> None:
     part = f"{os.urandom(8).hex()}-{name}-part"
     with contextlib.suppress(OSError), _open_directory(create=True) as directory:
         try:
-            with open(
-                os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory), "wb"
-            ) as file:
+            with _open(directory, part, "xb") as file:
                 file.write(_checksum(name, code) + code)
             os.replace(part, name, src_dir_fd=directory, dst_dir_fd=directory)
         except BaseException:
@@ -112,6 +110,12 @@ def _open_directory(create: bool = False) -> Iterator[int]:
         yield directory
     finally:
         os.close(directory)
+
+
+def _open(directory: int, name: str, mode: str) -> IO[bytes]:
+    return open(
+        name, mode, opener=lambda _, flags: os.open(name, flags | os.O_NONBLOCK, 0o600, dir_fd=directory)
+    )
 
 
 @functools.cache

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 
-import llvmlite
 import torch
 
 from fuselet import config

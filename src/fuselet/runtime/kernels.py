@@ -43,7 +43,7 @@ _entries: dict[tuple[Machine, str], int] = {}
 def unsupported(device: torch.device) -> str | None:
     """Why kernels cannot run on `device`, or None if they can."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
-        return f"fuselet generates code for Linux on x86-64 and AArch64, not {sys.platform} on {platform.machine()}"
+        return f"fuselet runs on Linux with x86-64 or AArch64, not {sys.platform} with {platform.machine()}"
     if device.type == "cpu":
         return None
     if device.type != "cuda" or torch.version.hip:
@@ -90,13 +90,9 @@ def entry_point(kernel: Kernel, target: Machine) -> int:
     return _entries[target, key]
 
 
-def disk_key(kernel: Kernel, target: Machine) -> str:
-    return f"{target.identity} {kernel.name} {kernel.key!r}"
-
-
 def build(kernel: Kernel, target: Machine) -> tuple[int, bool]:
     """The kernel's entry point, and whether it had to be compiled."""
-    key = disk_key(kernel, target)
+    key = f"{target.identity} {kernel.name} {kernel.key!r}"
     with llvm_lock:
         if (code := cache.read(key)) is not None:
             return target.load(code, kernel.name), False

@@ -11,7 +11,7 @@ from fuselet.ir.dtypes import int32, int64
 from fuselet.runtime.effects import CUDA_FUNCTIONS, MADV_HUGEPAGE
 from fuselet.runtime.instructions import HUGE_ALLOCATION, HUGE_PAGE
 from fuselet.runtime.native.steps import tensor_field
-from fuselet.runtime.native.writer import Outcome, Step, Writer
+from fuselet.runtime.native.writer import Outcome, Step, Word, Writer
 from fuselet.runtime.private import abi
 from fuselet.runtime.table import MISS
 from fuselet.targets.cuda import driver
@@ -111,11 +111,10 @@ def launch_cuda(s: Step) -> None:
         count, size, extra, current = s.count - 8, s.local(), s.local(count=5), s.local()
         size.store(count * 8)
         params = s.gather(8, count, s.scratch)
-        for index, word in enumerate(
-            [driver.LAUNCH_BUFFER, params, driver.LAUNCH_BUFFER_SIZE, size, driver.LAUNCH_END]
-        ):
+        words: list[Word] = [driver.LAUNCH_BUFFER, params, driver.LAUNCH_BUFFER_SIZE, size, driver.LAUNCH_END]
+        for index, word in enumerate(words):
             (extra + index).store(s.word(word))
-        shape = [s.word(size).cast(int32) for size in (s[2], 1, 1, s[4], 1, 1, s[5])]
+        shape = [s.word(extent).cast(int32) for extent in (s[2], 1, 1, s[4], 1, 1, s[5])]
         arguments = s[3], *shape, s[7], s.word(0), (count > 0).select(extra.address(), 0)
         # A launch blocks when the stream's queue is full.
         thread, context = s.call("PyEval_SaveThread"), s[6]

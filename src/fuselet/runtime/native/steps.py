@@ -149,7 +149,7 @@ def check_same(s: Step) -> None:
 
 
 def check_dispatch(s: Step) -> None:
-    # Only dlsym can find a thread-local variable of torch's, and it is slow. Python never reuses a thread's id.
+    # Only dlsym, which is slow, finds a thread-local variable. Python never reuses a thread's id.
     library, symbol, thread, address = (s.variable("thread_keys") + index for index in range(4))
     current = s.call("PyThreadState_GetID", s.call("PyThreadState_Get"))
     with s.fn.when(thread.load().ne(current), rarely=True):

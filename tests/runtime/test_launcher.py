@@ -1,0 +1,139 @@
+import gc
+import sys
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fuselet.runtime import launcher as launcher_module
+from fuselet.runtime import native
+from fuselet.runtime.info import describe
+from fuselet.runtime.launcher import Launcher
+from fuselet.runtime.native import selftest
+from fuselet.runtime.program import MISSING, ProgramBuilder
+
+
+def only(value, then=lambda value: value):
+    """A program that takes `value` alone, and gives `then(value)`."""
+    b = ProgramBuilder()
+    argument = b.item(b.args, 0)
+    b.check_equals(argument, value)
+    return b.finish(b.tuple([b.call(b.constant(then), [argument]), b.constant([value])]))
+
+
+def call(launcher, value):
+    result = launcher.call((value,), {})
+    return result if result is MISSING else result[0]
+
+
+def test_a_miss_gets_the_arguments(engine):
+    assert Launcher(lambda args, kwargs: (args, kwargs)).call((1,), {"a": 2}) == ((1,), {"a": 2})
+
+
+def test_the_least_recently_used_program_is_dropped(launcher):
+    for value in range(4):
+        launcher.add(only(value))
+    assert [call(launcher, value) for value in (0, 2)] == [0, 2]
+    launcher.add(only(4))
+    launcher.add(only(5))
+    assert [call(launcher, value) for value in range(6)] == [0, MISSING, 2, MISSING, 4, 5]
+    launcher.remove(launcher.programs[0])
+    assert [call(launcher, value) for value in (4, 5)] == [4, MISSING]
+
+
+def test_a_program_outlives_its_removal_while_it_runs(launcher):
+    launcher.add(only(1, lambda value: (launcher.clear(), gc.collect(0))))
+    launcher.add(only(2))
+    assert launcher.call((1,), {})[1] == [1]
+    assert launcher.programs == ()
+
+
+def test_calls_nest_until_python_refuses(launcher):
+    launcher.add(only(1, lambda value: call(launcher, 2) + 1))
+    launcher.add(only(2))
+    launcher.add(only(3, lambda value: call(launcher, 3)))
+    assert call(launcher, 1) == 3
+    with pytest.raises(RecursionError):
+        call(launcher, 3)
+
+
+def test_threads_add_and_call_at_once(launcher):
+    def work(seed):
+        for step in range(300):
+            value = (seed + step) % 7
+            while (result := call(launcher, value)) is MISSING:
+                launcher.add(only(value))
+            assert result == value
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(launcher.programs) == 4
+
+
+def test_a_launcher_in_a_cycle_is_collected(engine):
+    def make():
+        launcher = Launcher(lambda args, kwargs: launcher)
+        launcher.add(only(1, lambda value: launcher))
+        return weakref.ref(launcher)
+
+    reference = make()
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.fixture
+def fresh_process(monkeypatch):
+    monkeypatch.delenv("FUSELET_LAUNCHER", raising=False)
+    monkeypatch.setattr(native, "binder", None)
+    monkeypatch.setattr(native, "refusal", None)
+    monkeypatch.setattr(launcher_module, "_interpreted", 0)
+    launcher = Launcher(lambda args, kwargs: MISSING)
+    launcher.add(only(1))
+    return launcher
+
+
+def is_native(launcher):
+    return isinstance(launcher.call, types.BuiltinFunctionType)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, lambda: torch.device("meta")])
+def test_repeated_calls_turn_native(fresh_process, mode):
+    with mode():
+        assert [(call(fresh_process, 1), is_native(fresh_process)) for _ in range(3)] == [
+            (1, False),
+            (1, False),
+            (1, True),
+        ]
+    assert describe()["launcher"] == "native"
+
+
+def test_a_failed_self_test_warns_once_and_stays_in_python(fresh_process, monkeypatch):
+    monkeypatch.setattr(selftest, "run", lambda bind: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="self-test failed: division by zero") as caught:
+        assert [call(fresh_process, 1) for _ in range(6)] == [1] * 6
+    assert len(caught) == 1
+    assert not is_native(fresh_process)
+    assert describe()["launcher"].startswith("Python (its self-test failed")
+
+
+@pytest.mark.parametrize("field", ["impl_keys", "included_default", "scalar_type"])
+def test_the_self_test_notices_a_wrong_layout(fresh_process, monkeypatch, field):
+    from fuselet.runtime.private import abi
+
+    layout = abi.probe()
+    monkeypatch.setattr(abi, "probe", lambda: layout._replace(**{field: getattr(layout, field) - 1}))
+    with pytest.warns(RuntimeWarning, match="self-test failed"):
+        assert native.load() is None
+
+
+def test_the_setting_keeps_calls_in_python(fresh_process, monkeypatch):
+    monkeypatch.setenv("FUSELET_LAUNCHER", "python")
+    assert [call(fresh_process, 1) for _ in range(6)] == [1] * 6
+    assert not is_native(fresh_process)
