@@ -109,7 +109,9 @@ def _join_slices(source: Node, slices: list[tuple[Node, Node]]) -> list[Node]:
         while (at := next((i for i, run in enumerate(runs) if run[:2] == (dim, end)), None)) is not None:
             pieces.append(runs.pop(at)[2])
             end = end + pieces[-1].shape[dim]
-        before, after = (const(0, g.dtype, resized(g.shape, dim, n)) for n in (start, source.shape[dim] - end))
+        before, after = (
+            const(0, g.dtype, resized(g.shape, dim, n)) for n in (start, source.shape[dim] - end)
+        )
         joined.append(graph.cat([before, *pieces, after], dim))
     return joined
 

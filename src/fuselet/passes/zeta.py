@@ -14,7 +14,9 @@ _LEADING_TERMS = 12
 def hurwitz_zeta(s: int, q: Node) -> Node:
     """The sum of `(q + k) ** -s` over k >= 0, for q > 0 and s >= 2, by the Euler-Maclaurin formula."""
     step = 1 / (q + _LEADING_TERMS)
-    series = [b * math.perm(s + 2 * k, 2 * k + 1) / math.factorial(2 * k + 2) for k, b in enumerate(_BERNOULLI)]
+    series = [
+        b * math.perm(s + 2 * k, 2 * k + 1) / math.factorial(2 * k + 2) for k, b in enumerate(_BERNOULLI)
+    ]
     total = power(step, s - 1) * (1 / (s - 1) + step * (0.5 + step * polynomial(step * step, series)))
     for k in reversed(range(_LEADING_TERMS)):
         total = total + 1 / power(q + k, s)

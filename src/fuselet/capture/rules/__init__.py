@@ -1,0 +1,29 @@
+"""What torch's functions mean, as graphs: one module for each family of ops.
+
+A rule gets a `Call` and the function's own arguments, with tensors as `Traced` and symbolic numbers as
+polynomials or reals. It raises `Unsupported`, before any write, for whatever it cannot do exactly as eager
+does or that eager might refuse; torch then gives its own answer or its own error.
+"""
+
+from fuselet.capture.rules import (  # noqa: F401  (importing a family registers its rules)
+    activations,
+    arithmetic,
+    comparisons,
+    conversions,
+    creation,
+    functions,
+    indexing,
+    joins,
+    moments,
+    normalization,
+    random,
+    reductions,
+    reshapes,
+    selection,
+    special,
+    views,
+)
+from fuselet.capture.rules.call import Scope, apply
+from fuselet.capture.rules.registry import Rule, find
+
+__all__ = ["Rule", "Scope", "apply", "find"]

@@ -1,0 +1,183 @@
+"""One call of a torch function, as a rule sees it; and the spellings that write their result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from fuselet.capture.rules import arguments, standins, strides
+from fuselet.capture.rules.aliasing import coincide, may_overlap
+from fuselet.capture.rules.arguments import require
+from fuselet.capture.rules.registry import Function, Rule, find
+from fuselet.capture.rules.strides import Layout
+from fuselet.capture.traced import Traced
+from fuselet.ir import graph
+from fuselet.ir.dtypes import DType
+from fuselet.ir.graph import Node
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Shape
+
+_KEYWORDS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
+
+
+class Scope(Protocol):
+    """What rules need of the trace that they add to."""
+
+    @property
+    def shapes(self) -> Shapes: ...
+
+    @property
+    def default_device(self) -> torch.device: ...
+
+    def seed(self, device: torch.device) -> Node: ...
+
+    def raise_if(self, condition: Node, error: Exception) -> None: ...
+
+
+class Call:
+    def __init__(self, scope: Scope, func: Function, tensors: Sequence[Traced]) -> None:
+        self.scope, self.shapes, self.func, self.tensors = scope, scope.shapes, func, tensors
+        self.dtypes: tuple[DType, ...] = ()
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the first result, in a probed rule."""
+        return self.dtypes[0]
+
+    @property
+    def device(self) -> torch.device:
+        devices = {tensor.device for tensor in self.tensors} or {self.scope.default_device}
+        require(len(devices) == 1, "tensors on different devices")
+        return devices.pop()
+
+    def probe(self, func: Function, *args: Any, **kwargs: Any) -> DType:
+        self.dtypes = standins.result_dtypes(func, args, kwargs, self.shapes)
+        return self.dtype
+
+    def common_dtype(self, a: Any, b: Any) -> DType:
+        return standins.result_dtypes(torch.result_type, (a, b), {}, self.shapes)[0]
+
+    def run(self, func: Function, *args: Any, **kwargs: Any) -> Any:
+        """Another torch function, for ops that eager itself composes."""
+        found = find(func)
+        assert found is not None, f"no rule for {func}"
+        return apply(found, func, args, kwargs, self.scope)
+
+    def value(self, operand: Any, dtype: DType | None = None) -> Node:
+        """A tensor or a number in `dtype`, by default the result's."""
+        dtype = dtype or self.dtype
+        node = operand.node if isinstance(operand, Traced) else graph.scalar(arguments.number(operand))
+        return node if node.dtype is dtype else node.cast(dtype.compute).cast(dtype)
+
+    def load(self, operand: Any, dtype: DType | None = None) -> Node:
+        """`value`, ready for arithmetic."""
+        return self.value(operand, dtype).widen()
+
+    def load_all(self, *operands: Any, dtype: DType | None = None) -> list[Node]:
+        return self.align(*(self.load(operand, dtype) for operand in operands))
+
+    def parameter(self, number: Any, dtype: DType | None = None) -> Node:
+        """A number that eager range-checks. By default it keeps the precision of the arithmetic."""
+        dtype = dtype or self.dtype.compute
+        arguments.check_range(self.shapes, number, dtype)
+        return self.value(number, dtype)
+
+    def align(self, *nodes: Node) -> list[Node]:
+        """Checks that `nodes` broadcast together, and spells their equal sizes alike."""
+        shape = arguments.broadcast(self.shapes, [node.shape for node in nodes])
+        return [self.respell(node, shape) for node in nodes]
+
+    def respell(self, node: Node, shape: Shape) -> Node:
+        """`node`, which broadcasts to `shape`, in its sizes. Only sizes that do not resolve alike change."""
+        resolve = self.shapes.resolve
+        pairs = zip(node.shape, shape[len(shape) - node.ndim :], strict=True)
+        return node.reshape(a if a in (1, b) or resolve(a) == resolve(b) else b for a, b in pairs)
+
+    def expand(self, node: Node, shape: Shape) -> Node:
+        whole = arguments.broadcast(self.shapes, [shape, node.shape])
+        require(whole == shape, "a value that does not broadcast to the shape wanted")
+        return self.respell(node, shape).expand(shape)
+
+    def compare(self, op: str, a: Any, b: Any) -> bool:
+        return arguments.compare(self.shapes, op, a, b)
+
+    def dim(self, dim: Any, ndim: int) -> int:
+        return arguments.wrap_dim(self.shapes, dim, ndim)
+
+    def fresh(self, node: Node, steps: Shape | None = None, device: torch.device | None = None) -> Traced:
+        """A new tensor, contiguous by default."""
+        steps = strides.contiguous(node.shape) if steps is None else steps
+        return Traced.fresh(node, steps, device or self.device)
+
+    def pointwise(self, node: Node, *operands: Any, common: DType | None = None) -> Traced:
+        """The result of an elementwise op, rounded to its dtype and laid out after its `operands`."""
+        shape = arguments.broadcast(self.shapes, [node.shape, *(x.shape for x in tensors_in(operands))])
+        layouts = [self._layout(operand, common or self.dtype) for operand in operands]
+        return self.fresh(
+            self.expand(node.cast(self.dtype), shape), strides.pointwise(self.shapes, shape, layouts)
+        )
+
+    def like(self, node: Node, x: Traced, memory_format: torch.memory_format | None = None) -> Traced:
+        """A new tensor with the shape and strides of `torch.empty_like(x)`."""
+        return self.fresh(self.expand(node, x.shape), strides.like(self.shapes, layout(x), memory_format))
+
+    def _layout(self, operand: Any, common: DType) -> Layout:
+        if not isinstance(operand, Traced):
+            return Layout((), ())
+        # The CPU converts operands first, into dense copies.
+        if operand.device.type == "cpu" and operand.dtype is not common and operand.dtype.kind != "bool":
+            return Layout(operand.shape, strides.like(self.shapes, layout(operand)))
+        return layout(operand)
+
+
+def layout(x: Traced) -> Layout:
+    return Layout(x.shape, x.strides)
+
+
+def tensors_in(values: Any) -> Iterator[Traced]:
+    for value in values:
+        if isinstance(value, Traced):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def apply(rule: Rule, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any], scope: Scope) -> Any:
+    out = kwargs.get("out")
+    plain = {name: value for name, value in kwargs.items() if name not in ("out", "inplace")}
+    call = Call(scope, rule.functional or func, list(tensors_in([*args, *plain.values()])))
+    in_place = rule.functional is not None or bool(kwargs.get("inplace"))
+    writes = in_place or out is not None
+    require(rule.writable or not writes, f"{rule.name} writing to a tensor")
+    if rule.probed:
+        if writes:
+            call.probe(func, *args, **kwargs)
+        call.probe(call.func, *args, **plain)
+    result = rule.build(call, *args, **{_KEYWORDS.get(name, name): value for name, value in plain.items()})
+    if not writes:
+        return result
+
+    target = call.tensors[0] if in_place else out
+    require(isinstance(target, Traced) and isinstance(result, Traced), "out= with several tensors")
+    assert isinstance(target, Traced)
+    if not in_place:
+        require(target.dtype is result.dtype, "out= of another dtype")
+        require(not any(x.requires_grad for x in [target, *call.tensors]), "out= with gradients")
+    if result is not target:
+        require(target.device == result.device, "tensors on different devices")
+        require(arguments.same_shape(scope.shapes, target.shape, result.shape), "a write of another shape")
+        store(call, target, result.node)
+    return target
+
+
+def store(call: Call, target: Traced, node: Node) -> Traced:
+    """Writes `node`, converted and broadcast, over `target`."""
+    # Eager refuses an operand that partly overlaps, or gives what its order of traversal makes of it.
+    for operand in call.tensors:
+        is_safe = coincide(target, operand) or not may_overlap(call.shapes, target, operand)
+        require(is_safe, "an operand overlaps the tensor written")
+    converted = node if node.dtype is target.dtype else node.cast(target.dtype.compute).cast(target.dtype)
+    target.write(call.expand(converted, target.shape))
+    return target

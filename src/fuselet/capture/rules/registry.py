@@ -1,0 +1,119 @@
+"""The table from torch's functions, in all their spellings, to rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import functional
+
+Function = Callable[..., Any]
+_Build = TypeVar("_Build", bound=Function)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    build: Function
+    probed: bool
+    writable: bool
+    # Set for a spelling such as `add_`: the torch function whose result goes into the first argument.
+    functional: Function | None = None
+
+
+_RULES: dict[str, Rule] = {}
+
+# The mode reports `x &= y` and `x **= y` under these names, whatever they go on to call.
+_IN_PLACE_OPERATORS = {
+    f"__i{operator}__": f"__{operator}__"
+    for operator in [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    ]
+}
+_PREFIXES = {"special_": torch.special, "linalg_": torch.linalg}
+_RENAMED = {
+    "pow": torch.Tensor.__pow__,
+    "pow_": torch.Tensor.__ipow__,
+    "log_sigmoid": functional.logsigmoid,
+    "_threshold": functional.threshold,
+}
+
+
+def rule(names: str, *, probed: bool = True, writable: bool = True) -> Callable[[_Build], _Build]:
+    """Registers a rule under each of `names`: a function's `__name__`, in any of torch's namespaces.
+
+    "Tensor.where" or "F.batch_norm" is for one namespace only. A `probed` call is first tried on stand-ins,
+    which gives `Call.dtype` and catches bad arguments; that suits no op with sizes among its arguments.
+    A `writable` rule also serves `name_`, `inplace=True` and `out=`.
+    """
+
+    def register(build: _Build) -> _Build:
+        for name in names.split():
+            assert name not in _RULES, f"two rules for {name}"
+            _RULES[name] = Rule(name.rpartition(".")[2], build, probed, writable)
+        return build
+
+    return register
+
+
+def view_rule(names: str) -> Callable[[_Build], _Build]:
+    """For ops that check their own arguments, and whose `name_` is not a write of values."""
+    return rule(names, probed=False, writable=False)
+
+
+def find(func: Function) -> Rule | None:
+    name = getattr(func, "__name__", None)
+    if not isinstance(name, str):
+        return None
+    if name == "__get__":
+        return _find_property(getattr(func, "__self__", None))
+    namespace = _namespace(func, name)
+    if namespace is None:
+        return None
+    if found := _lookup(namespace, name):
+        return found
+    plain = _IN_PLACE_OPERATORS.get(name, name.removesuffix("_"))
+    found = _lookup(namespace, plain)
+    if found is None or not found.writable:
+        return None
+    owners = (torch.Tensor, torch) if namespace == "Tensor" else (torch, functional)
+    twin = next((getattr(owner, plain) for owner in owners if hasattr(owner, plain)), None)
+    return None if twin is None else replace(found, name=name, functional=twin)
+
+
+def _lookup(namespace: str, name: str) -> Rule | None:
+    return _RULES.get(f"{namespace}.{name}") or _RULES.get(name)
+
+
+def _find_property(descriptor: Any) -> Rule | None:
+    name = getattr(descriptor, "__name__", "")
+    return _RULES.get(f"Tensor.{name}") if getattr(torch.Tensor, name, None) is descriptor else None
+
+
+def _namespace(func: Function, name: str) -> str | None:
+    """Where torch keeps this very function; None for another's function of the same name."""
+    if getattr(torch.Tensor, name, None) == func or _RENAMED.get(name) is func:
+        return "Tensor"
+    # Not getattr: an unknown name may make torch import a submodule.
+    if vars(torch).get(name) is func:
+        return "torch"
+    if vars(functional).get(name) is func:
+        return "F"
+    for prefix, module in _PREFIXES.items():
+        if name.startswith(prefix) and vars(module).get(name.removeprefix(prefix)) is func:
+            return "torch"
+    return None
