@@ -155,7 +155,8 @@ def ulp_errors(op: str, got: Array, arrays: list[Array]) -> Array:
     true, left = _reference(op, arrays)
     scale = np.clip(abs(true), info.tiny, info.max)
     if op in CANCELLING and got.dtype == np.float64:
-        scale = np.where(arrays[0] < 0, np.maximum(scale, 2), scale)
+        mirrored = np.clip(abs(in_float64(op, [-arrays[0]])), 2, info.max)
+        scale = np.where(arrays[0] < 0, np.maximum(scale, mirrored), scale)
     unit = np.ldexp(1.0, np.frexp(scale)[1] - 1 - info.nmant)
 
     def in_units(x: Array) -> Array:

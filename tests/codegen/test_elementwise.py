@@ -15,6 +15,9 @@ from same_bits import assert_same_bits
 
 FLOATS = [np.float32, np.float64]
 INTEGERS = [np.uint8, np.int8, np.int16, np.int32, np.int64]
+ARITHMETIC = ["neg", "abs", "signbit", "add", "sub", "mul"]
+ROUNDINGS = ["floor", "ceil", "trunc", "round"]
+BITWISE = ["not", "and", "or", "xor"]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 DIVISIONS = ["floor_div", "trunc_div", "remainder", "fmod"]
 EAGER = {
@@ -54,12 +57,7 @@ def check(op, arrays, expected):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    "op",
-    [
-        *["neg", "abs", "floor", "ceil", "trunc", "round", "signbit", "add", "sub", "mul", "div", "copysign", "nextafter"],
-        *COMPARISONS,
-        *DIVISIONS,
-    ],
+    "op", [*ARITHMETIC, *ROUNDINGS, *COMPARISONS, *DIVISIONS, "div", "copysign", "nextafter"]
 )
 def test_float_op_matches_eager(op, dtype):
     arrays = operands(dtype, ARITY[op])
@@ -95,7 +93,7 @@ def test_extrema_pass_nan_on_and_order_zeros(op, dtype):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-@pytest.mark.parametrize("op", ["neg", "abs", "not", "signbit", "sub", "mul", "maximum", "minimum", "shl", "shr", "pow", "lt", "ge", "xor"])
+@pytest.mark.parametrize("op", [*ARITHMETIC, *BITWISE, "maximum", "minimum", "shl", "shr", "pow", "lt", "ge"])
 def test_integer_op_matches_eager(op, dtype):
     arrays = operands(dtype, ARITY[op])
     check(op, arrays, eager(op, *arrays))
@@ -124,7 +122,7 @@ def test_integer_division_never_traps(op, dtype):
     assert_same_bits(by_seven, eager(op, a, np.full_like(a, 7)))
 
 
-@pytest.mark.parametrize("op", [*["add", "mul", "maximum", "minimum", "not", "and", "or", "xor", "signbit"], *COMPARISONS])
+@pytest.mark.parametrize("op", [*BITWISE, *COMPARISONS, "add", "mul", "maximum", "minimum", "signbit"])
 def test_bool_op_matches_eager(op):
     arrays = operands(np.bool_, ARITY[op])
     check(op, arrays, eager(op, *arrays))
