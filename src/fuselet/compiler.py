@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from fuselet import config, counters
+from fuselet import collector, config, counters
 from fuselet.ir.graph import Buffer, Graph
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Polynomial, Symbol
@@ -94,6 +94,7 @@ def _plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> P
     return plan_for_cpu(graph, hints, features)
 
 
+@collector.paused()
 def _plan_and_load(
     plan_for: PlanFor, device: torch.device, hints: dict[Symbol, int]
 ) -> tuple[Plan, list[int]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 
 import pytest
 
@@ -82,6 +83,24 @@ def test_binding_wants_an_exact_int_in_range(build):
     same = build(body)
     assert same(2, 2) is True
     assert all(same(*pair) is MISSING for pair in [(1, 1), (2, 3), (2.0, 2), (True, True), (2**63, 2**63)])
+
+
+def test_check_apart_agrees_with_comparing_every_pair(build):
+    ends = [Symbol(f"end{index}") for index in range(8)]
+    spans = [(start.size, stop.size) for start, stop in zip(ends[::2], ends[1::2])]
+
+    def body(b, numbers):
+        for index, end in enumerate(ends):
+            b.bind_int(b.item(numbers, index), end)
+        b.check_apart(written=spans[:2], read=spans[2:])
+
+    apart, generator, outcomes = build(body), random.Random(0), set()
+    for _ in range(500):
+        ranges = [range(start, start + generator.randrange(5)) for start in generator.choices(range(12), k=4)]
+        expected = not any(set(ranges[i]) & set(ranges[j]) for i in range(2) for j in range(i + 1, 4))
+        assert (apart([end for span in ranges for end in (span.start, span.stop)]) is True) == expected
+        outcomes.add(expected)
+    assert outcomes == {True, False}
 
 
 def test_an_unbound_symbol_is_named():

@@ -1,8 +1,10 @@
 """Graphs through the whole runtime: plans, allocation, launches, threads, streams and the profiler."""
 
+import gc
 import multiprocessing
 import sys
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from fuselet.ir import graph, reals
 from fuselet.ir.dtypes import float32
 from fuselet.ir.graph import Buffer, Graph
 from fuselet.ir.sizes import Symbol
+from fuselet.runtime import kernels
 from fuselet.runtime.program import MISSING, State
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -177,6 +180,22 @@ def test_kernels_show_in_the_profiler(fuse, device):
         run(x, 1.0)
         run(x, 1.0)
     assert sum(event.name.startswith("fuse") for event in profile.events()) == 2
+
+
+def test_a_kernel_stays_loaded_while_a_program_needs_it(fuse, monkeypatch):
+    monkeypatch.setattr(kernels, "_entries", {})
+    monkeypatch.setattr(kernels, "MOST_LOADED", 1)
+    x, runs = whole_numbers(4, 4), [fuse(lambda x, _: -x, "cpu"), fuse(lambda x, _: abs(x), "cpu")]
+    runs[0](x, 0.0)
+    (entry,) = kernels._entries[kernels.machine(x.device)].values()
+    library = weakref.ref(entry.library)
+    del entry
+    assert torch.equal(runs[1](x, 0.0), abs(x))
+    gc.collect()
+    assert torch.equal(runs[0](x, 0.0), -x)
+    del runs[0]
+    gc.collect()
+    assert library() is None
 
 
 def test_the_same_structure_compiles_once(fuse, device):

@@ -87,7 +87,7 @@ class ArithmeticBuilder:
             self._check_range(self._integer(0), 1, 0)
             number = 0
         if (register := self._known.get(number)) is None:
-            register = self._known[number] = self._register(int(number), number)
+            register = self._known[int(number)] = self._register(int(number), int(number))
         return register
 
     def _atom(self, atom: Atom) -> int:

@@ -43,6 +43,7 @@ class Op(IntEnum):
     CHECK_LENGTH = auto()  # object, LENGTH
     CHECK_RANGE = auto()  # integer, LOWEST, HIGHEST, WANTED
     CHECK_SAME = auto()  # integer, integer
+    CHECK_APART = auto()  # *(start, stop, WRITTEN)
     CHECK_DISPATCH = auto()  # INCLUDED, EXCLUDED
     COMMIT = auto()  # handler, *its arguments
 

@@ -147,6 +147,17 @@ def _check_same(frame: Frame, a: int, b: int) -> bool:
     return bool(frame[a] != frame[b])
 
 
+def _check_apart(frame: Frame, *spans: int) -> bool:
+    starts, stops = ([frame[register] for register in spans[first::3]] for first in range(2))
+    any_end = written_end = INT_MIN
+    for start, stop, written in sorted(zip(starts, stops, spans[2::3])):
+        if start < stop:
+            if start < (any_end if written else written_end):
+                return True
+            any_end, written_end = max(any_end, stop), max(written_end, stop if written else INT_MIN)
+    return False
+
+
 def _check_dispatch(frame: Frame, included: int, excluded: int) -> bool:
     return private.thread_dispatch_keys() != (included, excluded)
 

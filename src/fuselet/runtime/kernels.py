@@ -22,6 +22,8 @@ class Machine(Protocol):
     features: frozenset[str]
     identity: str
     """Everything about the machine that its code depends on."""
+    unloads: bool
+    """Whether a kernel is unloaded once nothing refers to what `load` returned."""
 
     def compile(self, module: object) -> bytes: ...
     def assembly(self, module: object) -> str: ...
@@ -36,7 +38,10 @@ if hasattr(os, "register_at_fork"):
         before=llvm_lock.acquire, after_in_parent=llvm_lock.release, after_in_child=llvm_lock.release
     )
 
-_entries: dict[tuple[Machine, str], int] = {}
+# Each loaded CPU kernel takes a few of the 65,530 memory mappings that Linux allows a process.
+MOST_LOADED = 4096
+
+_entries: dict[Machine, dict[str, int]] = {}
 
 
 @functools.cache
@@ -81,13 +86,17 @@ def _gpu(index: int) -> Machine:
 
 
 def entry_point(kernel: Kernel, target: Machine) -> int:
+    """Whoever runs the kernel must hold on to this very object."""
     key = f"{kernel.name} {kernel.key!r}"
-    if (target, key) not in _entries:
-        with llvm_lock:
-            if (target, key) not in _entries:
-                _entries[target, key], compiled = build(kernel, target)
-                counters.count("compiled" if compiled else "loaded")
-    return _entries[target, key]
+    with llvm_lock:
+        loaded = _entries.setdefault(target, {})
+        if (entry := loaded.pop(key, None)) is None:
+            entry, compiled = build(kernel, target)
+            counters.count("compiled" if compiled else "loaded")
+        loaded[key] = entry
+        if target.unloads and len(loaded) > MOST_LOADED:
+            del loaded[next(iter(loaded))]
+    return entry
 
 
 def build(kernel: Kernel, target: Machine) -> tuple[int, bool]:

@@ -15,9 +15,10 @@ overflows or that Python would refuse. Before `commit` that is a miss, and the n
 from __future__ import annotations
 
 import builtins
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NewType
+from typing import TYPE_CHECKING, Any, NamedTuple, NewType
 
 import torch
 
@@ -32,12 +33,33 @@ from fuselet.runtime.state import State
 if TYPE_CHECKING:
     from fuselet.runtime.region import Region
 
-__all__ = ["MISSING", "Handle", "ObjectBuilder", "Program", "ProgramBuilder", "State"]
+__all__ = ["MISSING", "Handle", "ObjectBuilder", "Program", "ProgramBuilder", "State", "TensorKind"]
 
 Handle = NewType("Handle", int)
 """A register that holds a Python object, which is released after its last use."""
 
+Span = tuple[Size, Size]
+"""The address of a first byte, and the address after the last."""
+
 _MOST_PAIRWISE = 12
+
+
+class TensorKind(NamedTuple):
+    """What a program checks of a tensor, besides its sizes and strides."""
+
+    type: type
+    dispatch_keys: int
+    dtype: torch.dtype
+    device_index: int
+    ndim: int
+    requires_grad: bool
+
+    @staticmethod
+    def of(x: torch.Tensor) -> TensorKind:
+        with private.without_function_modes():
+            return TensorKind(
+                type(x), private.dispatch_keys(x), x.dtype, x.get_device(), x.dim(), x.requires_grad
+            )
 
 
 class ObjectBuilder(ArithmeticBuilder):
@@ -78,6 +100,10 @@ class ObjectBuilder(ArithmeticBuilder):
             if handle in self._last_uses:
                 self._last_uses[handle] = len(self._code) - 1
 
+    def end_guards(self) -> None:
+        """From here on each object is released straight after its last use, as it is after a commit."""
+        self._first_commit = self._first_commit or len(self._code)
+
     def _owner(self) -> Handle:
         handle = Handle(self._register())
         self._last_uses[handle] = len(self._code)
@@ -98,7 +124,7 @@ class ObjectBuilder(ArithmeticBuilder):
         self._match([(size.size if isinstance(size, Symbol) else size, register)])
 
     def _commit(self, handler: Callable[..., Any], args: Sequence[Handle]) -> None:
-        self._first_commit = self._first_commit or len(self._code)
+        self.end_guards()
         self._use(Op.COMMIT, self._held, self.constant(handler), *args)
         self._held = args
 
@@ -141,7 +167,7 @@ class ProgramBuilder(ObjectBuilder):
 
     def attribute(self, owner: Handle, name: str) -> Handle:
         """`getattr`, or MISSING if it raises AttributeError or, as an empty cell does, ValueError."""
-        return self._produce(Op.ATTRIBUTE, [owner], owner, self.constant(name))
+        return self._produce(Op.ATTRIBUTE, [owner], owner, self.constant(sys.intern(name)))
 
     def instance_dict(self, owner: Handle) -> Handle:
         """`owner.__dict__` or MISSING, without running `__getattribute__` or `__getattr__`."""
@@ -149,7 +175,7 @@ class ProgramBuilder(ObjectBuilder):
 
     def class_attribute(self, owner: Handle, name: str) -> Handle:
         """The entry for `name` in the first class of `owner.__mro__` that has one, or MISSING."""
-        return self._produce(Op.CLASS_ATTRIBUTE, [owner], owner, self.constant(name))
+        return self._produce(Op.CLASS_ATTRIBUTE, [owner], owner, self.constant(sys.intern(name)))
 
     def bind_float(self, value: Handle, bits: Symbol | Size) -> None:
         """As `bind_int`, for the 64 bits of exactly a float."""
@@ -158,7 +184,7 @@ class ProgramBuilder(ObjectBuilder):
     def tensor(
         self,
         value: Handle,
-        example: torch.Tensor,
+        example: torch.Tensor | TensorKind,
         sizes: Sequence[Size | None] | None,
         strides: Sequence[Size | None] | None,
         address: Symbol | Size | None = None,
@@ -168,9 +194,9 @@ class ProgramBuilder(ObjectBuilder):
         Sizes, strides and the address are bound or checked as by `bind_int`; None ignores one, or all.
         With an address, the storage must cover every element, and be aligned for them.
         """
-        with private.without_function_modes():
-            keys, device, dtype = private.dispatch_keys(example), example.get_device(), example.dtype
-            ndim, requires_grad = example.dim(), example.requires_grad
+        exact_type, keys, dtype, device, ndim, requires_grad = (
+            example if isinstance(example, TensorKind) else TensorKind.of(example)
+        )
         ignored = [None] * ndim
         start = address.size if isinstance(address, Symbol) else address
         wanted = [*(sizes or ignored), *(strides or ignored), start]
@@ -178,7 +204,7 @@ class ProgramBuilder(ObjectBuilder):
         groups = (sizes or (), strides or (), [start])
         reads = max((n for n, group in enumerate(groups, 1) if any(x is not None for x in group)), default=0)
         registers = [self._register() for _ in wanted]
-        kind = self.constant(type(example)), self.constant(dtype), keys, device, ndim, int(requires_grad)
+        kind = self.constant(exact_type), self.constant(dtype), keys, device, ndim, int(requires_grad)
         self._use(Op.TENSOR, [value], registers[0], value, *kind, dtype.itemsize, reads)
         self._match([(size, register) for size, register in zip(wanted, registers) if size is not None])
 
@@ -229,6 +255,14 @@ class ProgramBuilder(ObjectBuilder):
         for index, value in enumerate(values):
             for other in values[:index]:
                 self.check_is_not(value, other)
+
+    def check_apart(self, written: Iterable[Span], read: Iterable[Span] = ()) -> None:
+        """No written span shares a byte with any other span. An empty one shares none."""
+        operands: builtins.list[int] = []
+        for is_written, spans in enumerate([read, written]):
+            for start, stop in spans:
+                operands += (self.evaluate(start), self.evaluate(stop), is_written)
+        self._emit(Op.CHECK_APART, *operands)
 
     def check_state(self, state: State) -> None:
         """That `State.current()` would equal `state`."""

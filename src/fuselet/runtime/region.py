@@ -129,6 +129,7 @@ class _PlanBuilder(ObjectBuilder):
         self, launch: Launch, entry: int, profiling: Handle, queue: tuple[int, int] | None, used: list[Handle]
     ) -> None:
         blocks, params = self.evaluate(launch.blocks), [self.evaluate(param) for param in launch.params]
+        self.constant(entry)  # keeps the kernel loaded
         common = profiling, self.constant(launch.kernel.name), blocks, self._integer(entry)
         if queue is None:
             self._use(Op.LAUNCH_CPU, [profiling, *used], *common, *params)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +9,12 @@ from fuselet.runtime.instructions import Program
 
 PROGRAMS, MISS = range(2)
 
-_lock = threading.RLock()
-
 
 class Table(list[Any]):
     """A list of two, so that native code can read it: a tuple of programs, and what to call if all miss.
 
     The tuple is replaced and never changed. A running call holds on to its own, whatever other threads do.
+    There is no lock: a race can lose a program or bring one back, and each checks for itself that it applies.
     """
 
     __slots__ = ("limit",)
@@ -34,15 +32,13 @@ class Table(list[Any]):
         return self[MISS]  # type: ignore[no-any-return]
 
     def add(self, program: Program) -> None:
-        with _lock:
-            self[PROGRAMS] = (program, *self.programs[: self.limit - 1])
+        self[PROGRAMS] = (program, *self.programs[: self.limit - 1])
 
     def discard(self, program: Program | None = None) -> None:
         """Removes one program, or all."""
-        with _lock:
-            self[PROGRAMS] = tuple(p for p in self.programs if program is not None and p is not program)
+        self[PROGRAMS] = tuple(p for p in self.programs if program is not None and p is not program)
 
     def promote(self, seen: tuple[Program, ...], position: int) -> None:
-        with _lock:
-            if self.programs is seen:
-                self[PROGRAMS] = (seen[position], *seen[:position], *seen[position + 1 :])
+        reordered = (seen[position], *seen[:position], *seen[position + 1 :])
+        if self[PROGRAMS] is seen:
+            self[PROGRAMS] = reordered

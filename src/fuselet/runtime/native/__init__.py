@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fuselet import config
+from fuselet import collector, config
 from fuselet.runtime import effects, kernels, private
 from fuselet.runtime.instructions import MISSING
 from fuselet.runtime.table import Table
@@ -51,7 +51,7 @@ def load() -> Binder | None:
             refusal = "FUSELET_LAUNCHER is python"
         elif (refusal := kernels.unsupported(torch.device("cpu"))) is None:
             try:
-                with private.without_function_modes():
+                with collector.paused(), private.without_function_modes():
                     binder = _build()
             except Exception as error:
                 refusal = f"its self-test failed: {error}"
@@ -74,6 +74,6 @@ def _build() -> Binder:
     symbols = abi.symbols() | {f"object.{name}": id(abi.immortal(value)) for name, value in OBJECTS.items()}
     symbols["cuda_functions"] = ctypes.addressof(abi.immortal(effects.cuda_functions))
     address, _ = kernels.build(Kernel(ENTRY_POINT, layout, emit), Machine(symbols=symbols))
-    bind = abi.builtin_maker("launch", address)
+    bind = abi.builtin_maker("launch", abi.immortal(address))
     selftest.run(bind)
     return bind

@@ -148,6 +148,24 @@ def check_same(s: Step) -> None:
     s.fail_if(s[0].ne(s[1]))
 
 
+def check_apart(s: Step) -> None:
+    count = s.count // 3
+    with s.each(count) as index:
+        for part, value in enumerate([s[3 * index], s[3 * index + 1], s.literal(3 * index + 2)]):
+            (s.scratch + (3 * index + part)).store(value)
+    compare = s.fn.module.function("compare_starts", prefix="internal")
+    a, b = (compare.pointer_parameter(int64).load() for _ in range(2))
+    compare.finish((a > b).cast(int32) - (a < b).cast(int32))
+    s.call("qsort", s.scratch, count, 3 * 8, Pointer(s.fn, f"@{compare.name}", int64))
+    any_end, written_end = s.fn.variable(s.word(INT_MIN)), s.fn.variable(s.word(INT_MIN))
+    with s.fn.when(count > 0), s.fn.loop(0, count, carry=[any_end, written_end]) as index:
+        start, stop, written = ((s.scratch + (3 * index + part)).load() for part in range(3))
+        with s.fn.when(start < stop):
+            s.fail_if(start < written.ne(0).select(any_end.value, written_end.value))
+            any_end.value = any_end.value.max(stop)
+            written_end.value = written_end.value.max(written.ne(0).select(stop, INT_MIN))
+
+
 def check_dispatch(s: Step) -> None:
     # Only dlsym, which is slow, finds a thread-local variable. Python never reuses a thread's id.
     library, symbol, thread, address = (s.variable("thread_keys") + index for index in range(4))

@@ -44,6 +44,7 @@ TORCH_FUNCTIONS: dict[str, DType | None] = {
     "get_num_threads": int32,
     # From the C libraries that torch links
     **dict.fromkeys(["memcpy", "dlsym"], int64),
+    "qsort": None,
     "madvise": int32,
     "pow": float64,
 }

@@ -24,11 +24,19 @@ _LEVELS: dict[str, tuple[str, str, tuple[str, ...], tuple[str, ...]]] = {
 }
 LEVELS = tuple(_LEVELS)
 
+# A linker slows down with each library that it has ever held.
+_LIBRARIES_PER_LINKER = 512
 _serials = itertools.count()
+
+
+class _Address(int):
+    library: Any
 
 
 class Machine:
     """This process's CPU, or the least one of a `level` in `LEVELS`. `symbols` are what kernels may call."""
+
+    unloads = True
 
     def __init__(self, level: str | None = None, symbols: Mapping[str, int] | None = None) -> None:
         self._symbols = symbols or {}
@@ -61,18 +69,18 @@ class Machine:
         return self._backend.assembly(module)
 
     def load(self, code: bytes, name: str) -> int:
-        """The address of the function `name`, which stays valid for the life of the process."""
+        """The address of the function `name`, valid for as long as the object that this returns is alive."""
         assert self.runs_here, f"this CPU cannot run {self.level} code"
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
         for symbol, address in self._symbols.items():
             library.import_symbol(symbol, address)
-        linked = library.link(_linker(), f"fuselet{next(_serials)}")
-        address = int(linked[name])
-        # Never unloaded: a daemon thread may still be in a kernel while Python shuts down.
-        linked.detach()
+        serial = next(_serials)
+        linked = library.link(_linker(serial // _LIBRARIES_PER_LINKER), f"fuselet{serial}")
+        address = _Address(linked[name])
+        address.library = linked
         return address
 
 
 @functools.cache
-def _linker() -> Any:
+def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

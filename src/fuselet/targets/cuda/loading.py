@@ -26,6 +26,9 @@ _LARGE_PARAMETERS = 81
 class Machine:
     """A card of this compute capability (90 for sm_90). Only one with a device's `index` can load code."""
 
+    # A kernel may still be queued, or be part of someone's CUDA graph.
+    unloads = False
+
     def __init__(self, capability: int, index: int | None = None) -> None:
         if capability < OLDEST:
             raise ValueError(f"the target is sm_{capability} but must be sm_{OLDEST} or newer")

@@ -1,0 +1,71 @@
+"""The private names that capture needs: proxies, the mode stack, and autograd's bookkeeping."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fuselet.runtime.private import dispatch_keys, without_function_modes
+
+_C: Any = torch._C
+
+no_torch_function: Any = _C._disabled_torch_function_impl
+FUNCTION_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+"""The dicts in which `nn.Module.__getattr__` looks."""
+
+
+def wrapper(kind: type[Any], sizes: list[int], strides: list[int], **options: Any) -> Any:
+    """An instance of the tensor subclass `kind`, with no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, sizes, strides, **options)
+
+
+def exchange(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Swaps what two objects are. Unlike `torch.utils.swap_tensors`, it allows weak references to them."""
+    a.__class__, b.__class__ = type(b), type(a)
+    _C._swap_tensor_impl(a, b)
+
+
+def without_top_mode() -> AbstractContextManager[Any]:
+    return torch.overrides._pop_mode_temporarily()  # type: ignore[no-any-return, no-untyped-call]
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(_C._storage_address(tensor))
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether checkpointing or offloading sees what autograd saves. True if torch cannot say."""
+    top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(False) is not None
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python that prepares for `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+def copy_saved_tensor(grad_fn: Any, position: int) -> None:
+    """Has a node that is already in autograd's graph keep a copy of one saved tensor."""
+    try:
+        grad_fn._raw_saved_tensors[position].register_hooks(lambda x: x.detach().clone(), lambda x: x)
+    except RuntimeError:
+        pass  # Other hooks hold it, or backward has already freed it.
+
+
+@functools.cache
+def _plain_keys(device_type: str) -> frozenset[int]:
+    found = set()
+    for inference in (False, True):
+        with without_function_modes(), torch.inference_mode(inference):
+            found.add(dispatch_keys(torch.empty(0, device=device_type)))
+    return frozenset(found)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the values of a CPU or CUDA tensor are just what its memory holds: not sparse, lazy or wrapped."""
+    return dispatch_keys(tensor) in _plain_keys(tensor.device.type)
