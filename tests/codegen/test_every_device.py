@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from accuracy import FUNCTIONS, operands
-from graph_checks import Example, outputs
-from lanes import run
-from same_bits import assert_same_bits
 
+from accuracy import FUNCTIONS, operands
 from fuselet import compiler
 from fuselet.codegen.elementwise import apply
 from fuselet.ir import dtypes
 from fuselet.ir.graph import elementwise
+from graph_checks import Example, outputs
+from lanes import run
+from same_bits import assert_same_bits
 
 
 def launch(formula, tensors, device):
