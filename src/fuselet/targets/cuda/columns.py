@@ -74,7 +74,7 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
 
 
 class Columns(NamedTuple):
-    """A block has `slots` teams side by side. The kept axes hold `vectors` vectors, each in `pieces` pieces."""
+    """A block has `slots` teams side by side. There are `vectors` columns of vectors, each in `pieces`."""
 
     code: Code
     kept: Space

@@ -27,7 +27,14 @@ Body = tuple[Work, int, int]
 
 
 def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
-    limits = Limits(rows.LONGEST, rows.PIECE, columns.LONGEST, columns.piece, True)
+    limits = Limits(
+        rows.LONGEST,
+        rows.PIECE,
+        columns.LONGEST,
+        columns.piece,
+        rows.LONGEST_WITH_PARTIALS,
+        rows.partial_piece,
+    )
     result, levels = schedule(graph, hints, limits)
     for level in levels:
         result.launches.extend(_launches(level, result, features))

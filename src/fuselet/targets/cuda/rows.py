@@ -95,7 +95,7 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
 
 
 class Rows(NamedTuple):
-    """`pieces` is how many a row is cut into. A thread has `points` points at once: all of them if they `stay`."""
+    """A row is cut into `pieces`, if at all. A thread has `points` at once: all of its own if they `stay`."""
 
     code: Code
     kept: Space

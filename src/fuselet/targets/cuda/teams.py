@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from fuselet.codegen import elementwise
 from fuselet.codegen.builder import Function, Variable
-from fuselet.codegen.terms import identity, storage
+from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, uint64
+from fuselet.ir.ops import identity
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.threads import LARGEST_BLOCK, ROOMY_BLOCK, WARP
 
