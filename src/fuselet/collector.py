@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Only the call that turned the collector off turns it on again, so these nest, and overlap in threads."""
+    """Only the call that turned the collector off turns it on again, so pauses may nest or overlap."""
     if not gc.isenabled():
         yield
         return

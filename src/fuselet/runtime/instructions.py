@@ -59,7 +59,7 @@ class Op(IntEnum):
     TUPLE = auto()  # result, *items
     LIST = auto()  # result, *items
     DICT = auto()  # result, *(key, value)
-    CALL = auto()  # result, callee, keyword names or None, POSITIONAL_COUNT, *arguments
+    CALL = auto()  # result, callee, dict of keywords or None, *arguments
     RELEASE = auto()  # *objects
     RETURN = auto()  # *objects
 

@@ -218,9 +218,8 @@ def _dict(frame: Frame, result: int, *pairs: int) -> None:
     frame[result] = {frame[key]: frame[value] for key, value in zip(pairs[::2], pairs[1::2])}
 
 
-def _call(frame: Frame, result: int, callee: int, names: int, positional: int, *arguments: int) -> None:
-    values = [frame[argument] for argument in arguments]
-    frame[result] = frame[callee](*values[:positional], **dict(zip(frame[names] or (), values[positional:])))
+def _call(frame: Frame, result: int, callee: int, keywords: int, *arguments: int) -> None:
+    frame[result] = frame[callee](*[frame[argument] for argument in arguments], **(frame[keywords] or {}))
 
 
 def _release(frame: Frame, *registers: int) -> None:

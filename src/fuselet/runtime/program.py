@@ -67,8 +67,8 @@ class ObjectBuilder(ArithmeticBuilder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._constants: dict[int, Handle] = {}
-        self._last_uses: dict[Handle, int] = {}
+        self._constants: builtins.dict[int, Handle] = {}
+        self._last_uses: builtins.dict[Handle, int] = {}
         self._first_commit = 0
         self._held: Sequence[Handle] = ()
 
@@ -90,9 +90,12 @@ class ObjectBuilder(ArithmeticBuilder):
         self, callee: Handle, args: Sequence[Handle] = (), kwargs: Mapping[str, Handle] | None = None
     ) -> Handle:
         """An exception leaves the program, and reaches its caller."""
-        names = self.constant(builtins.tuple(kwargs) if kwargs else None)
-        values = [*args, *kwargs.values()] if kwargs else args
-        return self._produce(Op.CALL, [callee, *values], callee, names, len(args), *values)
+        keywords = self.dict(kwargs, [*kwargs.values()]) if kwargs else self.constant(None)
+        return self._produce(Op.CALL, [callee, keywords, *args], callee, keywords, *args)
+
+    def dict(self, keys: Iterable[object], items: Sequence[Handle]) -> Handle:
+        pairs = zip(map(self.constant, keys), items, strict=True)
+        return self._produce(Op.DICT, items, *(handle for pair in pairs for handle in pair))
 
     def keep(self, handles: Iterable[Handle]) -> None:
         """Keeps these objects alive at least until the latest instruction has run."""
@@ -131,7 +134,7 @@ class ObjectBuilder(ArithmeticBuilder):
     def _finish(self, results: Sequence[Handle]) -> Program:
         self._use(Op.RETURN, [*results, *self._held], *results)
         # Guards allocate next to nothing, so what they read is released in one go.
-        released: dict[int, list[int]] = {}
+        released: builtins.dict[int, list[int]] = {}
         for handle, position in self._last_uses.items():
             released.setdefault(max(position, self._first_commit), []).append(handle)
         code: list[Instruction] = []
@@ -315,10 +318,6 @@ class ProgramBuilder(ObjectBuilder):
 
     def list(self, items: Sequence[Handle]) -> Handle:
         return self._produce(Op.LIST, items, *items)
-
-    def dict(self, keys: Iterable[object], items: Sequence[Handle]) -> Handle:
-        pairs = zip(map(self.constant, keys), items, strict=True)
-        return self._produce(Op.DICT, items, *(handle for pair in pairs for handle in pair))
 
     def finish(self, result: Handle) -> Program:
         return self._finish([result])

@@ -31,7 +31,7 @@ def _builtin(w: Writer) -> None:
     result = w.local()
     result.store(0)
     with w.fn.when(w.call("dispatch", table, arguments, count, result).eq(Outcome.MISSED), rarely=True):
-        w.give(w.call("PyObject_Vectorcall", (w.list_items(table) + MISS).load(), arguments, count, 0))
+        w.give(w.call("PyObject_VectorcallDict", (w.list_items(table) + MISS).load(), arguments, count, 0))
     w.fn.finish(result.load())
 
 
@@ -133,4 +133,4 @@ def _return(s: Step, results: Pointer) -> None:
 
 def _call_handler(s: Step, results: Pointer) -> None:
     arguments = s.gather(1, s.count - 1, s.scratch)
-    results.store(s.checked(s.call("PyObject_Vectorcall", s[0], arguments, s.count - 1, 0)))
+    results.store(s.checked(s.call("PyObject_VectorcallDict", s[0], arguments, s.count - 1, 0)))

@@ -246,9 +246,9 @@ def dict(s: Step) -> None:
 
 
 def call(s: Step) -> None:
-    arguments = s.gather(4, s.count - 4, s.scratch)
-    names = s[2].eq(s.object("None")).select(0, s[2])
-    s[0] = s.checked(s.call("PyObject_Vectorcall", s[1], arguments, s.literal(3), names))
+    arguments = s.gather(3, s.count - 3, s.scratch)
+    keywords = s[2].eq(s.object("None")).select(0, s[2])
+    s[0] = s.checked(s.call("PyObject_VectorcallDict", s[1], arguments, s.count - 3, keywords))
 
 
 def release(s: Step) -> None:

@@ -106,7 +106,7 @@ class Writer:
         array = self.local(count=len(args))
         for index, arg in enumerate(args):
             (array + index).store(arg)
-        return self.call("PyObject_Vectorcall", callee, array, len(args), 0)
+        return self.call("PyObject_VectorcallDict", callee, array, len(args), 0)
 
 
 class Step(Writer):

@@ -30,10 +30,7 @@ profiler_range: Callable[[str], Any] = getattr(_C._profiler, "_RecordFunctionFas
 
 
 def _key_bits(keys: Any) -> int:
-    if hasattr(keys, "raw_repr"):
-        return ctypes.c_int64(keys.raw_repr()).value
-    # Older versions do not give the bits. A pybind11 object starts with a pointer to its C++ value.
-    return ctypes.POINTER(ctypes.c_int64).from_address(id(keys) + object.__basicsize__)[0]  # type: ignore[no-any-return]
+    return ctypes.c_int64(keys.raw_repr()).value
 
 
 def dispatch_keys(tensor: torch.Tensor) -> int:

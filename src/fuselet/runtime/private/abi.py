@@ -23,7 +23,7 @@ PYTHON_FUNCTIONS: dict[str, DType | None] = {
     **dict.fromkeys(["PyErr_Occurred", "PyErr_NoMemory", "PyMem_Malloc", "PyEval_SaveThread"], int64),
     **dict.fromkeys(["PyThreadState_Get", "PyThreadState_GetID", "PyType_GetFlags", "_PyType_Lookup"], int64),
     **dict.fromkeys(["PyObject_GetAttr", "PyObject_GenericGetAttr", "PyObject_Size"], int64),
-    **dict.fromkeys(["PyObject_Vectorcall", "PyDict_GetItemWithError", "PyDict_New"], int64),
+    **dict.fromkeys(["PyObject_VectorcallDict", "PyDict_GetItemWithError", "PyDict_New"], int64),
     **dict.fromkeys(["PyTuple_New", "PyList_New", "PyFloat_FromDouble"], int64),
     **dict.fromkeys(["PyLong_FromLongLong", "PyLong_AsLongLongAndOverflow"], int64),
     "PyFloat_AsDouble": float64,
