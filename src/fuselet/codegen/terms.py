@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 
 from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, uint8, uint16
+from fuselet.ir.ops import identity as identity
 from fuselet.schedule.nest import Nest, Step
 
 # Gives the value of a `scalar`, `index`, `load`, `load_if` or `gather` step from those of its operands.
@@ -28,15 +28,6 @@ def storage(dtype: DType) -> DType:
 
 def decode(raw: Value, dtype: DType) -> Value:
     return halves.widen(raw, dtype) if dtype.is_half else raw.cast(dtype)
-
-
-def identity(kind: str, dtype: DType) -> float:
-    """The value that a reduction starts from. A sum of negative zeros is positive, as in torch."""
-    if kind in ("add", "mul"):
-        return int(kind == "mul")
-    if dtype.is_float:
-        return -math.inf if kind == "maximum" else math.inf
-    return dtype.lowest if kind == "maximum" else dtype.highest
 
 
 class Evaluator:

@@ -1,5 +1,9 @@
 """The op table: every operation that a graph may hold."""
 
+import math
+
+from fuselet.ir.dtypes import DType
+
 # Elementwise ops by their number of operands. Operands share a dtype, except the condition of `where`.
 # None of them sees a half type: capture computes in float32 and rounds with a cast, as eager does.
 _ELEMENTWISE = {
@@ -43,3 +47,12 @@ STRUCTURAL = {
 }
 
 VIEWS = frozenset({"reshape", "permute", "expand", "slice"})
+
+
+def identity(kind: str, dtype: DType) -> float:
+    """The value that a reduction starts from. A sum of negative zeros is positive, as in torch."""
+    if kind in ("add", "mul"):
+        return int(kind == "mul")
+    if dtype.is_float:
+        return -math.inf if kind == "maximum" else math.inf
+    return dtype.lowest if kind == "maximum" else dtype.highest

@@ -184,10 +184,14 @@ class Part(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """How a target wants reductions cut. The piece sizes must follow from the length alone."""
+    """How a target wants reductions cut. The piece sizes must follow from the length alone.
+
+    Rows up to `partials_in_rows` long may carry column partials, in pieces of `row_partial_piece` rows.
+    """
 
     longest_row: int
     row_piece: int
     longest_column: int
     column_piece: Callable[[Size, Shapes], Size]
-    partials_in_rows: bool
+    partials_in_rows: int
+    row_partial_piece: Callable[[Size, Shapes], Size]

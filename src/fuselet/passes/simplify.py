@@ -1,0 +1,120 @@
+"""Numbers values, drops what only gradients needed, and folds what leaves every bit as it was.
+
+`x + 0.0` stays, since it changes a negative zero, and so does `x * 0.0`. Scalars merge only when they are the
+same symbolic expression: merging equal numbers would make the code depend on their values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from fuselet.ir import ops
+from fuselet.ir.dtypes import DType, bool_, float32, float64
+from fuselet.ir.graph import Buffer, Graph, Node, const
+from fuselet.ir.sizes import Polynomial, Size
+
+Resolve = Callable[[Size], Size]
+
+_TRANSPARENT = frozenset({"copy", "detach", "with_gradient"})
+
+
+def simplify(graph: Graph, resolve: Resolve | None = None) -> Graph:
+    """The same values for the same buffers. `resolve` rewrites every size in the nodes."""
+    simpler: dict[Node, Node] = {}
+    numbered: dict[Hashable, Node] = {}
+    for node in graph.nodes():
+        args = tuple(simpler[arg] for arg in node.args)
+        if node.op in _TRANSPARENT:
+            simpler[node] = args[0]
+            continue
+        shape, attr = node.shape, node.attr
+        if resolve:
+            shape, attr = tuple(map(resolve, shape)), _resolve_attr(node, resolve)
+        folded = _fold(Node(node.op, args, node.dtype, shape, attr))
+        simpler[node] = numbered.setdefault(_number(folded), folded)
+    return Graph([(simpler[node], buffer) for node, buffer in graph.outputs])
+
+
+def resolve_buffer(buffer: Buffer, resolve: Resolve) -> Buffer:
+    shape, strides = tuple(map(resolve, buffer.shape)), tuple(map(resolve, buffer.strides))
+    return Buffer(buffer.dtype, shape, strides, None if buffer.address is None else resolve(buffer.address))
+
+
+def _resolve_attr(node: Node, resolve: Resolve) -> Any:
+    if node.op == "input":
+        return resolve_buffer(node.attr, resolve)
+    if node.op == "slice":
+        dim, start, step = node.attr
+        return dim, resolve(start), step
+    return resolve(node.attr) if isinstance(node.attr, Polynomial) else node.attr
+
+
+def _number(node: Node) -> Hashable:
+    attr = node.attr
+    if node.op == "scalar" and isinstance(attr, int | float):
+        return node
+    if node.op == "input":
+        attr = attr.strides, attr.address
+    elif node.op == "const":
+        attr = repr(attr)
+    return node.op, node.args, node.dtype, node.shape, attr
+
+
+def _is(node: Node, number: float) -> bool:
+    return (
+        node.op == "const" and node.attr == number and math.copysign(1, node.attr) == math.copysign(1, number)
+    )
+
+
+def _fold(node: Node) -> Node:
+    if not node.args:
+        return node
+    first = node.args[0]
+    if node.op in ops.VIEWS and first.op == "const":
+        return const(first.attr, node.dtype, node.shape)
+    if node.op == "reduce" and any(first.shape[dim] == 0 for dim in node.attr[1]):
+        return const(ops.identity(node.attr[0], node.dtype), node.dtype, node.shape)
+    if node.op == "reshape" and first.op == "reshape":
+        return first.args[0].reshape(node.shape)
+    if (operand := _unchanged_operand(node)) is not None:
+        return operand.expand(node.shape)
+    if node.op == "accumulate":
+        return Node("add", node.args, node.dtype, node.shape)
+    if node.op == "div" and _has_exact_reciprocal(divisor := node.args[1]):
+        return first * const(1 / divisor.attr, node.dtype, divisor.shape)
+    return node
+
+
+def _unchanged_operand(node: Node) -> Node | None:
+    """The node whose value this one merely repeats, if there is one."""
+    first, last = node.args[0], node.args[-1]
+    match node.op:
+        case "accumulate":
+            return last if _is(first, 0) else first if _is(last, 0) else None
+        case "add" | "mul":
+            neutral = 1 if node.op == "mul" else -0.0 if node.dtype.is_float else 0
+            return last if _is(first, neutral) else first if _is(last, neutral) else None
+        case "sub" | "div" if _is(last, int(node.op == "div")):
+            return first
+        case "neg" | "not" if first.op == node.op:
+            return first.args[0]
+        case "where" if first.op == "const":
+            return node.args[1] if first.attr else last
+        case "where" if node.args[1] is last:
+            return last
+        case "cast" if first.op == "cast" and first.args[0].dtype is node.dtype:
+            return first.args[0] if _holds_all_of(first.dtype, node.dtype) else None
+    return None
+
+
+def _holds_all_of(wide: DType, narrow: DType) -> bool:
+    return narrow is bool_ or (wide.is_float == narrow.is_float and wide.bits > narrow.bits)
+
+
+def _has_exact_reciprocal(node: Node) -> bool:
+    if node.op != "const" or node.dtype not in (float32, float64):
+        return False
+    mantissa, exponent = math.frexp(node.attr)
+    return abs(mantissa) == 0.5 and abs(exponent) < 100

@@ -1,0 +1,141 @@
+"""Sorts roots into levels by what they read, and merges those of a level that read the same elements.
+
+Writes to existing memory go in the last level, after everything else that reads it. One is a *hazard* if that
+level also reads the memory anywhere but in the same nest at the same index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fuselet.ir import sizes
+from fuselet.ir.sizes import Size, Symbol
+from fuselet.schedule.demand import Reduction, Root
+from fuselet.schedule.indexing import Affine
+from fuselet.schedule.lowering import Term, Terms
+
+
+@dataclass(eq=False)
+class Write:
+    """A root's term and where it goes."""
+
+    root: Root
+    term: Term
+    location: Affine
+    in_place: bool
+    piece_stride: Size = 0
+
+
+@dataclass(eq=False)
+class Group:
+    """The writes of one nest. `shared` masks the sources that vary along all of its loops."""
+
+    writes: list[Write]
+    reduction: Reduction | None
+    partials: Reduction | None
+    shared: int
+
+    def absorb(self, other: Group) -> bool:
+        reduction, partials = self.reduction or other.reduction, self.partials or other.partials
+        if not self.shared & other.shared:
+            return False
+        if other.reduction not in (None, reduction) or other.partials not in (None, partials):
+            return False
+        if reduction and partials and not reduction.carries(partials):
+            return False
+        self.writes += other.writes
+        self.reduction, self.partials, self.shared = reduction, partials, self.shared | other.shared
+        return True
+
+
+def _memory(location: Affine) -> list[Symbol]:
+    """The symbols of an address that may stand for its memory, rather than for an offset into it."""
+    alone = (atoms[0] for atoms, factor in sizes.terms_of(location.base).items() if len(atoms) == factor == 1)
+    return [atom for atom in alone if isinstance(atom, Symbol)]
+
+
+class Grouping:
+    def __init__(self, writes: list[Write], terms: Terms) -> None:
+        self._terms = terms
+        self._readers: dict[Symbol, int] = {}
+        for bit, source in enumerate(terms.sources):
+            for symbol in _memory(source.attr) if source.op != "index" else ():
+                self._readers[symbol] = self._readers.get(symbol, 0) | 1 << bit
+
+        levels = self._levels([write for write in writes if not write.in_place])
+        self.hazards: list[Write] = []
+        self.levels = [self._merge(level) for level in levels]
+        if in_place := [write for write in writes if write.in_place]:
+            self._append_in_place(in_place, levels[-1] if levels else [])
+
+    def _readers_of(self, write: Write) -> int:
+        readers = 0
+        for symbol in _memory(write.location):
+            readers |= self._readers.get(symbol, 0)
+        return readers
+
+    def _levels(self, writes: list[Write]) -> list[list[Write]]:
+        levels: list[list[Write]] = []
+        awaited: list[int] = []  # the sources that read what each level writes
+        for write in sorted(writes, key=lambda write: -write.root.place.depth):
+            level = len(levels)
+            while level and not awaited[level - 1] & write.term.sources:
+                level -= 1
+            if level == len(levels):
+                levels.append([])
+                awaited.append(0)
+            levels[level].append(write)
+            awaited[level] |= self._readers_of(write)
+        return levels
+
+    def _append_in_place(self, writes: list[Write], last: list[Write]) -> None:
+        awaited = 0
+        for write in last:
+            awaited |= self._readers_of(write)
+        if last and not any(write.term.sources & awaited for write in writes):
+            joined = self._merge(last + writes)
+            if not any(self._hazards(joined)):
+                self.levels[-1] = joined
+                return
+        self.levels.append(self._merge(writes))
+        self.hazards = list(self._hazards(self.levels[-1]))
+
+    def _same_elements(self, write: Write) -> int:
+        """The bit of the load that reads, at each index, what `write` replaces."""
+        load = self._terms.load_at(write.location, write.term.dtype)
+        return load.sources if load else 0
+
+    def _merge(self, writes: list[Write]) -> list[Group]:
+        by_loops: dict[frozenset[Symbol], list[Group]] = {}
+        # Reductions come first, so that they decide the order of the nests that they are in.
+        for write in sorted(writes, key=lambda write: (not write.root.reduction, not write.root.partials)):
+            root = write.root
+            loops = frozenset(root.cell.loops + root.reduced)
+            touched = write.term.sources | (self._same_elements(write) if write.in_place else 0)
+            joined = Group(
+                [write], root.reduction, root.partials, touched & self._terms.varying.get(loops, 0)
+            )
+            others = []
+            for group in by_loops.get(loops, []):
+                if group.absorb(joined):
+                    joined = group
+                else:
+                    others.append(group)
+            by_loops[loops] = [*others, joined]
+        return [group for groups in by_loops.values() for group in groups]
+
+    def _hazards(self, groups: list[Group]) -> Iterator[Write]:
+        read_by_any = read_by_several = 0
+        reads = []
+        for group in groups:
+            reads.append(0)
+            for write in group.writes:
+                reads[-1] |= write.term.sources
+            read_by_several |= read_by_any & reads[-1]
+            read_by_any |= reads[-1]
+        for group, own in zip(groups, reads, strict=True):
+            for write in group.writes:
+                harmless = self._same_elements(write) & own & ~read_by_several
+                if write.in_place and self._readers_of(write) & read_by_any & ~harmless:
+                    yield write

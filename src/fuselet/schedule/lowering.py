@@ -1,0 +1,129 @@
+"""Turns each node, at each place where it is wanted, into a scalar term. Equal terms are one object."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fuselet.ir import ops, sizes
+from fuselet.ir.dtypes import DType, bool_, int64
+from fuselet.ir.graph import Buffer, Node
+from fuselet.ir.sizes import Quotient, Size, Symbol
+from fuselet.schedule.demand import Demand, Place, Route
+from fuselet.schedule.indexing import Affine, Index, Loops
+
+
+@dataclass(eq=False, slots=True)
+class Term:
+    """A `Step` before its nest is known. `sources` has a bit for each load or index that it depends on."""
+
+    op: str
+    dtype: DType
+    args: tuple[Term, ...]
+    attr: Any
+    sources: int
+
+
+class Terms:
+    """`sources[n]` is the term of bit `n`; `varying[loops]` masks those that vary along just these loops."""
+
+    def __init__(self, loops: Loops) -> None:
+        self._loops = loops
+        self._interned: dict[Hashable, Term] = {}
+        self.sources: list[Term] = []
+        self.varying: dict[frozenset[Symbol], int] = {}
+
+    def lower(
+        self, nodes: Sequence[Node], demand: Demand, temporaries: Mapping[Node, Buffer]
+    ) -> dict[tuple[Node, Place], Term]:
+        lowered: dict[tuple[Node, Place], Term] = {}
+        for node in nodes:
+            for place, route in demand.routes.get(node, {}).items():
+                if route is None:
+                    lowered[node, place] = self._load(temporaries[node], place)
+                else:
+                    operands = [lowered[operand] for operand in route.operands]
+                    lowered[node, place] = self._compute(node, place, route, operands)
+        return lowered
+
+    def locate(self, buffer: Buffer, index: Index) -> tuple[Affine, Size]:
+        """An element's address in bytes with strides in elements, and the offset that is not affine."""
+        assert buffer.address is not None
+        offset = sizes.total(
+            position * stride for position, stride in zip(index, buffer.strides, strict=True)
+        )
+        affine, tangled = self._loops.split_affine(offset)
+        return Affine(buffer.address + affine.base * buffer.dtype.itemsize, affine.strides), tangled
+
+    def load_at(self, location: Affine, dtype: DType) -> Term | None:
+        """The plain load of these elements, if there is one."""
+        return self._interned.get(("load", dtype, (), location))
+
+    def _term(self, op: str, dtype: DType, *args: Term, attr: Any = None, identity: Hashable = None) -> Term:
+        key = op, dtype, args, attr if identity is None else identity
+        term = self._interned.get(key)
+        if term is None:
+            term = self._interned[key] = Term(op, dtype, args, attr, 0)
+            for arg in args:
+                term.sources |= arg.sources
+            if isinstance(attr, Affine):
+                bit, loops = 1 << len(self.sources), frozenset(variable for variable, _ in attr.strides)
+                term.sources |= bit
+                self.varying[loops] = self.varying.get(loops, 0) | bit
+                self.sources.append(term)
+        return term
+
+    def _compute(self, node: Node, place: Place, route: Route, operands: list[Term]) -> Term:
+        match node.op:
+            case "input":
+                return self._load(node.attr, place)
+            case "const":
+                return self._term("const", node.dtype, attr=repr(node.attr))
+            case "scalar":
+                return self._term("scalar", node.dtype, attr=node.attr, identity=node)
+            case "iota":
+                return self._integer(place.index[0])
+            case "reduce":
+                return self._term(
+                    "reduce",
+                    node.dtype,
+                    *operands,
+                    attr=node.attr.kind,
+                    identity=(node.attr.kind, route.reduced),
+                )
+            case "cat":
+                value = operands.pop()
+                for end, piece in zip(reversed(route.ends), reversed(operands), strict=True):
+                    before_end = self._holds(end - 1 - place.index[node.attr])
+                    value = self._term("where", node.dtype, before_end, piece, value)
+                return value
+        if node.op in ops.VIEWS or node.op == "partials":
+            return operands[0]
+        return self._term(node.op, node.dtype, *operands)
+
+    def _load(self, buffer: Buffer, place: Place) -> Term:
+        location, tangled = self.locate(buffer, place.index)
+        if tangled == 0 and not place.conditions:
+            return self._term("load", buffer.dtype, attr=location)
+        valid = self._holds(place.conditions[0]) if place.conditions else self._term("const", bool_, attr="1")
+        for condition in place.conditions[1:]:
+            valid = self._term("and", bool_, valid, self._holds(condition))
+        if tangled == 0:
+            return self._term("load_if", buffer.dtype, valid, attr=location)
+        return self._term("gather", buffer.dtype, valid, self._integer(tangled), attr=location)
+
+    def _holds(self, condition: Size) -> Term:
+        return self._term("ge", bool_, self._integer(condition), self._term("const", int64, attr="0"))
+
+    def _integer(self, index: Size) -> Term:
+        affine, tangled = self._loops.split_affine(index)
+        value = self._term("index", int64, attr=affine)
+        for monomial, factor in sizes.sorted_terms(tangled):
+            quotient = next(atom for atom in monomial if not atom.symbols.isdisjoint(self._loops.extents))
+            assert isinstance(quotient, Quotient)
+            scale = sizes.term((atom for atom in monomial if atom is not quotient), factor)
+            halves = self._integer(quotient.numerator), self._integer(quotient.denominator)
+            part = self._term("mul", int64, self._term("floor_div", int64, *halves), self._integer(scale))
+            value = self._term("add", int64, value, part)
+        return value

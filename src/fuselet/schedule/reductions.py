@@ -1,0 +1,160 @@
+"""Gives each reduction its order, and cuts long ones into pieces whose results a second reduction combines.
+
+Both follow from the reduced length and the strides along the reduced dims alone. That is what makes a row's
+bits independent of the number of rows and of threads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from fuselet.ir import ops, sizes
+from fuselet.ir.dtypes import float64
+from fuselet.ir.graph import Graph, Node
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Shape, Size
+from fuselet.schedule.layout import Pace, pace_of
+from fuselet.schedule.nest import Limits
+
+Order = Literal["row", "column"]
+
+# Each pass of a nest computes again what the one before did, so a long chain of norms is cut.
+_MOST_PASSES = 8
+
+
+class Reduce(NamedTuple):
+    """The `attr` of a `reduce` node from here on, and of a `partials` node, whose last dim counts pieces."""
+
+    kind: str
+    dims: tuple[int, ...]
+    order: Order
+    piece: Size | None
+    rides: bool = False
+
+
+@dataclass
+class Program:
+    """The graph after this stage. `stored` nodes must be computed once, into memory."""
+
+    outputs: list[Node] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    paces: dict[Node, Pace] = field(default_factory=dict)
+    stored: set[Node] = field(default_factory=set)
+
+
+def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> Program:
+    nodes = graph.nodes()
+    paces: dict[Node, Pace] = {}
+    for node in nodes:
+        paces[node] = pace_of(node, paces, shapes)
+    orders = {node: _order(node, paces) for node in nodes if node.op == "reduce"}
+    riders = {
+        node
+        for node in _column_sums_beside_rows(nodes, orders)
+        if shapes.at_least(limits.partials_in_rows, sizes.product(node.shape))
+    }
+
+    rewriter = _Rewriter(shapes, limits)
+    rewritten: dict[Node, Node] = {}
+    for node in nodes:
+        args = tuple(rewritten[arg] for arg in node.args)
+        if node.op == "reduce":
+            rewritten[node] = rewriter.reduce(node, args[0], orders[node], paces[node], node in riders)
+        else:
+            same = args == node.args
+            copy = node if same else Node(node.op, args, node.dtype, node.shape, node.attr)
+            rewritten[node] = rewriter.add(copy, paces[node])
+    rewriter.program.outputs = [rewritten[node] for node, _ in graph.outputs]
+    return rewriter.program
+
+
+def _order(node: Node, paces: dict[Node, Pace]) -> Order:
+    along = [paces[node.args[0]][dim] for dim in node.attr[1]]
+    return "row" if 1 in along or not any(along) else "column"
+
+
+def _column_sums_beside_rows(nodes: list[Node], orders: dict[Node, Order]) -> set[Node]:
+    """The column reductions that could share one pass over memory with a row reduction, as partials."""
+
+    def dims_left(node: Node) -> tuple[int, ...]:
+        return tuple(dim for dim, size in enumerate(node.shape) if size != 1)
+
+    rows: set[tuple[Shape, tuple[int, ...]]]
+    rows = {(node.args[0].shape, dims_left(node)) for node, order in orders.items() if order == "row"}
+    columns = [node for node, order in orders.items() if order == "column"]
+    riders = {node for node in columns if (node.args[0].shape, node.attr[1]) in rows}
+    if riders:
+        spread_again: set[Node] = set()
+        for node in reversed(nodes):
+            spreads = node.op in ops.ARITY or node.op == "expand"
+            spread_again.update(
+                a for a in node.args if node in spread_again or (spreads and a.shape != node.shape)
+            )
+        riders -= spread_again
+    return riders
+
+
+class _Rewriter:
+    def __init__(self, shapes: Shapes, limits: Limits) -> None:
+        self.shapes, self.limits = shapes, limits
+        self.program = Program()
+        self._passes: dict[Node, int] = {}
+        self._totals: dict[Node, Node] = {}
+        self._counts: dict[Size, Size] = {}
+
+    def add(self, node: Node, pace: Pace) -> Node:
+        self.program.nodes.append(node)
+        self.program.paces[node] = pace
+        passes = max((self._passes[arg] for arg in node.args), default=0) + (node.op == "reduce")
+        spreads = node.op in ops.ARITY and any(self._passes[a] and a.shape != node.shape for a in node.args)
+        if node.op == "partials" or (passes >= _MOST_PASSES and spreads):
+            self.program.stored.add(node)
+            passes = 0
+        self._passes[node] = passes
+        self._follow_totals(node)
+        return node
+
+    def _follow_totals(self, node: Node) -> None:
+        """Stores what is made of a cut reduction just before it is broadcast: a norm, not a sum of squares."""
+        for arg in node.args:
+            if arg.op == "partials":
+                self._totals[node] = node
+            elif arg not in self._totals:
+                continue
+            elif node.op != "reduce" and sizes.product(arg.shape) != sizes.product(node.shape):
+                self.program.stored.add(self._totals[arg])
+            else:
+                self._totals[node] = self._totals[arg] if node.op in ops.VIEWS else node
+
+    def reduce(self, node: Node, operand: Node, order: Order, pace: Pace, rides: bool) -> Node:
+        kind, dims = node.attr
+        length = sizes.product(operand.shape[dim] for dim in dims)
+        column_piece = self.limits.row_partial_piece if rides else self.limits.column_piece
+        piece = self.limits.row_piece if order == "row" else column_piece(length, self.shapes)
+        longest = self.limits.longest_row if order == "row" else self.limits.longest_column
+        if not rides and self.shapes.at_least(longest, length):
+            attr = Reduce(kind, dims, order, piece if order == "column" else None)
+            return self.add(Node("reduce", [operand], node.dtype, node.shape, attr), pace)
+
+        count = self._count(sizes.ceil_div(length, piece))
+        shape = (*node.shape, count)
+        if order == "row":
+            partial_pace = (*(2 * step for step in pace), 1)
+        else:
+            partial_pace = (*pace, 0)
+        value = Node("partials", [operand], node.dtype, shape, Reduce(kind, dims, order, piece, rides))
+        self.add(value, partial_pace)
+        if count != 1:
+            if node.dtype.is_float and node.dtype is not float64 and kind in ("add", "mul"):
+                value = self.add(value.cast(float64), partial_pace)
+            combine = Reduce(kind, (node.ndim,), order, count if order == "column" else None)
+            value = self.add(Node("reduce", [value], value.dtype, (*node.shape, 1), combine), (*pace, 0))
+        value = self.add(value.reshape(node.shape), pace)
+        return value if value.dtype is node.dtype else self.add(value.cast(node.dtype), pace)
+
+    def _count(self, count: Size) -> Size:
+        """A symbol for a number of pieces, which keeps quotients out of the indices."""
+        if not isinstance(count, int) and count not in self._counts:
+            self._counts[count] = self.shapes.symbol("pieces", self.shapes.hint(count), 1, count).size
+        return self._counts.get(count, count)

@@ -1,0 +1,89 @@
+"""From a graph to levels of loop nests. The stages, each in a file of its own:
+
+1. `simplify`: value numbering and exact folds.
+2. `reductions`: each reduction's order and pieces.
+3. `demand`: what is fused, what is stored, and which loops a `cat` splits.
+4. `lowering`: scalar terms over loop variables.
+5. `grouping`: levels, and the writes that share a nest.
+6. `binding`: loop order and parameters.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from fuselet.ir.graph import Buffer, Graph, Node
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Symbol
+from fuselet.passes.simplify import resolve_buffer, simplify
+from fuselet.schedule.binding import bind
+from fuselet.schedule.demand import Demand
+from fuselet.schedule.grouping import Grouping, Write
+from fuselet.schedule.indexing import Loops, dense_strides
+from fuselet.schedule.lowering import Terms
+from fuselet.schedule.nest import Limits, Part
+from fuselet.schedule.plan import Plan
+from fuselet.schedule.reductions import Program, order_reductions
+
+
+def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:
+    """A plan with its allocations but no launches, and the nests to run: those of a level in any order."""
+    shapes = Shapes(dict(hints))
+    _assume_exact_quotients(graph, shapes)
+    resolve = functools.cache(shapes.resolve) if shapes.replacements else None
+    program = order_reductions(simplify(graph, resolve), shapes, limits)
+    loops = Loops(shapes)
+    for node in program.nodes:
+        if node.op == "reshape" and 0 not in node.shape:
+            loops.expect_reshape(node.args[0].shape, node.shape)
+
+    while True:
+        plan = Plan(shapes)
+        outputs = [_placed(buffer, plan) for _, buffer in graph.outputs]
+        if resolve:
+            outputs = [resolve_buffer(buffer, resolve) for buffer in outputs]
+        in_place = [buffer.address is not None for _, buffer in graph.outputs]
+        grouping = _group(program, outputs, in_place, plan, loops)
+        if not grouping.hazards:
+            return plan, [[bind(group, loops) for group in level] for level in grouping.levels]
+        program.stored.update(write.root.node for write in grouping.hazards)
+
+
+def _assume_exact_quotients(graph: Graph, shapes: Shapes) -> None:
+    extents = dict.fromkeys(
+        size for node in graph.nodes() if node.op in ("slice", "reshape") for size in node.shape
+    )
+    for size in extents:
+        shapes.factor(size)
+
+
+def _placed(buffer: Buffer, plan: Plan) -> Buffer:
+    """`buffer` with an address, which is that of a new allocation if it had none."""
+    if buffer.address is not None:
+        return buffer
+    address = plan.allocations[buffer] = plan.shapes.symbol("memory", 0)
+    return Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
+
+
+def _group(
+    program: Program, outputs: list[Buffer], in_place: list[bool], plan: Plan, loops: Loops
+) -> Grouping:
+    demand = Demand(program, loops)
+    temporaries: dict[Node, Buffer] = {}
+    for node in dict.fromkeys(root.node for root in demand.roots if root.output is None):
+        strides = dense_strides(node.shape, program.paces[node])
+        temporaries[node] = _placed(Buffer(node.dtype, node.shape, strides), plan)
+
+    terms = Terms(loops)
+    lowered = terms.lower(program.nodes, demand, temporaries)
+    writes = []
+    for root in demand.roots:
+        buffer = temporaries[root.node] if root.output is None else outputs[root.output]
+        index = root.cell.index
+        if root.partials:
+            index = (*(0 if dim in root.node.attr.dims else at for dim, at in enumerate(index)), 0)
+        piece_stride = buffer.strides[-1] if root.partials else 0
+        location, _ = terms.locate(buffer, index)
+        overwrites = root.output is not None and in_place[root.output]
+        writes.append(Write(root, lowered[root.node, root.place], location, overwrites, piece_stride))
+    return Grouping(writes, terms)

@@ -1,0 +1,96 @@
+"""A kernel's entry point: reads the parameters, and gives each thread a fixed share of each nest's work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuselet.codegen.builder import Function, Module
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import int32, int64
+from fuselet.schedule.nest import Nest
+from fuselet.targets.cpu.columns import emit_column_pieces, emit_columns
+from fuselet.targets.cpu.maps import emit_map
+from fuselet.targets.cpu.rows import emit_row_pieces, emit_rows
+from fuselet.targets.cpu.scope import Scope
+from fuselet.targets.cpu.walks import Span, divide, piece_count, product
+
+# Threads split elements at multiples of this, so that they seldom share a cache line.
+_GRAIN = 32
+
+
+class Body(NamedTuple):
+    """A nest, with the choices that depend on its sizes."""
+
+    nest: Nest
+    kept_values: tuple[int, ...] = ()
+
+
+def emit_kernel(name: str, bodies: Sequence[Body], features: frozenset[str]) -> Module:
+    """Runs `bodies` one after another. Their parameters follow the thread count, in the same order."""
+    module = Module(features)
+    fn = module.function(name)
+    params = fn.pointer_parameter(int64, "noalias")
+    thread, threads = fn.variable(fn.constant(0)), fn.variable(params.load())
+    with fn.when(threads.value > 1):
+        thread.value = fn.call("omp_get_thread_num", [], int32).cast(int64)
+        threads.value = fn.call("omp_get_num_threads", [], int32).cast(int64)
+
+    if len(bodies) == 1:
+        _emit_share(fn, bodies[0], params + 1, thread.value, threads.value)
+    else:
+        names = {body: f"nest{number}" for number, body in enumerate(dict.fromkeys(bodies))}
+        for body, callee in names.items():
+            part = module.function(callee, prefix="internal", attributes="noinline")
+            _emit_share(
+                part, body, part.pointer_parameter(int64), part.parameter(int64), part.parameter(int64)
+            )
+            part.finish()
+        slot = 1
+        for body in bodies:
+            fn.call_void(names[body], [params + slot, thread.value, threads.value])
+            slot += body.nest.param_count
+    fn.finish()
+    return module
+
+
+def _emit_share(fn: Function, body: Body, params: Pointer, thread: Value, threads: Value) -> None:
+    scope = Scope(
+        fn, body.nest, [(params + slot).load(invariant=True) for slot in range(body.nest.param_count)]
+    )
+    work = work_of(scope)
+    begin, end = fn.variable(fn.constant(0)), fn.variable(work)
+    with fn.when(threads > 1):
+        grain = 1 if body.nest.kind.startswith("row") else _GRAIN
+        share = divide(work + threads * grain - 1, threads * grain) * grain
+        begin.value = share * thread
+        end.value = (begin.value + share).min(work)
+    with fn.when(begin.value < end.value):
+        emit_body(scope, body, Span(begin.value, end.value))
+
+
+def work_of(scope: Scope) -> Value:
+    """How many independent units of work the nest has."""
+    nest = scope.nest
+    kept = scope.extents(nest.kept)
+    if not nest.partials:
+        return product(kept)
+    if nest.kind == "row":
+        return piece_count(kept, scope.param(nest.piece))
+    return product(kept) * piece_count(scope.extents(nest.reduced), scope.param(nest.piece))
+
+
+def emit_body(scope: Scope, body: Body, span: Span) -> None:
+    """Does the units of work in `span`."""
+    scope.hoist(range(len(body.nest.steps)), -1)
+    match body.nest.kind:
+        case "map":
+            emit_map(scope, span)
+        case "row":
+            emit_rows(scope, span, body.kept_values)
+        case "row_pieces":
+            emit_row_pieces(scope, span)
+        case "column":
+            emit_columns(scope, span)
+        case "column_pieces":
+            emit_column_pieces(scope, span)

@@ -1,0 +1,61 @@
+"""Plans a graph for the CPU: one kernel for each level of nests."""
+
+from __future__ import annotations
+
+import functools
+
+from fuselet.ir import sizes
+from fuselet.ir.graph import Graph
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Size, Symbol
+from fuselet.schedule.nest import Limits, Part
+from fuselet.schedule.plan import Kernel, Launch, Plan
+from fuselet.schedule.scheduler import schedule
+from fuselet.targets.cpu.costs import element_cost
+from fuselet.targets.cpu.kernels import Body, emit_kernel
+from fuselet.targets.cpu.rows import LONGEST_KEPT_ROW, values_to_keep
+
+# What one more thread must have to do before it pays for its start, in the units of `costs`.
+_WORK_PER_THREAD = 100_000
+
+
+def _column_piece(length: Size, shapes: Shapes) -> Size:
+    """Up to 64 pieces of at least 16 rows, and from there on pieces of 256."""
+    return 16 * sizes.ceil_div(length, 1024) if shapes.at_least(16384, length) else 256
+
+
+LIMITS = Limits(
+    longest_row=1 << 17,
+    row_piece=1 << 14,
+    longest_column=512,
+    column_piece=_column_piece,
+    partials_in_rows=1 << 17,
+    row_partial_piece=_column_piece,
+)
+
+
+def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
+    result, levels = schedule(graph, hints, LIMITS)
+    for parts in levels:
+        bodies = tuple(_body(part, result.shapes) for part in parts)
+        name = "fused_" + "_".join(dict.fromkeys(part.nest.kind for part in parts))
+        kernel = Kernel(
+            name, (bodies, sorted(features)), functools.partial(emit_kernel, name, bodies, features)
+        )
+        threads = sizes.total(map(_divisible_work, parts)) // _WORK_PER_THREAD + 1
+        result.launches.append(Launch(kernel, [param for part in parts for param in part.params], threads))
+    return result
+
+
+def _body(part: Part, shapes: Shapes) -> Body:
+    kept = values_to_keep(part.nest) if part.nest.kind == "row" else []
+    fits = kept and shapes.at_least(LONGEST_KEPT_ROW, sizes.product(map(part.size, part.nest.reduced)))
+    return Body(part.nest, tuple(kept) if fits else ())
+
+
+def _divisible_work(part: Part) -> Size:
+    nest = part.nest
+    kept = sizes.product(map(part.size, nest.kept))
+    if kept == 1 and not nest.partials:
+        return 0
+    return kept * sizes.product(map(part.size, nest.reduced)) * element_cost(nest)
