@@ -14,6 +14,7 @@ from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.selection import clamped
 from fuselet.capture.traced import Traced
 from fuselet.ir.graph import Node, const, resized, where
+from fuselet.ir.sizes import Shape
 from fuselet.passes.autodiff import with_gradient
 
 # tanh-GELU is x * sigmoid(x * (_LINEAR + _CUBIC * x * x)), since 1 + tanh(u) = 2 * sigmoid(2 * u).
@@ -127,7 +128,7 @@ def leaky_relu(call: Call, x: Traced, negative_slope: Any = 0.01) -> Traced:
 
 @rule("prelu", probed=False)
 def prelu(call: Call, x: Traced, weight: Traced) -> Traced:
-    shape = (1,) * x.ndim
+    shape: Shape = (1,) * x.ndim
     require(weight.ndim <= 1, "a weight of several dims")
     if weight.shape not in ((), (1,)):
         require(x.ndim >= 2 and call.shapes.equal(weight.shape[0], x.shape[1]), "a weight of the wrong size")

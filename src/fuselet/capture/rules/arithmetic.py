@@ -37,13 +37,14 @@ def _reflected(func: Function, call: Call, x: Traced, other: Any) -> Any:
     return call.run(func, other, x)
 
 
-for _name, _func in {
+_REFLECTED: dict[str, Function] = {
     "__rfloordiv__": torch.floor_divide,
     "__rmod__": torch.remainder,
     "__rpow__": torch.pow,
     "__rlshift__": torch.bitwise_left_shift,
     "__rrshift__": torch.bitwise_right_shift,
-}.items():
+}
+for _name, _func in _REFLECTED.items():
     rule(_name, probed=False)(partial(_reflected, _func))
 
 

@@ -38,7 +38,8 @@ class Scope(Protocol):
 
 class Call:
     def __init__(self, scope: Scope, func: Function, tensors: Sequence[Traced]) -> None:
-        self.scope, self.shapes, self.func, self.tensors = scope, scope.shapes, func, tensors
+        self.scope: Scope = scope
+        self.shapes, self.func, self.tensors = scope.shapes, func, tensors
         self.dtypes: tuple[DType, ...] = ()
 
     @property
@@ -165,6 +166,7 @@ def apply(rule: Rule, func: Function, args: Sequence[Any], kwargs: Mapping[str, 
     if not in_place:
         require(target.dtype is result.dtype, "out= of another dtype")
         require(not any(x.requires_grad for x in [target, *call.tensors]), "out= with gradients")
+        require(rule.probed or not any(coincide(target, x) for x in call.tensors), "out= is an operand")
     if result is not target:
         require(target.device == result.device, "tensors on different devices")
         require(arguments.same_shape(scope.shapes, target.shape, result.shape), "a write of another shape")

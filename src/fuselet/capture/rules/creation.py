@@ -17,7 +17,7 @@ from fuselet.capture.traced import Traced, to_ir
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, bool_, float64, int64
 from fuselet.ir.graph import Node, const
-from fuselet.ir.sizes import Shape, ceil_div
+from fuselet.ir.sizes import Shape, Size, ceil_div
 
 # Makes a new tensor's values; they may have fewer dims than its shape.
 Maker = Callable[[Call, Shape, DType, torch.device], Node]
@@ -141,7 +141,7 @@ def arange(
     require(call.compare("le", *((start, end) if rising else (end, start))), "a step away from the end")
     if has_reals:
         first, last, stride = (constant(call.shapes, bound) for bound in (start, end, step))
-        length = math.ceil((last - first) / stride)
+        length: Size = math.ceil((last - first) / stride)
     else:
         length = ceil_div(end - start, step) if rising else ceil_div(start - end, -step)
     wide = float64 if has_reals else int64

@@ -15,6 +15,7 @@ from fuselet.capture.rules.comparisons import is_infinite
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.selection import clamped
 from fuselet.capture.traced import Traced
+from fuselet.ir.dtypes import float64
 from fuselet.ir.graph import Node, const, where
 from fuselet.passes import derivatives
 from fuselet.passes.autodiff import with_gradient, with_zero_gradient
@@ -161,5 +162,16 @@ rule("special_xlog1py")(partial(_times_log, "log1p"))
 
 @rule("ldexp")
 def ldexp(call: Call, x: Traced, other: Traced) -> Any:
-    require(other.dtype.is_float, "ldexp with integer exponents")
-    return call.run(torch.mul, x, call.run(torch.pow, 2.0, other))
+    if other.dtype.is_float:
+        return call.run(torch.mul, x, call.run(torch.pow, 2.0, other))
+    require(not x.requires_grad, "torch raises 2 to an integer power in the gradient")
+    wide, exponent = call.align(call.load(x).cast(float64), call.load(other, float64))
+    return call.pointwise(times_power_of_two(wide, exponent).cast(call.dtype.compute), x, other)
+
+
+def times_power_of_two(x: Node, exponent: Node) -> Node:
+    """For float64. In three steps, since the power alone may be out of range where the product is not."""
+    exponent = exponent.apply("maximum", -3000).apply("minimum", 3000)
+    third = (exponent / 3).apply("trunc")
+    step = third.apply("exp2")
+    return x * step * step * (exponent - 2 * third).apply("exp2")

@@ -11,6 +11,7 @@ from fuselet.capture.rules.registry import view_rule
 from fuselet.capture.rules.reshapes import exact_quotient
 from fuselet.capture.rules.views import squeeze, unsqueeze
 from fuselet.capture.traced import Traced
+from fuselet.ir.graph import resized
 from fuselet.ir.sizes import Size, ceil_div, total
 
 # Past this many pieces, one view each costs more to trace than torch takes to make them.
@@ -24,10 +25,9 @@ def part(call: Call, x: Traced, dim: int, start: Size, length: Size, step: int =
     if x.requires_grad and length != 0:
         # The gradient pads the slice with zeros, and padding that is empty must be literally so.
         start = 0 if shapes.equal(start, 0) else start
-        rest = x.shape[dim] - start - (length - 1) * step - 1
-        if shapes.equal(rest, 0):
-            shapes.factor(rest)
-            require(shapes.resolve(rest) == 0, "a slice whose end is known only from the example")
+        end = start + (length - 1) * step + 1
+        if shapes.equal(end, x.shape[dim]) and shapes.resolve(end) != shapes.resolve(x.shape[dim]):
+            x = x.view(resized(x.shape, dim, end), x.strides)
     return x.slice(dim, start, length, step)
 
 

@@ -94,7 +94,9 @@ def constant_pad(call: Call, x: Traced, pad: Any, value: Any = 0) -> Traced:
     for dim, amount in sides.items():
         ends = [filler.expand(resized(node.shape, dim, shapes.dimension(shapes.max(n, 0)))) for n in amount]
         node = graph.cat([ends[0], node, ends[1]], dim)
-    require(0 not in node.shape and not (x.requires_grad and 0 in kept.shape), "padding of nothing")
+    require(all(node.shape[dim] != 0 for dim in sides), "a padded dim of size 0")
+    if 0 in kept.shape:
+        node = with_zero_gradient(node, x.node)
     return call.fresh(node, strides.in_format(node.shape, strides.suggested_format(shapes, layout(x))))
 
 
@@ -119,8 +121,13 @@ def fliplr(call: Call, x: Traced) -> Traced:
 
 
 @view_rule("roll")
-def roll(call: Call, x: Traced, shifts: Any, dims: Any) -> Traced:
-    require(x.ndim > 0 and 0 not in x.shape and bool(integers(dims)), "nothing to roll")
+def roll(call: Call, x: Traced, shifts: Any, dims: Any = ()) -> Any:
+    if 0 in x.shape:
+        return call.like(x.node, x)
+    if not integers(dims):
+        flat = roll(call, call.run(torch.ravel, x), shifts, 0)
+        return call.fresh(flat.node.reshape(x.shape))
+    require(x.ndim > 0, "a tensor with no dims")
     require(x.device.type == "cpu" or x.strides == strides.contiguous(x.shape), "its layout varies by device")
     for shift, dim in zip(integers(shifts), integers(dims), strict=True):
         at = call.dim(dim, x.ndim)

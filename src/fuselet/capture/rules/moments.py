@@ -16,7 +16,7 @@ from fuselet.capture.rules.registry import rule
 from fuselet.capture.traced import Traced
 from fuselet.ir.dtypes import DType, float16, float32, float64
 from fuselet.ir.graph import Node, where
-from fuselet.passes.autodiff import with_gradient, with_zero_gradient
+from fuselet.passes.autodiff import with_gradient
 from fuselet.passes.derivatives import shared, sign
 
 
@@ -94,7 +94,7 @@ def _norm(x: Node, order: float, dims: list[int], stored: DType) -> Node:
     if order == 1:
         return abs(x).sum(dims)
     if order == 0:
-        return with_zero_gradient(x.ne(0).cast(float64).sum(dims).cast(x.dtype), x)
+        return with_gradient(x.ne(0).cast(float64).sum(dims).cast(x.dtype), lambda g, y, x: [], x)
     if math.isinf(order):
         return with_gradient(abs(x).reduce("maximum" if order > 0 else "minimum", dims), at_extreme, x)
     total = constant_power(abs(x).cast(float64), order).sum(dims)

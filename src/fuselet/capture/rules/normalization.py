@@ -113,8 +113,7 @@ def rms_norm(
         const(2.0**-source.dtype.mantissa_bits, source.dtype) if eps is None else call.load(eps, source.dtype)
     )
     value = _affine(call, _standardise(source, dims, floor, centred=False), weight, None, row)
-    # Only CUDA has a kernel for it; the CPU composes it of elementwise ops.
-    return call.fresh(value) if x.device.type == "cuda" else call.pointwise(value, x, common=source.dtype)
+    return call.like(value, x, strides.suggested_format(call.shapes, layout(x)))
 
 
 def _per_channel(call: Call, x: Traced, *tensors: Traced | None) -> Shape:

@@ -116,10 +116,10 @@ def dropout(call: Call, x: Traced, p: Any = 0.5, train: bool = True, *, training
     return _drop(call, x, p, train and training, x.shape)
 
 
-def _drop_channels(ndim: int, call: Call, x: Traced, p: Any = 0.5, training: bool = True) -> Traced:
-    require(x.ndim == ndim, "an input without a batch dim")
-    return _drop(call, x, p, training, x.shape[:2] + (1,) * (ndim - 2))
+def _drop_channels(rank: int, call: Call, x: Traced, p: Any = 0.5, training: bool = True) -> Traced:
+    require(x.ndim == rank + 2 or (x.ndim == rank + 1 and rank != 2), "an input of another rank")
+    return _drop(call, x, p, training, x.shape[:-rank] + (1,) * rank)
 
 
 for _rank in (1, 2, 3):
-    rule(f"dropout{_rank}d", probed=False)(partial(_drop_channels, _rank + 2))
+    rule(f"dropout{_rank}d", probed=False)(partial(_drop_channels, _rank))

@@ -127,7 +127,6 @@ rule("min")(partial(_extreme, "minimum"))
 
 @rule("aminmax")
 def aminmax(call: Call, x: Traced, *, dim: Any = None, keepdim: bool = False) -> Any:
-    require(not x.requires_grad, "the gradient of aminmax")
     pair = [_fold(kind, call, x, dim, keepdim) for kind in ("minimum", "maximum")]
     return torch.return_types.aminmax(pair)  # type: ignore[arg-type]
 

@@ -11,7 +11,7 @@ import torch
 from fuselet.capture.rules.arguments import constant, require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.comparisons import is_finite, is_infinite
-from fuselet.capture.rules.functions import formula
+from fuselet.capture.rules.functions import formula, times_power_of_two
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.traced import Traced
 from fuselet.ir.dtypes import float64, int32
@@ -82,10 +82,14 @@ def _modified_bessel(order: int, scaled: bool, x: Node) -> Node:
     return where(is_near, small, large * far.apply("exp")).cast(x.dtype)
 
 
+def _without_gradient(order: int, x: Node) -> Node:
+    return _modified_bessel(order, False, x.detach())
+
+
 for _order, _alias in enumerate(["i0", ""]):
     formula(f"special_i{_order} {_alias}")(partial(_modified_bessel, _order, False))
     formula(f"special_i{_order}e")(partial(_modified_bessel, _order, True))
-    formula(f"special_modified_bessel_i{_order}")(lambda x, n=_order: _modified_bessel(n, False, x.detach()))  # type: ignore[misc]
+    formula(f"special_modified_bessel_i{_order}")(partial(_without_gradient, _order))
 
 
 @formula("special_spherical_bessel_j0")
@@ -120,13 +124,7 @@ def frexp(call: Call, x: Traced) -> Any:
     wide = x.node.widen().cast(float64)
     plain = is_finite(wide) & wide.ne(0)
     guess = where(plain, abs(wide.detach()).apply("log2").apply("floor") + 1, 0)
-
-    def lowered(exponent: Node) -> Node:
-        """In two steps, since one power of two may be out of range."""
-        half = (exponent * 0.5).apply("floor")
-        return wide * (-half).apply("exp2") * (half - exponent).apply("exp2")
-
     # Just below a power of two, the logarithm rounds up to it.
-    exponent = where(plain & (abs(lowered(guess)) < 0.5), guess - 1, guess)
-    pair = call.like(lowered(exponent).cast(x.dtype), x), call.like(exponent.cast(int32), x)
+    exponent = where(plain & (abs(times_power_of_two(wide, -guess)) < 0.5), guess - 1, guess)
+    pair = call.like(times_power_of_two(wide, -exponent).cast(x.dtype), x), call.like(exponent.cast(int32), x)
     return torch.return_types.frexp(pair)  # type: ignore[arg-type]

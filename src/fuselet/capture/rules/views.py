@@ -22,7 +22,7 @@ def positive(call: Call, x: Traced) -> Traced:
     return x
 
 
-@view_rule("conj conj_physical resolve_conj resolve_neg real Tensor.real")
+@view_rule("conj conj_physical conj_physical_ resolve_conj resolve_neg real Tensor.real")
 def same(call: Call, x: Traced) -> Traced:
     return x
 
