@@ -11,6 +11,7 @@ from fuselet.errors import Unsupported
 from fuselet.ir import graph
 from fuselet.ir.dtypes import TENSOR_DTYPES, DType
 from fuselet.ir.graph import Node
+from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
 
 _TO_TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in TENSOR_DTYPES}
@@ -37,9 +38,15 @@ class Keeper(Protocol):
 
     def write(self, tensor: Traced, node: Node) -> None: ...
 
+    def overlaps(self, a: Traced, b: Traced) -> bool: ...
+
+
+class NeedsFlush(Exception):
+    """This read or write can be traced only once the pending kernels have run."""
+
 
 class Storage:
-    """What a tensor shares with its views. `value` is the contents, in the shape of `base_strides`' owner."""
+    """What a tensor shares with its views. `value` is the contents, and `base_strides` their layout."""
 
     __slots__ = ("__weakref__", "base_strides", "device", "keeper", "value")
 
@@ -110,15 +117,20 @@ class Traced:
         if self.storage.keeper:
             self.storage.keeper.write(self, node)
         else:
-            self.storage.value = self.written_into(self.storage.value, node).copy()
+            self.storage.value = self.written_into(self.storage.value, node, Shapes()).copy()
 
-    def written_into(self, contents: Node, node: Node) -> Node:
+    def overlaps(self, other: Traced) -> bool:
+        """Whether the two may share elements without being the same view."""
+        keeper = self.storage.keeper
+        return keeper.overlaps(self, other) if keeper and other.storage.keeper else False
+
+    def written_into(self, contents: Node, node: Node, shapes: Shapes) -> Node:
         """What the storage holds after `node` is written through this tensor into `contents`."""
         outer = [contents]
         for name, *args in self.views[:-1]:
             outer.append(getattr(outer[-1], name)(*args))
         for view, before in zip(reversed(self.views), reversed(outer), strict=False):
-            node = _undo(view, before, node)
+            node = _undo(view, before, node, shapes)
         return node
 
     # Views
@@ -156,15 +168,16 @@ class Traced:
         return self._view(("expand", tuple(shape)), tuple(shape), strides)
 
 
-def _undo(view: View, before: Node, part: Node) -> Node:
+def _undo(view: View, before: Node, part: Node, shapes: Shapes) -> Node:
     """`before`, with what `view` shows of it replaced by `part`."""
     match view:
         case ("permute", order):
             return part.permute(order.index(dim) for dim in range(len(order)))
         case ("slice", dim, start, length, step):
-            if step != 1 or not all(isinstance(x, int) for x in (start, length, before.shape[dim])):
-                raise Unsupported("a write to part of a tensor needs the tensor in memory")
+            if step != 1:
+                raise NeedsFlush
             end = start + length
-            ends = before.slice(dim, 0, start), before.slice(dim, end, before.shape[dim] - end)
-            return graph.cat([ends[0], part, ends[1]], dim)
+            head = before.slice(dim, 0, shapes.dimension(start))
+            tail = before.slice(dim, end, shapes.dimension(shapes.resolve(before.shape[dim] - end)))
+            return graph.cat([head, part, tail], dim).reshape(before.shape)
     return part.reshape(before.shape)

@@ -1,0 +1,97 @@
+"""Lends a traced function symbolic numbers in place of the ints and floats that it is given."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from fuselet.capture import trees
+from fuselet.capture.sources import Source
+from fuselet.capture.symbolic import Numbers
+from fuselet.ir import reals
+from fuselet.ir.sizes import Symbol
+
+_MOST_REMEMBERED = 10_000
+
+
+class History:
+    """The numbers that earlier traces of one function read from globals, cells and attributes."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[Any, ...], float | None] = {}
+        self.forbids_symbols = False
+        """Set once the function has been seen to store its numbers somewhere."""
+
+    def varies(self, source: Source) -> bool:
+        path = source.path
+        if path not in self._last and len(self._last) >= _MOST_REMEMBERED:
+            return False
+        if self._last.setdefault(path, source.value) != source.value:
+            self._last[path] = None
+        return self._last[path] is None
+
+
+class Loans:
+    """Arguments are symbolic from the start. Other threads can see the rest, so those wait until they vary."""
+
+    def __init__(self, numbers: Numbers, history: History) -> None:
+        self._numbers, self._history = numbers, history
+        self.symbols: dict[Source, Symbol] = {}
+        self._lent: dict[Source, Any] = {}
+
+    def lend(self, source: Source) -> bool:
+        value = source.value
+        if not self._numbers.open or source.is_fixed or not (isinstance(value, float) or abs(value) < 1 << 53):
+            return False
+        if not _is_replaceable(source) or not (_is_argument(source) or self._history.varies(source)):
+            return False
+        is_float = isinstance(value, float)
+        symbol = self._numbers.shapes.symbol("n", reals.to_bits(value) if is_float else value)
+        self.symbols[source] = symbol
+        self._put(source, self._numbers.wrap(reals.real("bits", symbol.size) if is_float else symbol.size))
+        return True
+
+    def current(self, source: Source) -> Any:
+        return self._lent.get(source, source.value)
+
+    def take_back(self) -> None:
+        for source, lent in self._lent.items():
+            if source.parent and not isinstance(source.parent.value, tuple):
+                if Source.fetch(source.kind, source.parent, source.key).value is lent:
+                    _store(source, source.value)
+        self._lent.clear()
+
+    def _put(self, source: Source, value: Any) -> None:
+        self._lent[source] = value
+        parent = source.parent
+        if parent and isinstance(parent.value, tuple):
+            items = list(self.current(parent))
+            items[source.key] = value
+            self._put(parent, trees.like(parent.value, items))
+        elif parent:
+            _store(source, value)
+
+
+def _store(source: Source, value: Any) -> None:
+    assert source.parent is not None
+    holder = source.parent.value
+    if isinstance(holder, types.CellType):
+        holder.cell_contents = value
+    else:
+        (dict if isinstance(holder, dict) else list).__setitem__(holder, source.key, value)  # type: ignore[index]
+
+
+def _is_replaceable(source: Source) -> bool:
+    if source.parent is None:
+        return source.kind == "args"
+    holder = source.parent.value
+    if isinstance(holder, tuple):
+        is_plain = type(holder) is tuple or hasattr(holder, "_make")
+        return is_plain and _is_replaceable(source.parent)
+    return source.kind in ("item", "lookup") or isinstance(holder, types.CellType)
+
+
+def _is_argument(source: Source) -> bool:
+    while source.parent and source.kind in ("item", "lookup"):
+        source = source.parent
+    return source.kind in ("args", "kwargs")

@@ -1,0 +1,248 @@
+"""The ints and floats that a traced function sees in place of its sizes and numeric arguments.
+
+Arithmetic on them stays symbolic. Comparing or converting one answers from the example and adds a guard.
+They are not subclasses of `int` and `float`, whose values C code such as `math.sqrt` would read unseen.
+"""
+
+from __future__ import annotations
+
+import gc
+import math
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuselet.capture import trees
+from fuselet.ir import reals
+from fuselet.ir.reals import Number, Real
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Polynomial
+
+# Past these, the launcher's 64-bit arithmetic would not be Python's, or an expression is a loop unrolled.
+_LARGEST_INT = 1 << 53
+_DEEPEST = 64
+
+
+class Numbers:
+    """The symbolic numbers of one trace. Once it is closed they are only their example values."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes, self.open = shapes, True
+        self._issued: list[weakref.ref[Symbolic]] = []
+
+    def wrap(self, number: Number) -> Any:
+        if isinstance(number, Polynomial):
+            number = self.shapes.resolve(number)
+        if not isinstance(number, Polynomial | Real):
+            return number
+        if not self.open:
+            return self.pin(number)
+        issued = (SymbolicFloat if isinstance(number, Real) else SymbolicInt)(self, number)
+        self._issued.append(weakref.ref(issued))
+        return issued
+
+    def unwrap(self, value: Any) -> Any:
+        """`value`'s expression if it is one of this trace's numbers; its value if it is another's."""
+        if not isinstance(value, Symbolic):
+            return value
+        return value.number if value.numbers is self else value.pin()
+
+    def example(self, number: Number) -> Any:
+        return reals.evaluate(number, self.shapes.hints)
+
+    def pin(self, number: Number) -> Any:
+        if isinstance(number, Real):
+            # By the bits of its symbols: equality of floats would not tell -0.0 from 0.0.
+            for symbol in sorted(number.symbols, key=lambda symbol: symbol.order):
+                self.shapes.pin(symbol.size)
+        elif isinstance(number, Polynomial):
+            self.shapes.pin(number)
+        return self.example(number)
+
+    def recall(self) -> None:
+        """Puts plain numbers wherever the function has stored symbolic ones."""
+        escaped = [number for reference in self._issued if (number := reference()) is not None]
+        _replace_everywhere({id(number): (number, self.example(number.number)) for number in escaped})
+
+
+def _replace_everywhere(changes: dict[int, tuple[Any, Any]]) -> None:
+    def updated(value: Any) -> Any:
+        return changes[id(value)][1] if id(value) in changes else value
+
+    if not changes:
+        return
+    olds = tuple(old for old, _ in changes.values())
+    ours = {id(olds), *map(id, changes.values())}
+    rebuilt: dict[int, tuple[Any, Any]] = {}
+    for holder in gc.get_referrers(*olds):
+        if isinstance(holder, tuple):
+            if id(holder) not in ours and holder != olds:
+                rebuilt[id(holder)] = holder, trees.like(holder, list(map(updated, holder)))
+        elif isinstance(holder, list):
+            holder[:] = map(updated, holder)
+        elif isinstance(holder, types.CellType):
+            holder.cell_contents = updated(holder.cell_contents)
+        elif isinstance(mapping := getattr(holder, "__dict__", None) or holder, dict):
+            mapping.update({key: updated(value) for key, value in mapping.items() if id(value) in changes})
+    _replace_everywhere(rebuilt)
+
+
+class _Node:
+    """What torch's C++ asks of a `SymInt` that reaches it. Any question about the value pins it."""
+
+    def __init__(self, numbers: Numbers, number: Number) -> None:
+        self._numbers, self._number = numbers, number
+
+    def _pin(self, *_: object) -> Any:
+        return self._numbers.pin(self._number)
+
+    int_ = guard_int = guard_float = maybe_as_int = constant_int = _pin
+
+    def is_int(self) -> bool:
+        return not self.is_float()
+
+    def is_float(self) -> bool:
+        return isinstance(self._number, Real)
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    is_bool = is_symbolic = is_constant = is_nested_int
+
+
+class Symbolic:
+    def __init__(self, numbers: Numbers, number: Number) -> None:
+        self.numbers, self.number = numbers, number
+        self.node: Any = _Node(numbers, number)
+
+    def pin(self) -> Any:
+        return self.numbers.pin(self.number)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.pin(), name)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return type(self.pin()), (self.pin(),)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __neg__(self) -> Any:
+        return _calculate("mul", self, -1)
+
+    def __abs__(self) -> Any:
+        return self if _calculate("lt", 0, self) else -self if _calculate("lt", self, 0) else abs(self.pin())
+
+    def __bool__(self) -> bool:
+        return not _calculate("eq", self, 0)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*concrete(args), **concrete(kwargs or {}))
+
+
+def concrete(value: Any) -> Any:
+    """`value` with every symbolic number in it pinned."""
+    return trees.map_leaves(lambda leaf: leaf.pin() if isinstance(leaf, Symbolic) else leaf, value)
+
+
+def _calculate(op: str, left: Any, right: Any) -> Any:
+    """`left <op> right`, of which one at least is symbolic."""
+    if isinstance(left, torch.Tensor) or isinstance(right, torch.Tensor):
+        return NotImplemented
+    function = getattr(operator, "truediv" if op == "div" else op)
+    numbers = (left if isinstance(left, Symbolic) else right).numbers
+    operands = [int(x) if type(x) is bool else numbers.unwrap(x) for x in (left, right)]
+    result = None
+    if numbers.open and all(type(x) in (int, float, Polynomial, Real) for x in operands):
+        examples = list(map(numbers.example, operands))
+        expected = function(*examples)  # Raises what Python raises.
+        if all(type(x) is float or abs(x) < _LARGEST_INT for x in (*examples, expected)):
+            exact = all(type(x) is int for x in examples) and op != "div"
+            result = (_on_ints if exact else _on_floats)(numbers.shapes, op, *operands, expected)
+    return function(concrete(left), concrete(right)) if result is None else numbers.wrap(result)
+
+
+def _on_ints(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
+    match op:
+        case "add" | "sub" | "mul":
+            return getattr(operator, op)(a, b)
+        case "floordiv" | "mod" if shapes.at_least(b, 1):
+            return getattr(operator, op)(shapes.resolve(a), shapes.resolve(b))
+        case "pow" if isinstance(b, int) and 0 <= b <= 4:
+            return math.prod([a] * b)
+        case "eq":
+            return shapes.equal(a, b)
+        case "lt":
+            return shapes.less(a, b)
+        case "le":
+            return shapes.at_least(b, a)
+    return None
+
+
+def _on_floats(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
+    if op not in reals.OPERATORS or isinstance(expected, complex):
+        return None
+    result = reals.real(op, _as_float(a), _as_float(b))
+    if result.depth > _DEEPEST:
+        return None
+    return shapes.holds(result) if isinstance(expected, bool) else result
+
+
+def _as_float(number: Number) -> Real | float:
+    if isinstance(number, Polynomial):
+        return reals.real("int", number)
+    return number if isinstance(number, Real) else float(number)
+
+
+def _on_value(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Symbolic, *args: Any) -> Any:
+        if any(isinstance(arg, torch.Tensor) for arg in args):
+            return NotImplemented
+        return function(*concrete((*args, self) if reflected else (self, *args)))
+
+    return method
+
+
+def _not_equal(self: Symbolic, other: Any) -> Any:
+    equal = _calculate("eq", self, other)
+    return equal if equal is NotImplemented else not equal if isinstance(equal, bool) else ~equal
+
+
+def _add_operators() -> None:
+    methods: dict[str, Any] = {"ne": _not_equal}
+    for op in ("add", "sub", "mul", "div", "floordiv", "mod", "pow", "lt", "le", "eq"):
+        name = "truediv" if op == "div" else op
+        mirror = {"lt": "gt", "le": "ge", "eq": "eq"}.get(op, f"r{name}")
+        methods[mirror] = lambda self, other, op=op: _calculate(op, other, self)
+        methods[name] = lambda self, other, op=op: _calculate(op, self, other)
+    for name in ("and", "or", "xor", "lshift", "rshift", "divmod"):
+        function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+        methods[name], methods[f"r{name}"] = _on_value(function), _on_value(function, reflected=True)
+    conversions = int, float, complex, str, repr, format, hash, round, math.floor, math.ceil, math.trunc
+    methods |= {function.__name__: _on_value(function) for function in (*conversions, operator.invert)}
+    for name, method in methods.items():
+        setattr(Symbolic, f"__{name}__", method)
+
+
+_add_operators()
+
+
+class SymbolicInt(Symbolic, torch.SymInt):  # type: ignore[misc]
+    __class__ = property(lambda _: int)  # type: ignore[assignment]
+
+    def __index__(self) -> int:
+        return int(self.pin())
+
+
+class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[misc]
+    __class__ = property(lambda _: float)  # type: ignore[assignment]
+
+    def is_integer(self) -> bool:
+        return bool(self.pin().is_integer())

@@ -1,0 +1,105 @@
+"""The record of a trace: the steps that a later call repeats, and the objects that pass between them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from fuselet.ir.graph import Graph
+from fuselet.ir.shapes import Shapes
+from fuselet.runtime.region import Region
+
+
+class Slot:
+    """An object that each replay fetches or computes anew."""
+
+
+class Construct(NamedTuple):
+    """In a template: the result of `function(*args)`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+class Modes(NamedTuple):
+    """The settings that a function may change for part of its body."""
+
+    inference: bool
+    grad: bool
+    cpu_autocast: torch.dtype | None
+    cuda_autocast: torch.dtype | None
+
+    @staticmethod
+    def current() -> Modes:
+        cpu, cuda = (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            for device in ("cpu", "cuda")
+        )
+        return Modes(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), cpu, cuda)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        now = Modes.current()
+        if now == self:
+            return function(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            if now.inference != self.inference:
+                stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for device, old, new in zip(("cpu", "cuda"), now[2:], self[2:], strict=True):
+                if old != new:
+                    stack.enter_context(torch.autocast(device, new, enabled=new is not None))
+            return function(*args, **kwargs)
+
+
+class Effect(enum.IntEnum):
+    """What running a step twice would do."""
+
+    NONE = 0
+    HIDDEN = 1
+    """Draw other random numbers, or run a user's code again."""
+    WRITE = 2
+
+
+@dataclass(eq=False)
+class CallStep:
+    """`args` and `kwargs` are templates: trees of slots, numbers and constants. `result` is one of slots."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    result: Any = ...
+    modes: Modes | None = None
+    effect: Effect = Effect.NONE
+
+
+@dataclass(eq=False)
+class RegionStep:
+    region: Region
+    operands: Sequence[Slot]
+    result: Sequence[Slot]
+    effect: Effect = Effect.NONE
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.shapes = Shapes()
+        self.modes = Modes.current()
+        self.steps: list[CallStep | RegionStep] = []
+        self.effect = Effect.NONE
+        self.unrepeatable: str | None = None
+        """Why a later call cannot simply replay the steps."""
+        self.graphs: list[tuple[Graph, torch.device]] = []
+        self.torch_calls: list[str] = []
+        self.draws_seeds = False
+
+    def add(self, step: CallStep | RegionStep) -> None:
+        self.steps.append(step)
+        self.effect = max(self.effect, step.effect)
+
+    def forbid_replay(self, reason: str) -> None:
+        self.unrepeatable = self.unrepeatable or reason
