@@ -8,6 +8,7 @@ from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, uint8, uint16
+from fuselet.ir.ops import ARITY
 from fuselet.ir.ops import identity as identity
 from fuselet.schedule.nest import Nest, Step
 
@@ -18,7 +19,7 @@ Reader = Callable[[Step, list[Value]], Value]
 MEMORY_READS = frozenset({"load", "load_if", "gather"})
 
 # A NaN that these give is an operand's or the processor's default.
-_KEEP_PAYLOADS = frozenset("add sub mul div neg abs sqrt fma where maximum minimum reduce".split())
+_KEEP_PAYLOADS = frozenset([*ARITY, "reduce"])
 
 
 def storage(dtype: DType) -> DType:

@@ -1,12 +1,12 @@
 """Sorts roots into levels by what they read, and merges those of a level that read the same elements.
 
-Writes to existing memory go in the last level, after everything else that reads it. One is a *hazard* if that
-level also reads the memory anywhere but in the same nest at the same index.
+Writes to existing memory go in the last level, after everything else that reads it. A write of that level is
+a *hazard* if it reads what the level overwrites, other than in the same nest at the same index.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Set
 from dataclasses import dataclass
 
 from fuselet.ir import sizes
@@ -49,18 +49,12 @@ class Group:
         return True
 
 
-def _memory(location: Affine) -> list[Symbol]:
-    """The symbols of an address that may stand for its memory, rather than for an offset into it."""
-    alone = (atoms[0] for atoms, factor in sizes.terms_of(location.base).items() if len(atoms) == factor == 1)
-    return [atom for atom in alone if isinstance(atom, Symbol)]
-
-
 class Grouping:
-    def __init__(self, writes: list[Write], terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, writes: list[Write], terms: Terms, allocated: Set[Symbol]) -> None:
+        self._terms, self._allocated = terms, allocated
         self._readers: dict[Symbol, int] = {}
         for bit, source in enumerate(terms.sources):
-            for symbol in _memory(source.attr) if source.op != "index" else ():
+            for symbol in self._memory(source.attr) if source.op != "index" else ():
                 self._readers[symbol] = self._readers.get(symbol, 0) | 1 << bit
 
         levels = self._levels([write for write in writes if not write.in_place])
@@ -69,9 +63,16 @@ class Grouping:
         if in_place := [write for write in writes if write.in_place]:
             self._append_in_place(in_place, levels[-1] if levels else [])
 
+    def _memory(self, location: Affine) -> list[Symbol]:
+        """The symbols of an address that may stand for its memory, rather than for an offset into it."""
+        terms = sizes.terms_of(location.base).items()
+        alone = [atoms[0] for atoms, factor in terms if len(atoms) == factor == 1]
+        symbols = [atom for atom in alone if isinstance(atom, Symbol)]
+        return [symbol for symbol in symbols if symbol in self._allocated] or symbols
+
     def _readers_of(self, write: Write) -> int:
         readers = 0
-        for symbol in _memory(write.location):
+        for symbol in self._memory(write.location):
             readers |= self._readers.get(symbol, 0)
         return readers
 
@@ -95,11 +96,11 @@ class Grouping:
             awaited |= self._readers_of(write)
         if last and not any(write.term.sources & awaited for write in writes):
             joined = self._merge(last + writes)
-            if not any(self._hazards(joined)):
+            if not self._hazards(joined):
                 self.levels[-1] = joined
                 return
         self.levels.append(self._merge(writes))
-        self.hazards = list(self._hazards(self.levels[-1]))
+        self.hazards = self._hazards(self.levels[-1])
 
     def _same_elements(self, write: Write) -> int:
         """The bit of the load that reads, at each index, what `write` replaces."""
@@ -125,7 +126,7 @@ class Grouping:
             by_loops[loops] = [*others, joined]
         return [group for groups in by_loops.values() for group in groups]
 
-    def _hazards(self, groups: list[Group]) -> Iterator[Write]:
+    def _hazards(self, groups: list[Group]) -> list[Write]:
         read_by_any = read_by_several = 0
         reads = []
         for group in groups:
@@ -134,8 +135,10 @@ class Grouping:
                 reads[-1] |= write.term.sources
             read_by_several |= read_by_any & reads[-1]
             read_by_any |= reads[-1]
+        clobbered = 0
         for group, own in zip(groups, reads, strict=True):
             for write in group.writes:
-                harmless = self._same_elements(write) & own & ~read_by_several
-                if write.in_place and self._readers_of(write) & read_by_any & ~harmless:
-                    yield write
+                if write.in_place:
+                    harmless = self._same_elements(write) & own & ~read_by_several
+                    clobbered |= self._readers_of(write) & ~harmless
+        return [write for group in groups for write in group.writes if write.term.sources & clobbered]

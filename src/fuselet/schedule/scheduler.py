@@ -86,4 +86,4 @@ def _group(
         location, _ = terms.locate(buffer, index)
         overwrites = root.output is not None and in_place[root.output]
         writes.append(Write(root, lowered[root.node, root.place], location, overwrites, piece_stride))
-    return Grouping(writes, terms)
+    return Grouping(writes, terms, set(plan.allocations.values()))

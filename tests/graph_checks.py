@@ -1,0 +1,135 @@
+"""Builds graphs over symbolic sizes, and compares their kernels with a plain interpreter."""
+
+import functools
+import math
+
+import torch
+
+from fuselet import compiler
+from fuselet.ir import ops, reals, sizes
+from fuselet.ir.dtypes import float32
+from fuselet.ir.graph import Buffer, Graph, read
+from fuselet.ir.sizes import Symbol
+from fuselet.schedule.indexing import dense_strides
+from fuselet.schedule.scheduler import schedule
+from fuselet.targets.cpu.planning import LIMITS
+
+MARGIN = 80
+
+
+class Example:
+    """Symbols with their values, and the memory that a graph reads or overwrites."""
+
+    def __init__(self):
+        self.values = {}
+        self.memory = {}
+
+    def size(self, value):
+        symbol = Symbol(f"n{len(self.values)}", lowest=2)
+        self.values[symbol] = value
+        return symbol.size
+
+    def sizes(self, *values):
+        return tuple(map(self.size, values))
+
+    def buffer(self, shape, dtype=float32, strides=None):
+        address = Symbol(f"address{len(self.memory)}")
+        strides = contiguous(shape) if strides is None else tuple(strides)
+        self.memory[address] = Buffer(dtype, tuple(shape), strides, address.size)
+        return self.memory[address]
+
+    def input(self, shape, dtype=float32, strides=None):
+        return read(self.buffer(shape, dtype, strides))
+
+    def nests(self, graph, limits=LIMITS):
+        """The nests of each level."""
+        _, levels = schedule(graph, self.values | dict.fromkeys(self.memory, 0), limits)
+        return [[part.nest for part in level] for level in levels]
+
+    def kinds(self, graph):
+        return [sorted(nest.kind for nest in level) for level in self.nests(graph)]
+
+    def check(self, graph, device="cpu", *, run=None, tolerance=1e-5):
+        """Runs `graph` on small whole numbers. Every byte of existing memory is compared, margins too."""
+        stores = {address: self._fill(buffer) for address, buffer in self.memory.items()}
+        wanted = interpret(graph, self.values, stores)
+        expected = {address: store.clone() for address, store in stores.items()}
+        for (_, buffer), value in zip(graph.outputs, wanted, strict=True):
+            if buffer.address is not None:
+                view(buffer, self.values, expected).copy_(value)
+
+        stores = {address: store.to(device, copy=True) for address, store in stores.items()}
+        addresses = {address: store[MARGIN:].data_ptr() for address, store in stores.items()}
+        got = (run or compiler.compile_graph(graph, torch.device(device)).run)(self.values | addresses)
+        new = [value for (_, buffer), value in zip(graph.outputs, wanted, strict=True) if buffer.address is None]
+        for a, b in zip([*got, *stores.values()], [*new, *expected.values()], strict=True):
+            scale = b.double().nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
+            slack = max(tolerance, torch.finfo(b.dtype).eps) if b.is_floating_point() else 0
+            torch.testing.assert_close(a.cpu(), b, rtol=slack, atol=slack * scale, equal_nan=True)
+
+    def _fill(self, buffer):
+        shape, strides = concrete(buffer.shape, self.values), concrete(buffer.strides, self.values)
+        reach = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+        return torch.randint(-4, 5, (reach + 1 + 2 * MARGIN,)).to(torch_dtype(buffer.dtype))
+
+
+def contiguous(shape):
+    return dense_strides(shape, [1] * len(shape))
+
+
+def outputs(*nodes):
+    return Graph([(node, Buffer(node.dtype, node.shape, contiguous(node.shape))) for node in nodes])
+
+
+def torch_dtype(dtype):
+    return getattr(torch, dtype.name)
+
+
+def concrete(shape, values):
+    return [sizes.evaluate(size, values) for size in shape]
+
+
+def view(buffer, values, stores):
+    (address,) = sizes.symbols(buffer.address) & stores.keys()
+    offset = sizes.evaluate(buffer.address - address.size, values) // buffer.dtype.itemsize
+    shape, strides = concrete(buffer.shape, values), concrete(buffer.strides, values)
+    return stores[address].as_strided(shape, strides, MARGIN + offset)
+
+
+def interpret(graph, values, stores):
+    results = {}
+    for node in graph.nodes():
+        args = [results[arg] for arg in node.args]
+        results[node] = _apply(node, args, values, stores).to(torch_dtype(node.dtype))
+    return [results[node].clone() for node, _ in graph.outputs]
+
+
+_RENAMED = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "not": "bitwise_not"}
+
+
+def _apply(node, args, values, stores):
+    shape = concrete(node.shape, values)
+    match node.op:
+        case "input":
+            return view(node.attr, values, stores)
+        case "const" | "scalar":
+            return torch.full(shape, reals.evaluate(node.attr, values), dtype=torch_dtype(node.dtype))
+        case "iota":
+            return torch.arange(shape[0])
+        case "reshape" | "expand":
+            return getattr(args[0], node.op)(shape)
+        case "permute":
+            return args[0].permute(node.attr)
+        case "slice":
+            dim, start, step = node.attr
+            return args[0].index_select(dim, sizes.evaluate(start, values) + step * torch.arange(shape[dim]))
+        case "cat":
+            return torch.cat(args, node.attr)
+        case "reduce":
+            kind, dims = node.attr
+            if not math.prod(args[0].shape[dim] for dim in dims):
+                return torch.full(shape, ops.identity(kind, node.dtype))
+            along = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax, "minimum": torch.amin}[kind]
+            wide = args[0].double() if node.dtype.is_float else args[0]
+            return functools.reduce(lambda x, dim: along(x, dim, keepdim=True), dims, wide)
+    return getattr(torch, _RENAMED.get(node.op, node.op))(*args) if node.op in ops.ARITY else args[0]

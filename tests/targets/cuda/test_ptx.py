@@ -1,0 +1,132 @@
+"""What the CUDA target generates, checked with NVIDIA's assembler and no GPU."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fuselet
+
+ARCHITECTURES = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+
+
+@pytest.fixture(scope="module")
+def assemble(tmp_path_factory):
+    """Assembles PTX and returns the assembler's report."""
+    wheel = importlib.util.find_spec("nvidia")
+    folders = wheel.submodule_search_locations if wheel else []
+    found = [path for folder in folders for path in Path(folder).glob("*/bin/ptxas")]
+    ptxas = found[0] if found else shutil.which("ptxas")
+    assert ptxas, "these tests need ptxas: install the development dependencies"
+    known = subprocess.run([ptxas, "--help"], capture_output=True, text=True, check=True).stdout
+    folder = tmp_path_factory.mktemp("ptx")
+
+    def run(ptx, target):
+        # CUDA 13 reads PTX for sm_70, but makes code only for later cards.
+        card = next(each for each in ARCHITECTURES[ARCHITECTURES.index(target) :] if f"'{each}'" in known)
+        (folder / "kernel.ptx").write_text(ptx)
+        command = [ptxas, f"-arch={card}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    return run
+
+
+def listings(fn, *args, target="sm_90"):
+    report = fuselet.explain(fn, target=target)(*args)
+    assert report.kernels and not report.torch_calls
+    return [kernel.assembly for kernel in report.kernels]
+
+
+def half(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def bias_gelu(x, bias):
+    return F.gelu(x + bias, approximate="tanh")
+
+
+def row_and_column_sums(x, y):
+    scaled = x * (x * y).sum(1, keepdim=True)
+    return scaled, (x * y).sum(0)
+
+
+def every_type(x, k):
+    return x.double().sin().sum(1), (x > 0).any(1), k.amax(1), k.to(torch.int8).amin(0), x.half() * 2
+
+
+PROGRAMS = {
+    "vector_map": (bias_gelu, lambda: (half(8, 64), half(64))),
+    "map_with_tail": (lambda x: x.tanh(), lambda: (half(67),)),
+    "odd_map": (bias_gelu, lambda: (half(8, 63), half(63))),
+    "transposed_map": (lambda x, y: x + y.t(), lambda: (half(32, 64), half(64, 32))),
+    "padded_map": (lambda x: F.pad(x, (3, 2)).exp().sum(1), lambda: (half(8, 64),)),
+    "resident_row": (lambda x: x.softmax(1), lambda: (half(3, 4096),)),
+    "odd_row": (lambda x: x.softmax(1), lambda: (half(3, 77),)),
+    "looped_row": (lambda x: x.softmax(1), lambda: (half(2, 40000),)),
+    "row_pieces": (lambda x: x.sum(), lambda: (half(200000),)),
+    "row_with_partials": (row_and_column_sums, lambda: (torch.randn(40, 64), torch.randn(40, 64))),
+    "column": (lambda x: x.softmax(0), lambda: (half(40, 64),)),
+    "column_pieces": (lambda x: x.sum(0), lambda: (half(2000, 8),)),
+    "every_type": (every_type, lambda: (torch.randn(6, 8), torch.arange(48).view(6, 8))),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_schedule_assembles_without_spills(assemble, name):
+    fn, arguments = PROGRAMS[name]
+    for ptx in listings(fn, *arguments()):
+        assert set(re.findall(r"(\d+) bytes spill", assemble(ptx, "sm_90"))) == {"0"}
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+def test_each_architecture_assembles(assemble, target):
+    def program(x, y):
+        return (x * y).softmax(1), x.sum(0), y.half() + 1
+
+    for ptx in listings(program, half(8, 64), half(8, 64), target=target):
+        assert f".target {target}" in ptx
+        assemble(ptx, target)
+
+
+@pytest.mark.parametrize("name", ["vector_map", "resident_row", "column"])
+def test_aligned_memory_moves_sixteen_bytes_at_a_time(name):
+    fn, arguments = PROGRAMS[name]
+    (ptx,) = listings(fn, *arguments())
+    accesses = set(re.findall(r"(?:ld|st)\.global\S*", ptx))
+    assert accesses and all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
+
+
+def test_memory_written_in_place_stays_out_of_the_read_only_cache():
+    (fresh,) = listings(lambda x: x * 2, torch.randn(64))
+    (in_place,) = listings(lambda x: x.mul_(2), torch.randn(64))
+    assert "ld.global.nc" in fresh
+    assert "ld.global.nc" not in in_place
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda x: x * 2, [(2,), (64,), (1001,), (70000,)]),
+        (lambda x: x.softmax(1), [(2, 8), (1000, 64), (3, 768), (5, 8192)]),
+        (lambda x: x.softmax(1), [(2, 7), (1000, 65), (3, 4099)]),
+        (lambda x: x.sum(0), [(2, 8), (37, 64), (1000, 512)]),
+        (lambda x: x.sum(0), [(1025, 8), (300000, 4)]),
+    ],
+)
+def test_other_sizes_share_the_code(fn, shapes):
+    assert len({tuple(listings(fn, torch.randn(shape))) for shape in shapes}) == 1
+
+
+def test_many_outputs_fit_the_smallest_parameter_space(assemble):
+    kernels = listings(lambda *xs: [x + 1 for x in xs], *(torch.randn(8 + n) for n in range(120)))
+    assert len(kernels) > 1
+    for ptx in kernels:
+        assert ptx.count(".param .u64") * 8 <= 4096
+        assemble(ptx, "sm_90")
