@@ -1,1 +1,42 @@
 """A just-in-time fusion compiler for PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fuselet.counters import stats
+from fuselet.errors import FallbackWarning, NotFusable
+
+if TYPE_CHECKING:
+    from fuselet.capture.explain import explain
+    from fuselet.capture.fuse import fuse
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "NotFusable",
+    "explain",
+    "fuse",
+    "stats",
+]
+
+# A name's module is imported when the name is first used, which keeps `import fuselet` light.
+_HOMES = {
+    "explain": "capture.explain",
+    "fuse": "capture.fuse",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("nn", "optim"):
+        return importlib.import_module(f"fuselet.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fuselet' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"fuselet.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

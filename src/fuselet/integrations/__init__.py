@@ -1,0 +1,1 @@
+"""Where fuselet meets other libraries."""

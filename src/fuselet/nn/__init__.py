@@ -1,0 +1,3 @@
+"""Modules that stand in for torch's."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""The library's public functions, one file an op."""
