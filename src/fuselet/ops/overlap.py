@@ -1,0 +1,51 @@
+"""Refuses an output that shares memory with itself or with an input."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+def refuse(op: str, name: str, written: Tensor, inputs: Mapping[str, Tensor]) -> None:
+    """Exact, so that views that only interleave, such as the two halves of a matrix, are let through."""
+    if written.numel() == 0:
+        return
+    if not _is_nested(written) and int(_footprint(written, *_bounds(written)).sum()) < written.nbytes:
+        raise ValueError(
+            f"{op}: {name} has shape {tuple(written.shape)} and strides {written.stride()}, "
+            "so its elements overlap, but each must have memory of its own"
+        )
+    for other, x in inputs.items():
+        if x.numel() and x.device == written.device and _share_memory(written, x):
+            raise ValueError(f"{op}: {name} overlaps {other} in memory but must be apart from every input")
+
+
+def _is_nested(x: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(x.stride(), x.shape)):
+        if size > 1 and stride < reach:
+            return False
+        reach += (size - 1) * stride
+    return True
+
+
+def _bounds(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    starts, stops = zip(_bounds(a), _bounds(b))
+    if max(starts) >= min(stops):
+        return False
+    return bool((_footprint(a, min(starts), max(stops)) & _footprint(b, min(starts), max(stops))).any())
+
+
+def _footprint(x: Tensor, start: int, stop: int) -> Tensor:
+    """Which bytes from `start` to `stop` are part of `x`."""
+    used = torch.zeros(stop - start, dtype=torch.bool, device="cpu")
+    strides = [stride * x.itemsize for stride in x.stride()]
+    used.as_strided([*x.shape, x.itemsize], [*strides, 1], x.data_ptr() - start).fill_(True)
+    return used
