@@ -10,6 +10,7 @@ from fuselet.ir import ops, reals, sizes
 from fuselet.ir.dtypes import float32
 from fuselet.ir.graph import Buffer, Graph, read
 from fuselet.ir.sizes import Symbol
+from fuselet.ir.verifier import verify
 from fuselet.schedule.indexing import dense_strides
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cpu.planning import LIMITS
@@ -49,8 +50,12 @@ class Example:
     def kinds(self, graph):
         return [sorted(nest.kind for nest in level) for level in self.nests(graph)]
 
-    def check(self, graph, device="cpu", *, run=None, tolerance=1e-5):
+    def resize(self, *values):
+        self.values = dict(zip(self.values, values, strict=True))
+
+    def check(self, graph, device="cpu", *, region=None, tolerance=1e-5):
         """Runs `graph` on small whole numbers. Every byte of existing memory is compared, margins too."""
+        verify(graph, self.values)
         stores = {address: self._fill(buffer) for address, buffer in self.memory.items()}
         wanted = interpret(graph, self.values, stores)
         expected = {address: store.clone() for address, store in stores.items()}
@@ -60,11 +65,13 @@ class Example:
 
         stores = {address: store.to(device, copy=True) for address, store in stores.items()}
         addresses = {address: store[MARGIN:].data_ptr() for address, store in stores.items()}
-        got = (run or compiler.compile_graph(graph, torch.device(device)).run)(self.values | addresses)
-        new = [value for (_, buffer), value in zip(graph.outputs, wanted, strict=True) if buffer.address is None]
+        got = (region or compiler.compile_graph(graph, torch.device(device))).run(self.values | addresses)
+        new = [
+            value for (_, buffer), value in zip(graph.outputs, wanted, strict=True) if buffer.address is None
+        ]
         for a, b in zip([*got, *stores.values()], [*new, *expected.values()], strict=True):
             scale = b.double().nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
-            slack = max(tolerance, torch.finfo(b.dtype).eps) if b.is_floating_point() else 0
+            slack = max(tolerance, torch.finfo(b.dtype).eps) if b.is_floating_point() and tolerance else 0
             torch.testing.assert_close(a.cpu(), b, rtol=slack, atol=slack * scale, equal_nan=True)
 
     def _fill(self, buffer):
@@ -104,7 +111,7 @@ def interpret(graph, values, stores):
     return [results[node].clone() for node, _ in graph.outputs]
 
 
-_RENAMED = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "not": "bitwise_not"}
+_RENAMED = {"floor_div": "floor_divide", **{op: f"bitwise_{op}" for op in ("and", "or", "xor", "not")}}
 
 
 def _apply(node, args, values, stores):

@@ -25,7 +25,9 @@ class Shapes:
         self.guards: dict[Guard, None] = {}
         self.replacements: dict[Symbol, Size] = {}
 
-    def symbol(self, stem: str, hint: int, lowest: int | None = None, definition: Size | None = None) -> Symbol:
+    def symbol(
+        self, stem: str, hint: int, lowest: int | None = None, definition: Size | None = None
+    ) -> Symbol:
         symbol = Symbol(f"{stem}{len(self.hints)}", lowest, definition)
         self.hints[symbol] = hint
         return symbol

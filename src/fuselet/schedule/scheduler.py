@@ -12,9 +12,11 @@ from __future__ import annotations
 
 import functools
 
+from fuselet import config
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
+from fuselet.ir.verifier import verify
 from fuselet.passes.simplify import resolve_buffer, simplify
 from fuselet.schedule.binding import bind
 from fuselet.schedule.demand import Demand
@@ -28,6 +30,8 @@ from fuselet.schedule.reductions import Program, order_reductions
 
 def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:
     """A plan with its allocations but no launches, and the nests to run: those of a level in any order."""
+    if config.debug_level():
+        verify(graph, hints)
     shapes = Shapes(dict(hints))
     _assume_exact_quotients(graph, shapes)
     resolve = functools.cache(shapes.resolve) if shapes.replacements else None

@@ -34,8 +34,8 @@ LIMITS = Limits(
 )
 
 
-def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
-    result, levels = schedule(graph, hints, LIMITS)
+def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str], limits: Limits = LIMITS) -> Plan:
+    result, levels = schedule(graph, hints, limits)
     for parts in levels:
         bodies = tuple(_body(part, result.shapes) for part in parts)
         name = "fused_" + "_".join(dict.fromkeys(part.nest.kind for part in parts))
