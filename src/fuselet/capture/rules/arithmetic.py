@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from fuselet.capture.rules.arguments import check_range, constant, is_number, require
 from fuselet.capture.rules.call import Call
+from fuselet.capture.rules.comparisons import is_infinite
 from fuselet.capture.rules.registry import Function, rule
 from fuselet.capture.traced import Traced
 from fuselet.ir.dtypes import bool_
@@ -134,8 +136,18 @@ def lcm(call: Call, x: Traced, other: Traced) -> Traced:
 
 @rule("nextafter")
 def nextafter(call: Call, x: Traced, other: Traced) -> Traced:
-    require(not call.dtype.is_half, "nextafter of a half type")
-    return _binary("nextafter", call, x, other)
+    a, b = call.load_all(x, other)
+    value = a.apply("nextafter", b)
+    if call.dtype.is_half:
+        # A step of between 0.6 and 1.3 of the half type's spacing rounds to the neighbour.
+        top, spacing = call.dtype.highest, 2.0**-call.dtype.mantissa_bits
+        smallest = math.ldexp(spacing, 2 - math.frexp(top)[1])
+        step = (abs(a) * (0.625 * spacing)).apply("maximum", smallest)
+        moved = where(is_infinite(a), const(top, a.dtype), where(a < b, a + step, a - step))
+        moved = moved.apply("copysign", value)
+        stays = a.eq(b) | value.is_nan()
+        value = with_gradient(where(stays, value, moved), lambda g, y, value: [g], value)
+    return call.pointwise(value, x, other)
 
 
 def constant_power(x: Node, exponent: float) -> Node:

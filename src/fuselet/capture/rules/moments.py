@@ -1,4 +1,4 @@
-"""Variances and norms. Squares are summed in a type whose range holds them, so no scale overflows."""
+"""Variances and norms. Squares are summed in a type whose range holds them, where there is one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fuselet.capture.rules.reductions import finish, reduced_dims
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.traced import Traced
 from fuselet.ir.dtypes import DType, float16, float32, float64
-from fuselet.ir.graph import Node, where
+from fuselet.ir.graph import Node, const, where
 from fuselet.passes.autodiff import with_gradient
 from fuselet.passes.derivatives import shared, sign
 
@@ -24,10 +24,15 @@ def _for_squares(x: Node, stored: DType) -> Node:
     return x.cast(float32 if stored is float16 and x.dtype is float32 else float64)
 
 
-def _inverse(scale: Node) -> Node:
-    """0 for a scale so small that its reciprocal would overflow: the subgradient at a norm of 0."""
-    vanishes = scale < 1 / scale.dtype.highest
-    return where(vanishes, 0, 1 / where(vanishes, 1, scale))
+def _over(x: Node, scale: Node) -> Node:
+    """`x / scale` with one division a row, and 0 at a scale of 0: the subgradient of a norm.
+
+    An exact power of two first brings the scale to where `x`'s type holds its reciprocal.
+    """
+    far = 2.0 ** (512 if x.dtype is float64 else 64)
+    lift = where(scale < 1 / far, far, where(scale > far, 1 / far, const(1, scale.dtype)))
+    vanishes = scale.eq(0)
+    return x * lift.cast(x.dtype) * where(vanishes, 0, 1 / where(vanishes, 1, scale * lift)).cast(x.dtype)
 
 
 def _spread(
@@ -44,9 +49,10 @@ def _spread(
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     # The call itself would warn of too few values in a stand-in.
-    call.probe(call.func, x, dim, correction=0, keepdim=keepdim) if 0 not in x.shape else call.probe(
-        torch.mean, x
-    )
+    if 0 in x.shape:
+        call.probe(torch.mean, x)
+    else:
+        call.probe(call.func, x, dim, correction=0, keepdim=keepdim)
     dims, source = reduced_dims(call, x, dim), call.load(x)
     wide = _for_squares(source, x.dtype)
     lost = call.value(as_real(int(unbiased) if correction is None else correction), wide.dtype)
@@ -56,7 +62,7 @@ def _spread(
     variance = (offset * offset).sum(dims) / freedom
 
     def derivative(g: Node, y: Node, x: Node, centre: Node, freedom: Node) -> list[Node]:
-        return [g / freedom * ((x - centre) * _inverse(y)) if root else g * 2 / freedom * (x - centre)]
+        return [g / freedom * _over(x - centre, y) if root else g * 2 / freedom * (x - centre)]
 
     value = (variance.apply("sqrt") if root else variance).cast(source.dtype)
     mean = with_gradient(centre.cast(source.dtype), lambda g, y, x: [g / x.count(dims)], source)
@@ -71,26 +77,41 @@ for _name in ("var", "std"):
     rule(f"{_name}_mean", probed=False)(partial(_spread, _name == "std", True))
 
 
-def euclidean_norm(x: Node, dims: list[int], stored: DType) -> Node:
-    wide = _for_squares(x, stored)
-    value = (wide * wide).sum(dims).apply("sqrt").cast(x.dtype)
-    return with_gradient(value, lambda g, y, x: [g * (x * _inverse(y))], x)
+def _length_in_three_ranges(x: Node, dims: list[int]) -> Node:
+    """Blue's norm, for float64: one pass sums the large, middling and small squares, each at its own scale."""
+    up, down = 2.0**600, 2.0**-600
+    is_large, is_small = abs(x) > 2.0**480, abs(x) < 2.0**-480
+    scaled = x * where(is_large, down, where(is_small, up, const(1, float64)))
+    large, middle, small = (
+        where(chosen, scaled * scaled, 0).sum(dims) for chosen in (is_large, ~(is_large | is_small), is_small)
+    )
+    has_large, all_small = large > 0, middle.eq(0)
+    leading = where(has_large, large, where(all_small, small, middle))
+    trailing = where(has_large, middle, where(all_small, 0, small))
+    unit = where(has_large, up, where(all_small, down, const(1, float64)))
+    return (leading + trailing * down * down).apply("sqrt") * unit
 
 
-def _norm(x: Node, order: float, dims: list[int], stored: DType) -> Node:
+def _euclidean_norm(x: Traced, dims: list[int], dtype: DType) -> Node:
+    """Its gradient is worked out in `x`'s own precision, however wide `dtype` is."""
+    source = x.node.widen()
+    wide = _for_squares(source.cast(dtype), x.dtype)
+    if x.dtype is float64:
+        value = _length_in_three_ranges(wide, dims)
+    else:
+        value = (wide * wide).sum(dims).apply("sqrt")
+    return with_gradient(value.cast(dtype), lambda g, y, x: [g.cast(x.dtype) * _over(x, y)], source)
+
+
+def _norm(x: Node, order: float, dims: list[int]) -> Node:
     def at_extreme(g: Node, y: Node, x: Node) -> list[Node]:
         return [sign(x) * shared(g, abs(x).eq(y) | x.is_nan(), dims)]
 
     def derivative(g: Node, y: Node, x: Node) -> list[Node]:
         flat = x.eq(0) | y.eq(0)
-        return [
-            where(
-                flat, 0, g * sign(x) * constant_power(where(flat, 1, abs(x)) / where(flat, 1, y), order - 1)
-            )
-        ]
+        share = where(flat, 1, abs(x)) / where(flat, 1, y)
+        return [where(flat, 0, g * sign(x) * constant_power(share, order - 1))]
 
-    if order == 2:
-        return euclidean_norm(x, dims, stored)
     if order == 1:
         return abs(x).sum(dims)
     if order == 0:
@@ -105,8 +126,9 @@ def _norm(x: Node, order: float, dims: list[int], stored: DType) -> Node:
 def vector_norm(
     call: Call, x: Traced, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Traced:
-    dims = reduced_dims(call, x, dim)
-    return finish(call, _norm(call.load(x), constant(call.shapes, ord), dims, x.dtype), dims, keepdim)
+    dims, order = reduced_dims(call, x, dim), constant(call.shapes, ord)
+    value = _euclidean_norm(x, dims, call.dtype.compute) if order == 2 else _norm(call.load(x), order, dims)
+    return finish(call, value, dims, keepdim)
 
 
 @rule("norm")
