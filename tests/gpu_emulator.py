@@ -191,6 +191,15 @@ def _wait_for_block(fn, s):
     _call(fn, "barrier")
 
 
+def _wait_for_warp(fn, s):
+    _call(fn, "meet", fn.parameter(int32).cast(int64))
+
+
+def _match(fn, s):
+    _, value = fn.parameter(int32), fn.parameter(int32).cast(int64)
+    return _call(fn, "meet", value).as_pointer(int64).load(WARP).eq(value).bitcast(int32)
+
+
 # NVVM's intrinsics, by what follows "llvm.nvvm.": a builder of the function, or its text.
 INTRINSICS = {
     "read.ptx.sreg.tid.x": lambda fn, s: s.thread.load().cast(int32),
@@ -198,6 +207,8 @@ INTRINSICS = {
     "read.ptx.sreg.ctaid.x": lambda fn, s: s.block.load().cast(int32),
     "read.ptx.sreg.nctaid.x": lambda fn, s: s.blocks.load().cast(int32),
     "barrier0": _wait_for_block,
+    "bar.warp.sync": _wait_for_warp,
+    "match.any.sync.i32": _match,
     "shfl.sync.bfly.i32": _shuffle(lambda lane, distance: lane ^ distance),
     "shfl.sync.idx.i32": _shuffle(lambda lane, source: source % WARP),
     "shfl.sync.up.i32": _shuffle(lambda lane, distance: lane - distance),

@@ -31,13 +31,10 @@ def emit_kernel(name: str, bodies: Sequence[Body], features: frozenset[str]) -> 
     module = Module(features)
     fn = module.function(name)
     params = fn.pointer_parameter(int64, "noalias")
-    thread, threads = fn.variable(fn.constant(0)), fn.variable(params.load())
-    with fn.when(threads.value > 1):
-        thread.value = fn.call("omp_get_thread_num", [], int32).cast(int64)
-        threads.value = fn.call("omp_get_num_threads", [], int32).cast(int64)
+    thread, threads = thread_and_count(fn, params)
 
     if len(bodies) == 1:
-        _emit_share(fn, bodies[0], params + 1, thread.value, threads.value)
+        _emit_share(fn, bodies[0], params + 1, thread, threads)
     else:
         names = {body: f"nest{number}" for number, body in enumerate(dict.fromkeys(bodies))}
         for body, callee in names.items():
@@ -48,10 +45,18 @@ def emit_kernel(name: str, bodies: Sequence[Body], features: frozenset[str]) -> 
             part.finish()
         slot = 1
         for body in bodies:
-            fn.call_void(names[body], [params + slot, thread.value, threads.value])
+            fn.call_void(names[body], [params + slot, thread, threads])
             slot += body.nest.param_count
     fn.finish()
     return module
+
+
+def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
+    thread, threads = fn.variable(fn.constant(0)), fn.variable(params.load())
+    with fn.when(threads.value > 1):
+        thread.value = fn.call("omp_get_thread_num", [], int32).cast(int64)
+        threads.value = fn.call("omp_get_num_threads", [], int32).cast(int64)
+    return thread.value, threads.value
 
 
 def _emit_share(fn: Function, body: Body, params: Pointer, thread: Value, threads: Value) -> None:
