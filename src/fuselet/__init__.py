@@ -11,21 +11,34 @@ from fuselet.errors import FallbackWarning, NotFusable
 if TYPE_CHECKING:
     from fuselet.capture.explain import explain
     from fuselet.capture.fuse import fuse
+    from fuselet.ops.embedding import embedding, embedding_backward
+    from fuselet.ops.lora import lora
+    from fuselet.ops.matmul import linear, matmul
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
     "NotFusable",
+    "embedding",
+    "embedding_backward",
     "explain",
     "fuse",
+    "linear",
+    "lora",
+    "matmul",
     "stats",
 ]
 
 # A name's module is imported when the name is first used, which keeps `import fuselet` light.
 _HOMES = {
+    "embedding": "ops.embedding",
+    "embedding_backward": "ops.embedding",
     "explain": "capture.explain",
     "fuse": "capture.fuse",
+    "linear": "ops.matmul",
+    "lora": "ops.lora",
+    "matmul": "ops.matmul",
 }
 
 

@@ -1,0 +1,1 @@
+"""The embedding's lookup and gradient on the CPU."""

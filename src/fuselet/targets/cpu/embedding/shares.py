@@ -1,0 +1,48 @@
+"""Kernels that take a tree of arguments, and give each thread an even share of the work."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fuselet.codegen import arguments
+from fuselet.codegen.builder import Module
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import int32, int64
+from fuselet.ir.sizes import Size
+from fuselet.schedule.plan import Kernel, Launch
+from fuselet.targets.cpu.kernels import thread_and_count
+
+LINE_BYTES = 64
+
+
+class Worker(NamedTuple):
+    index: Value
+    threads: Value
+
+    def share(self, work: Value) -> tuple[Value, Value]:
+        size = (work + self.threads - 1) // self.threads
+        start = (size * self.index).min(work)
+        return start, (start + size).min(work)
+
+
+def launch(
+    name: str, body: Callable[[Worker, Any], None], args: Any, most_threads: Size, features: frozenset[str]
+) -> Launch:
+    form, params = arguments.split(args)
+
+    def emit() -> Module:
+        fn = Module(features).function(name)
+        words, slots = fn.pointer_parameter(int64, "noalias"), itertools.count(1)
+        values = arguments.replace(form, lambda _: (words + next(slots)).load())
+        body(Worker(*thread_and_count(fn, words)), values)
+        fn.finish()
+        return fn.module
+
+    return Launch(Kernel(name, (form, sorted(features)), emit), params, most_threads)
+
+
+def prefetch(place: Pointer) -> None:
+    read, keep, data = (place.fn.constant(number, int32) for number in (0, 3, 1))
+    place.fn.call_void("llvm.prefetch.p0", [place, read, keep, data])
