@@ -128,10 +128,12 @@ def _climb(args: Sums, row: Value, vector: Value, first: Value, base: Value, *st
         size, lowest = group_size(group, terms), group * GROUP
         vectors.store(partials, base + index.value * step, vector, total.value)
         # The slot of a group's second term is second in no other group, on any level.
-        arrived = atomics.arrive(_counter(args, base + (lowest + 1) * step, vector))
+        counter = _counter(args, base + (lowest + 1) * step, vector)
+        atomics.fence(fn)
+        arrived = atomics.add(counter, row.like(1)) + 1
         count.value = row.like(0)
         with fn.when(arrived.eq(size)):
-            atomics.see_arrivals(fn)
+            atomics.fence(fn)
 
             def read(term: Value) -> Value:
                 return vectors.load(partials, base + term * step, vector, lanes, invariant=False)
