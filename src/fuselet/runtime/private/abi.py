@@ -120,6 +120,11 @@ def probe() -> Layout:
     )
 
 
+def scalar_type(dtype: torch.dtype) -> int:
+    """The number that torch's C++ has for `dtype`."""
+    return ctypes.c_uint8.from_address(id(dtype) + object.__basicsize__).value
+
+
 class _ThreadKeys(ctypes.Structure):
     """How to find a thread's dispatch keys, and where they are for the thread that asked last."""
 

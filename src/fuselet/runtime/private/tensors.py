@@ -13,7 +13,7 @@ from fuselet.runtime.private import dispatch_keys, without_function_modes
 
 _C: Any = torch._C
 
-no_torch_function: Any = _C._disabled_torch_function_impl
+bump_versions: Callable[[tuple[torch.Tensor, ...]], None] = _C._increment_version
 FUNCTION_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 """The dicts in which `nn.Module.__getattr__` looks."""
@@ -34,14 +34,28 @@ def without_top_mode() -> AbstractContextManager[Any]:
     return torch.overrides._pop_mode_temporarily()  # type: ignore[no-any-return, no-untyped-call]
 
 
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def mutates(operator: Any) -> bool | None:
+    """Whether something from `torch.ops` may write to its arguments. None for any other function."""
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        overloads = [getattr(operator, name) for name in operator.overloads() if "out" not in name]
+        return any(map(mutates, overloads))
+    return bool(operator._schema.is_mutable) if isinstance(operator, torch._ops.OpOverload) else None
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(_C._storage_address(tensor))
 
 
+_top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether checkpointing or offloading sees what autograd saves. True if torch cannot say."""
-    top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top is None or top(False) is not None
+    return _top_hooks is None or _top_hooks(False) is not None
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -64,6 +78,12 @@ def _plain_keys(device_type: str) -> frozenset[int]:
         with without_function_modes(), torch.inference_mode(inference):
             found.add(dispatch_keys(torch.empty(0, device=device_type)))
     return frozenset(found)
+
+
+@functools.cache
+def plain_key_bits(device_type: str) -> int:
+    """Every dispatch key that a plain tensor may have."""
+    return functools.reduce(int.__or__, _plain_keys(device_type))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

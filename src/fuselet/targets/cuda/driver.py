@@ -143,10 +143,10 @@ def launch(
     shared_bytes: int,
     context: int,
     stream: int,
-    params: Sequence[int],
+    params: Sequence[int] | ctypes.Array[ctypes.c_int64],
 ) -> None:
     """The parameters go as one buffer, so a kernel may take them singly or as an array."""
-    words = (ctypes.c_int64 * len(params))(*params)
+    words = params if isinstance(params, ctypes.Array) else (ctypes.c_int64 * len(params))(*params)
     size = c_size_t(ctypes.sizeof(words))
     extra = LAUNCH_BUFFER, ctypes.addressof(words), LAUNCH_BUFFER_SIZE, ctypes.addressof(size), LAUNCH_END
     shape = blocks, 1, 1, threads, 1, 1, shared_bytes

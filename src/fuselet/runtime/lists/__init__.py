@@ -1,0 +1,1 @@
+"""Runs list kernels: walks lists of tensors, fills the kernels' table, and launches them."""

@@ -1,0 +1,104 @@
+"""Loads a list plan's kernels for a device, and launches them on a table."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from fuselet.runtime import effects, kernels, private
+from fuselet.runtime.lists.walking import Words
+from fuselet.schedule.lists import ListPlan, Stage
+from fuselet.targets.table import ListKernel, table_words
+
+
+class Loaded(NamedTuple):
+    stage: Stage
+    code: ListKernel
+    entry: int
+
+
+class Work(NamedTuple):
+    items: int
+    pieces: int
+    elements: int
+
+
+class Queue:
+    """`table_size` is the number of words that a table must have, if that is fixed."""
+
+    piece: int
+    table_size: int | None = None
+    _kernel: Callable[[ListPlan, Stage, frozenset[str]], ListKernel]
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._machine = device, kernels.machine(device)
+
+    def load(self, plan: ListPlan) -> list[Loaded]:
+        codes = [self._kernel(plan, stage, self._machine.features) for stage in plan.stages]
+        entries = [kernels.entry_point(code.kernel, self._machine) for code in codes]
+        return list(map(Loaded, plan.stages, codes, entries))
+
+    def capacity(self, plan: ListPlan, items: int) -> int:
+        """How many of `items` one table takes."""
+        if self.table_size is None:
+            return items
+        fixed = table_words(plan, 0)
+        return (self.table_size - fixed) // (table_words(plan, 1) - fixed)
+
+    def allocator(self) -> private.Allocator:
+        return private.allocator(self.device)
+
+    def run(self, stages: list[Loaded], table: Words, work: Work) -> None:
+        namespace, name = private.PROFILING
+        for loaded in stages:
+            if namespace.get(name) is True:
+                with private.profiler_range(loaded.code.kernel.name):
+                    self._launch(loaded, table, work)
+            else:
+                self._launch(loaded, table, work)
+
+    def _launch(self, loaded: Loaded, table: Words, work: Work) -> None:
+        raise NotImplementedError
+
+
+class CpuQueue(Queue):
+    def __init__(self, device: torch.device) -> None:
+        from fuselet.targets.cpu import lists
+
+        super().__init__(device)
+        self.piece, self._kernel = lists.PIECE, lists.list_kernel
+
+    def _launch(self, loaded: Loaded, table: Words, work: Work) -> None:
+        amount, units = (work.elements, work.pieces) if loaded.stage.over == "pieces" else (work.items,) * 2
+        effects.launch_cpu(
+            min(amount // loaded.code.grain + 1, units), loaded.entry, 0, table.buffer_info()[0]
+        )
+
+
+class CudaQueue(Queue):
+    def __init__(self, device: torch.device) -> None:
+        from fuselet.targets.cuda import driver, lists
+
+        super().__init__(device)
+        self.piece, self._kernel = lists.PIECE, lists.list_kernel
+        self.table_size = lists.most_words(self._machine.features)
+        self._driver, self._context = driver, driver.primary_context(device.index)
+
+    def allocator(self) -> private.Allocator:
+        is_current = private.current_device() == self.device.index
+        return (private.allocator if is_current else private.public_allocator)(self.device)
+
+    def _launch(self, loaded: Loaded, table: Words, work: Work) -> None:
+        blocks = work.pieces if loaded.stage.over == "pieces" else work.items
+        stream, words = (
+            private.current_stream(self.device.index),
+            (ctypes.c_int64 * len(table)).from_buffer(table),
+        )
+        self._driver.launch(loaded.entry, blocks, loaded.code.threads, 0, self._context, stream, words)
+
+
+def queue_for(device: torch.device) -> Queue:
+    return CudaQueue(device) if device.type == "cuda" else CpuQueue(device)

@@ -1,0 +1,57 @@
+"""Rewrites a graph over one item of some lists so that it no longer depends on that item's rank.
+
+Afterwards a node has the shape `(LENGTH,)` if it has a value for each element, and `()` if it has only one.
+That is possible when the graph is elementwise but for reductions over whole tensors. Elements are then taken
+in memory order, which the caller must find to be the same in all of the item's tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from fuselet.errors import Unsupported
+from fuselet.ir import ops, reals, sizes
+from fuselet.ir.graph import Buffer, Graph, Node
+from fuselet.ir.sizes import Shape, Symbol
+
+LENGTH = Symbol("length", 1).size
+
+
+def flatten(graph: Graph, shape: Shape, varying: Set[Symbol]) -> Graph:
+    """`graph` is simplified, and `shape` is the item's. The `varying` symbols differ from item to item.
+
+    Outputs keep their order. Those that have no elements get the shape `(0,)`.
+    """
+    count = sizes.product(shape)
+
+    def flat_buffer(buffer: Buffer, is_written: bool) -> Buffer:
+        is_shared = buffer.address is not None and varying.isdisjoint(reals.symbols(buffer.address))
+        if is_shared and is_written:
+            raise Unsupported("it writes to a tensor that all items share")
+        if not is_shared and (buffer.shape == shape or sizes.product(buffer.shape) == count == 1):
+            return Buffer(buffer.dtype, (0 if count == 0 else LENGTH,), (1,), buffer.address)
+        if sizes.product(buffer.shape) != 1:
+            whose = "a shared tensor" if is_shared else "a result"
+            raise Unsupported(f"{whose} has neither one element nor the place of an item's tensor")
+        return Buffer(buffer.dtype, (), (), buffer.address)
+
+    flat: dict[Node, Node] = {}
+    for node in graph.nodes():
+        args = [flat[arg] for arg in node.args]
+        if sizes.product(node.shape) not in (1, count):
+            raise Unsupported("it broadcasts, slices or reduces along only some dims")
+        if node.op == "input":
+            buffer = flat_buffer(node.attr, False)
+            flat[node] = Node("input", (), node.dtype, buffer.shape, buffer)
+        elif node.op == "scalar" and node.attr == count and not isinstance(count, int):
+            flat[node] = Node("scalar", (), node.dtype, (), LENGTH)
+        elif node.op == "reduce" and sizes.product(node.shape) == 1:
+            flat[node] = Node("reduce", args, node.dtype, (), node.attr[0])
+        elif node.op in ("reshape", "expand") or (node.op in ops.VIEWS and not args[0].shape):
+            flat[node] = args[0]
+        elif node.op in ops.ARITY or node.op in ("const", "scalar", "cast"):
+            longest = max((arg.shape for arg in args), key=len, default=())
+            flat[node] = Node(node.op, args, node.dtype, longest, node.attr)
+        else:
+            raise Unsupported(f"it depends on where elements lie ({node.op})")
+    return Graph([(flat[node], flat_buffer(buffer, True)) for node, buffer in graph.outputs])
