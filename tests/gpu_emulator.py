@@ -248,13 +248,16 @@ def _for_cpu(kernel):
     return module
 
 
+def on_cpu(kernel):
+    key = kernel.key, "emulated", ctypes.addressof(_state), *map(int, _scheduler().values())
+    return Kernel(kernel.name, key, functools.partial(_for_cpu, kernel))
+
+
 def _emulating(plan_for, hints, features):
     plan = plan_for(hints, FEATURES)
     for number, (kernel, params, blocks, threads, *_) in enumerate(plan.launches):
         assert plan.shapes.hint(threads) in range(WARP, LARGEST_BLOCK + 1, WARP)
-        key = kernel.key, "emulated", ctypes.addressof(_state), *map(int, _scheduler().values())
-        on_cpu = Kernel(kernel.name, key, functools.partial(_for_cpu, kernel))
-        plan.launches[number] = Launch(on_cpu, [blocks, threads, *params], 1)
+        plan.launches[number] = Launch(on_cpu(kernel), [blocks, threads, *params], 1)
     return plan
 
 
