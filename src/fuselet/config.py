@@ -22,9 +22,13 @@ def disabled_devices() -> tuple[str, ...]:
 
 def debug_level() -> int:
     """1 logs traces and compile times, 2 adds graphs and loop nests, 3 adds LLVM IR."""
-    setting = os.environ.get("FUSELET_DEBUG", "").strip() or "0"
+    return _whole_number("FUSELET_DEBUG", 0)
+
+
+def _whole_number(name: str, default: int) -> int:
+    setting = os.environ.get(name, "").strip() or str(default)
     if not setting.isdecimal():
-        raise ValueError(f"FUSELET_DEBUG is {setting!r} but must be a whole number")
+        raise ValueError(f"{name} is {setting!r} but must be a whole number")
     return int(setting)
 
 
@@ -34,6 +38,11 @@ def cpu_level() -> str | None:
     if setting not in ("", "avx512", "avx2", "sse2", "neon"):
         raise ValueError(f"FUSELET_CPU is {setting!r} but must be avx512, avx2, sse2 or neon")
     return setting or None
+
+
+def matmul_rows() -> int:
+    """The most rows for which `matmul`, `linear` and `lora` use their own kernels and not torch's BLAS."""
+    return _whole_number("FUSELET_MATMUL_ROWS", 8)
 
 
 def native_launcher() -> bool:

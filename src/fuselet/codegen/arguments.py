@@ -1,6 +1,6 @@
 """A hand-made kernel's arguments: nested tuples that hold sizes in the plan, and values in the kernel.
 
-Each int or symbolic size in them is a parameter. Everything else, such as a dtype, a bool or None, is part of
+Each number in them, symbolic or not, is a parameter. Everything else, such as a dtype, a bool or None, is part of
 the code. The plan and the kernel thus use the same names, and cannot disagree on an order.
 """
 
@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fuselet.ir.reals import Number
-from fuselet.ir.sizes import Polynomial, Size
+from fuselet.ir.reals import Number, Real
+from fuselet.ir.sizes import Polynomial
 
 Word = Any
 """A `Size` in a plan, and an int64 `Value` in a kernel."""
@@ -18,12 +18,12 @@ Word = Any
 Tree = TypeVar("Tree")
 
 
-def replace(tree: Tree, word: Callable[[Size], object]) -> Tree:
+def replace(tree: Tree, word: Callable[[Number], object]) -> Tree:
     """`tree` with `word(size)` in place of each size, taken in a fixed order."""
     result: Any = tree
     if isinstance(tree, tuple):
         result = tuple.__new__(type(tree), [replace(part, word) for part in tree])
-    elif type(tree) is int or isinstance(tree, Polynomial):
+    elif type(tree) in (int, float) or isinstance(tree, Polynomial | Real):
         result = word(tree)
     return result  # type: ignore[no-any-return]
 
@@ -32,7 +32,7 @@ def split(tree: Tree) -> tuple[Tree, list[Number]]:
     """What the code depends on, which has 0 for every size, and the parameters."""
     params: list[Number] = []
 
-    def take(size: Size) -> int:
+    def take(size: Number) -> int:
         params.append(size)
         return 0
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fuselet.runtime.private.tensors import is_plain
+
 
 def refuse(op: str, name: str, written: Tensor, inputs: Mapping[str, Tensor]) -> None:
     """Exact, so that views that only interleave, such as the two halves of a matrix, are let through."""
@@ -20,6 +22,16 @@ def refuse(op: str, name: str, written: Tensor, inputs: Mapping[str, Tensor]) ->
     for other, x in inputs.items():
         if x.numel() and x.device == written.device and _share_memory(written, x):
             raise ValueError(f"{op}: {name} overlaps {other} in memory but must be apart from every input")
+
+
+def refuse_if_visible(op: str, out: Tensor | None, inputs: Mapping[str, Tensor | None]) -> None:
+    """`refuse`, among those tensors that have memory to look at."""
+    if out is not None and not torch.compiler.is_compiling() and _has_memory(out):
+        refuse(op, "out", out, {name: x for name, x in inputs.items() if x is not None and _has_memory(x)})
+
+
+def _has_memory(x: Tensor) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and is_plain(x)
 
 
 def _is_nested(x: Tensor) -> bool:

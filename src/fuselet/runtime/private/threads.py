@@ -17,7 +17,7 @@ def address_of(name: str) -> int:
 
 
 def _openmp() -> tuple[int, dict[str, int]]:
-    queries = ("omp_get_thread_num", "omp_get_num_threads")
+    queries = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
     try:
         return address_of("GOMP_parallel"), {name: address_of(name) for name in queries}
     except AttributeError:

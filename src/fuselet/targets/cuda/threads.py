@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuselet.codegen.builder import Function, Module
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.values import Pointer, Value, pointer_type
 from fuselet.ir.dtypes import DType, uint32, uint64
 
 WARP = 32
@@ -12,13 +12,17 @@ WARP = 32
 BLOCK, ROOMY_BLOCK, LARGEST_BLOCK = 256, 512, 1024
 
 # LLVM's numbers for the address spaces.
-GLOBAL, SHARED = 1, 3
+GLOBAL, SHARED, _CLUSTER_SHARED = 1, 3, 7
 
 
-def entry_point(name: str, features: frozenset[str], most_threads: int) -> Function:
-    """A kernel in a module of its own. The driver fits its registers to blocks of `most_threads`."""
-    module = Module(features, table_space=GLOBAL)
-    return module.function(name, prefix="ptx_kernel", attributes=f'"nvvm.maxntid"="{most_threads}"')
+def entry_point(name: str, features: frozenset[str], most_threads: int, **directives: int) -> Function:
+    """A kernel in a module of its own. The driver fits its registers to blocks of `most_threads`.
+
+    `directives` are further attributes of NVVM's, such as `minctasm` and `cluster_dim`.
+    """
+    settings = {"maxntid": most_threads, **directives}
+    attributes = " ".join(f'"nvvm.{key}"="{value}"' for key, value in settings.items())
+    return Module(features, table_space=GLOBAL).function(name, prefix="ptx_kernel", attributes=attributes)
 
 
 def thread_index(fn: Function) -> Value:
@@ -33,9 +37,29 @@ def block_index(fn: Function) -> Value:
     return fn.call("llvm.nvvm.read.ptx.sreg.ctaid.x", [], uint32)
 
 
+def block_count(fn: Function) -> Value:
+    return fn.call("llvm.nvvm.read.ptx.sreg.nctaid.x", [], uint32)
+
+
 def barrier(fn: Function) -> None:
     """Waits for the whole block. Every thread must get here."""
     fn.call_void("llvm.nvvm.barrier0", [])
+
+
+def arrive_in_cluster(fn: Function, *, with_writes: bool = False) -> None:
+    fn.call_void(f"llvm.nvvm.barrier.cluster.arrive{'' if with_writes else '.relaxed'}.aligned", [])
+
+
+def wait_for_cluster(fn: Function) -> None:
+    """Waits until every thread of the cluster has arrived."""
+    fn.call_void("llvm.nvvm.barrier.cluster.wait.aligned", [])
+
+
+def in_block(pointer: Pointer, rank: Value) -> Pointer:
+    """The same place in the shared memory of the cluster's block number `rank`."""
+    fn, name, result = pointer.fn, "llvm.nvvm.mapa.shared.cluster", pointer_type(_CLUSTER_SHARED)
+    fn.module.declare(name, result, [pointer.type, rank.type])
+    return Pointer(fn, fn.assign(f"call {result} @{name}({pointer}, {rank})"), pointer.dtype, _CLUSTER_SHARED)
 
 
 def shared_array(fn: Function, name: str, dtype: DType, count: int) -> Pointer:

@@ -1,0 +1,195 @@
+"""The inner loops of a CPU product: a tile of sums stays in registers while the weights stream past.
+
+Each takes up to 8 rows of x, staged as float32, and leaves their sums with a run of columns on the stack.
+No load is masked. One that overhangs the edge of the weights reads their neighbours, and one that would
+overhang their very end reads a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuselet.codegen import products
+from fuselet.codegen.builder import Function, Variable
+from fuselet.codegen.products import each
+from fuselet.codegen.terms import storage
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import float32, int32, int64
+from fuselet.schedule import product
+from fuselet.schedule.product import Matrix
+from fuselet.targets.cpu.lanes import vector_width
+
+ROWS = 4
+"""The rows of a tile, unless there is only one."""
+
+DEPTH_PIECE, COLUMN_PIECE = 4096, 1024
+"""The most depth to sum at once, in each of the two layouts."""
+
+SPAN = 2304
+"""The most columns in a run."""
+
+_LINE = 64
+_SLICE = 8
+_AHEAD = 1
+_COLS1 = 4
+_LOCALITY = 2
+
+
+class _Tiler:
+    def __init__(self, fn: Function, w: Matrix, rows: int, piece: int) -> None:
+        self.fn, self.w, self.rows = fn, w, rows
+        features = fn.module.features
+        self.width = vector_width(features)
+        self.has_fma = bool(features)
+        registers = 32 if {"avx512", "neon"} & features else 16
+        self.vectors = _COLS1 if rows == 1 else 4 if registers == 32 else 3
+        """The vectors of sums that a tile has for each row."""
+        # An odd number of lines between rows spreads them over the cache's sets.
+        self._x_stride, self._sums_stride = piece + _LINE // 4, SPAN + _LINE // 4
+        held = 1 if rows == 1 else product.ROWS
+        self._x = fn.stack_array(float32, held * self._x_stride)
+        self._sums = fn.stack_array(float32, held * self._sums_stride)
+
+    def x_row(self, row: Value) -> Pointer:
+        return self._x + row * self._x_stride
+
+    def sums_row(self, row: Value) -> Pointer:
+        return self._sums + row * self._sums_stride
+
+    def _x_rows(self, first: Value) -> list[Pointer]:
+        start = self.x_row(first)
+        return [start + row * self._x_stride for row in range(self.rows)]
+
+    def _sums_rows(self, first: Value) -> list[Pointer]:
+        start = self.sums_row(first)
+        return [start + row * self._sums_stride for row in range(self.rows)]
+
+    def _pad_x(self, rows: Value, depth: Value) -> None:
+        """Zeros to the end of the last tile: what the stack held may be denormal, and slow."""
+        with self.fn.loop(0, (rows + (self.rows - 1)) & -self.rows) as row:
+            with self.fn.loop((row < rows).select(depth, 0), depth + 1, self.width) as k:
+                (self.x_row(row) + k).store(self._zero())
+
+    def _zero(self) -> Value:
+        return self.fn.constant(0, float32, self.width)
+
+    def _tile(self) -> list[Variable]:
+        return [self.fn.variable(self._zero()) for _ in range(self.rows * self.vectors)]
+
+    def _weights(self, pointer: Pointer) -> Value:
+        return products.read(pointer, self.w.dtype, self.width)
+
+    def _add_product(self, total: Variable, x: Value, w: Value) -> None:
+        total.value = x.fma(w, total.value) if self.has_fma else x * w + total.value
+
+    def _prefetch(self, pointer: Pointer) -> None:
+        options = [self.fn.constant(number, int32) for number in (0, _LOCALITY, 1)]  # read, into L2, data
+        self.fn.call_void("llvm.prefetch.p0", [pointer, *options])
+
+
+class AlongDepth(_Tiler):
+    """Each column is contiguous. A lane sums every `width`-th product, and the lanes are added in a tree."""
+
+    def __init__(self, fn: Function, w: Matrix, rows: int) -> None:
+        super().__init__(fn, w, rows, DEPTH_PIECE)
+        self.grain = self.vectors
+
+    def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
+        fn, stride = self.fn, self.w.column_stride
+        self._pad_x(rows, depth)
+        whole, ahead = depth & -self.width, stride * (self.vectors * _AHEAD)
+        with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
+            starts = [first + (n + c).min(columns - 1) * stride for c in range(self.vectors)]
+            later = [start + ahead for start in starts]
+            xs, tile = self._x_rows(row), self._tile()
+            with each(0, whole, self.width, tile) as k:
+                if _AHEAD:
+                  for start in later:
+                    self._prefetch(start + k)
+                self._step(tile, [(x + k).load(self.width) for x in xs], [self._weights(s + k) for s in starts])
+            with fn.when(whole < depth):
+                tails = [self._tail(start + whole, end, depth - whole) for start in starts]
+                self._step(tile, [(x + whole).load(self.width) for x in xs], tails)
+            for number, sums in enumerate(self._sums_rows(row)):
+                totals = [total.value for total in tile[number :: self.rows]]
+                for c in range(0, self.vectors, 4):
+                    (sums + n + c).store(_add_lanes(totals[c : c + 4]))
+
+    def _step(self, tile: Sequence[Variable], xs: Sequence[Value], ws: Sequence[Value]) -> None:
+        for row, x in enumerate(xs):
+            for column, w in enumerate(ws):
+                self._add_product(tile[column * self.rows + row], x, w)
+
+    def _tail(self, start: Pointer, end: Pointer, count: Value) -> Value:
+        fn = self.fn
+        source = fn.variable(start.address())
+        with fn.when((start + self.width).address() > end.address(), rarely=True):
+            copy = fn.stack_array(start.dtype, self.width)
+            copy.store(fn.constant(0, start.dtype, self.width))
+            fn.call("memcpy", [copy, start, count * start.dtype.itemsize], int64)
+            source.value = copy.address()
+        in_use = fn.vector(range(self.width), int32) < count.cast(int32)
+        return in_use.select(self._weights(source.value.as_pointer(start.dtype)), 0.0)
+
+
+def _add_lanes(vectors: Sequence[Value]) -> Value:
+    """Four lanes, of which each holds the sum of one of up to four vectors."""
+
+    def add_neighbours(a: Value, b: Value) -> Value:
+        evens = [side + at + step for at in range(0, a.lanes, 4) for side in (0, a.lanes) for step in (0, 2)]
+        return a.shuffle(evens, b) + a.shuffle([lane + 1 for lane in evens], b)
+
+    a, b, c, d = [*vectors, *[vectors[-1]] * 3][:4]
+    sums = add_neighbours(add_neighbours(a, b), add_neighbours(c, d))
+    while (half := sums.lanes // 2) >= 4:
+        sums = sums.shuffle(range(half)) + sums.shuffle(range(half, sums.lanes))
+    return sums
+
+
+class AlongColumns(_Tiler):
+    """Any other layout. A lane is one column, summed a slice of the depth at a time."""
+
+    def __init__(self, fn: Function, w: Matrix, rows: int) -> None:
+        super().__init__(fn, w, rows, COLUMN_PIECE)
+        self.grain = self.vectors * self.width
+
+    def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
+        fn, w = self.fn, self.w
+        self._pad_x(rows, depth)
+        with fn.loop(0, (rows + (self.rows - 1)) & -self.rows) as row:
+            with fn.loop(0, columns + self.grain, self.width) as n:
+                (self.sums_row(row) + n).store(self._zero())
+        ahead = w.row_stride * (_SLICE * _AHEAD)
+        with each(0, depth, _SLICE) as top, fn.loop(0, columns, self.grain) as n:
+            length = (depth - top).min(_SLICE)
+            corner = first + top * w.row_stride + n * w.column_stride
+            source, stride = self._slice(corner, end, length, (columns - n).min(self.grain))
+            with fn.loop(0, rows, self.rows) as row:
+                xs, tile = [x + top for x in self._x_rows(row)], self._tile()
+                with fn.loop(0, length, carry=tile) as k:
+                    start = source + k * stride
+                    if _AHEAD:
+                      for offset in range(0, self.grain, _LINE // w.dtype.itemsize):
+                        self._prefetch(start + ahead + offset)
+                    ws = [self._weights(start + c * self.width) for c in range(self.vectors)]
+                    for number, x in enumerate(xs):
+                        factor = (x + k).load().splat(self.width)
+                        for c, weights in enumerate(ws):
+                            self._add_product(tile[c * self.rows + number], factor, weights)
+                for number, sums in enumerate(self._sums_rows(row)):
+                    for c, total in enumerate(tile[number :: self.rows]):
+                        place = sums + n + c * self.width
+                        place.store(place.load(self.width) + total.value)
+
+    def _slice(self, corner: Pointer, end: Pointer, length: Value, columns: Value) -> tuple[Pointer, Value]:
+        """Where to read `length` whole rows of a tile, and how far apart they are."""
+        fn, w = self.fn, self.w
+        source, stride = fn.variable(corner.address()), fn.variable(w.row_stride)
+        overhangs = (corner + (length - 1) * w.row_stride + self.grain).address() > end.address()
+        with fn.when(overhangs | w.column_stride.ne(1), rarely=True):
+            copy = fn.stack_array(storage(w.dtype), _SLICE * self.grain)
+            with fn.loop(0, length) as k, fn.loop(0, self.grain) as n:
+                weight = (corner + k * w.row_stride + n.min(columns - 1) * w.column_stride).load()
+                (copy + k * self.grain + n).store(weight)
+            source.value, stride.value = copy.address(), fn.constant(self.grain)
+        return source.value.as_pointer(corner.dtype), stride.value
