@@ -14,7 +14,7 @@ from unittest import mock
 
 from fuselet import compiler
 from fuselet.codegen.builder import Module
-from fuselet.ir.dtypes import int32, int64
+from fuselet.ir.dtypes import int32, int64, uint32
 from fuselet.schedule.plan import Kernel, Launch
 from fuselet.targets.cpu.loading import Machine
 from fuselet.targets.cuda.threads import LARGEST_BLOCK, WARP
@@ -215,6 +215,9 @@ INTRINSICS = {
     "shfl.sync.down.i32": _shuffle(lambda lane, distance: lane + distance),
     "prefetch.global.L2": "void @NAME(ptr %p) { ret void }",
     "rcp.approx.ftz.f": "float @NAME(float %x) { %y = fdiv float 1.0, %x  ret float %y }",
+    "mulhi.ui": lambda fn, s: (
+        fn.parameter(uint32).cast(int64) * fn.parameter(uint32).cast(int64) >> 32
+    ).cast(uint32),
     "mulhi.ull": "i64 @NAME(i64 %a, i64 %b) { %c = zext i64 %a to i128  %d = zext i64 %b to i128 "
     "%e = mul i128 %c, %d  %f = lshr i128 %e, 64  %g = trunc i128 %f to i64  ret i64 %g }",
 }

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fuselet.codegen.random import random_bits, random_uniform
+from fuselet.codegen.random import EvenRun, random_bits, random_uniform
 from lanes import HOST_FEATURES, run
 
 
@@ -28,5 +28,8 @@ def test_uniform_is_made_of_the_bits():
     keys = np.full_like(counters, -12345)
     uniform = run(lambda key, counter: random_uniform(key.lane(0), counter), keys, counters)
     assert uniform.dtype == np.float32
-    assert np.array_equal(uniform * 2**24, run(random_bits, keys, counters) >> 8 & 0xFFFFFF)
+    halves = run(random_bits, keys, counters // 2) >> counters % 2 * 32
+    assert np.array_equal(uniform * 2**24, halves >> 8 & 0xFFFFFF)
+    paired = run(lambda key, counter: random_uniform(key, EvenRun(counter, counter.lane(0))), keys, counters)
+    assert np.array_equal(paired, uniform)
     assert abs(uniform.mean() - 0.5) < 0.005

@@ -39,7 +39,24 @@ def random_bits(key: Value, counter: Value) -> Value:
     return ((first.cast(uint64) & _WORD) | (second.cast(uint64) << 32)).bitcast(int64)
 
 
+class EvenRun(Value):
+    """Counters that go up by one from an even `first`, so that each two of them share one Philox call."""
+
+    __slots__ = ("first",)
+
+    def __init__(self, counters: Value, first: Value) -> None:
+        super().__init__(counters.fn, counters.ref, counters.dtype, counters.lanes)
+        self.first = first
+
+
 def random_uniform(key: Value, counter: Value) -> Value:
-    """A multiple of 2^-24 in [0, 1): bits 8 to 31 of `random_bits`."""
-    first, _ = _philox(key, counter)
-    return (first.cast(uint32) >> 8).bitcast(int32).cast(float32) * 2.0**-24
+    """A multiple of 2^-24 in [0, 1): the top bits of word `counter % 2` of `random_bits` at `counter // 2`."""
+    if isinstance(counter, EvenRun) and counter.lanes > 2:
+        pairs = counter.lanes // 2
+        key = key.shuffle(range(pairs)) if key.lanes > 1 else key
+        even, odd = _philox(key, (counter.first >> 1) + key.fn.vector(range(pairs), int64))
+        word = even.shuffle([lane // 2 + lane % 2 * pairs for lane in range(counter.lanes)], odd)
+    else:
+        even, odd = _philox(key, counter >> 1)
+        word = (counter.cast(even.dtype) & 1).eq(0).select(even, odd)
+    return (word.cast(uint32) >> 8).bitcast(int32).cast(float32) * 2.0**-24

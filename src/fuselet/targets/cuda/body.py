@@ -11,11 +11,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from fuselet.codegen.builder import Function
+from fuselet.codegen.random import EvenRun
 from fuselet.codegen.terms import Evaluator, storage
 from fuselet.codegen.values import Pointer, Value
-from fuselet.ir.dtypes import int64, uint32
+from fuselet.ir.dtypes import int32, int64, uint8, uint32
 from fuselet.schedule.nest import Access, Step, Store, Stride
-from fuselet.targets.cuda.division import divide
+from fuselet.targets.cuda.division import divide_with_remainder
 from fuselet.targets.cuda.layout import Code, Divisor, Space, alignment, lane_axis
 from fuselet.targets.cuda.threads import GLOBAL
 
@@ -37,8 +38,7 @@ class Body:
 
     def divmod(self, index: Value, divisor: Divisor) -> tuple[Value, Value]:
         value = self.number(divisor.value).cast(index.dtype)
-        quotient = divide(index, value, self.number(divisor.reciprocal))
-        return quotient, index - quotient * value
+        return divide_with_remainder(index, value, self.number(divisor.reciprocal))
 
     def unflatten(self, flat: Value, space: Space) -> list[Value]:
         indices: list[Value] = []
@@ -46,6 +46,26 @@ class Body:
             flat, index = self.divmod(flat, extent)
             indices.insert(0, index)
         return [flat, *indices]
+
+    def address(self, access: Access, indices: Sequence[Value]) -> Pointer:
+        """One multiply-add for each axis, and the points of a thread share those of the leading axes."""
+        pointer = self.number(access.base).as_pointer(uint8, GLOBAL)
+        for index, stride in zip(indices, access.strides, strict=False):
+            pointer += self._times(index, stride, access.dtype.itemsize)
+        return pointer.to(storage(access.dtype))
+
+    def position(self, access: Access, indices: Sequence[Value]) -> Value:
+        """The value of an `index` step."""
+        pairs = zip(indices, access.strides, strict=False)
+        return sum((self._times(index, stride, 1) for index, stride in pairs), self.number(access.base))
+
+    def _times(self, index: Value, stride: Stride, unit: int) -> Value | int:
+        if stride == 0 or index.number == 0:
+            return 0
+        if isinstance(stride, int):
+            return index.cast(int64) * (stride * unit)
+        factor = int64 if self.code.wide else int32
+        return index.cast(factor).cast(int64) * (self.number(stride).cast(factor) * unit).cast(int64)
 
     def piece_bounds(self, piece: Value, length: Value) -> tuple[Value, Value]:
         """Where the nest's piece number `piece` of `length` indices starts and stops."""
@@ -94,8 +114,7 @@ class Point:
         if step.op == "scalar":
             return self.body.number(access).bitcast(step.dtype)
         if step.op == "index":
-            first = self.body.number(access.base) + self._offset(access)
-            return self.body.fn.pack([first + offset for offset in self._lane_offsets(access)])
+            return self._positions(access)
         if step.op != "load":
             return self._load_where(access, *args)
         if access not in self._loaded:
@@ -106,35 +125,31 @@ class Point:
 
     def write(self, access: Access, raw: Value, shift: Value | int = 0) -> None:
         """Writes this point's elements of `access`, `shift` elements further on."""
-        first = self._address(access) + shift
         if self._moves_vectors(access):
-            first.store(raw.splat(self.lanes), align=alignment(access, self.lanes))
+            (self._address(access) + shift).store(raw.splat(self.lanes), align=alignment(access, self.lanes))
         else:
-            for lane, offset in enumerate(self._lane_offsets(access)):
-                (first + offset).store(raw.lane(lane))
-
-    def prefetch(self, access: Access) -> None:
-        """Asks for the memory to be brought into the L2 cache, which takes no register."""
-        self.body.fn.call_void("llvm.nvvm.prefetch.global.L2", [self._address(access)])
+            for lane, address in enumerate(self._addresses(access)):
+                (address + shift).store(raw.lane(lane))
 
     def _load(self, access: Access) -> Value:
-        first, invariant = self._address(access), access not in self.body.code.overwritten
+        invariant = access not in self.body.code.overwritten
         if self._moves_vectors(access):
-            return first.load(self.lanes, align=alignment(access, self.lanes), invariant=invariant)
-        offsets = self._lane_offsets(access)
-        return self.body.fn.pack([(first + offset).load(invariant=invariant) for offset in offsets])
+            return self._address(access).load(
+                self.lanes, align=alignment(access, self.lanes), invariant=invariant
+            )
+        return self.body.fn.pack([address.load(invariant=invariant) for address in self._addresses(access)])
 
     def _load_where(self, access: Access, wanted: Value, shift: Value | None = None) -> Value:
-        fn, offsets = self.body.fn, self._lane_offsets(access)
+        fn, addresses = self.body.fn, self._addresses(access)
         if shift is None and wanted.lanes == 1:
-            loaded = fn.variable(fn.constant(0, storage(access.dtype), len(offsets)))
+            loaded = fn.variable(fn.constant(0, storage(access.dtype), len(addresses)))
             with fn.when(wanted):
                 loaded.value = self._load(access)
             return loaded.value
-        first, elements = self._address(access), []
-        for lane in range(max(len(offsets), wanted.lanes, 1 if shift is None else shift.lanes)):
-            address = first + offsets[lane % len(offsets)] + (0 if shift is None else shift.lane(lane))
-            loaded = fn.variable(fn.constant(0, first.dtype))
+        elements = []
+        for lane in range(max(len(addresses), wanted.lanes, 1 if shift is None else shift.lanes)):
+            address = addresses[lane % len(addresses)] + (0 if shift is None else shift.lane(lane))
+            loaded = fn.variable(fn.constant(0, address.dtype))
             with fn.when(wanted.lane(lane)):
                 loaded.value = address.load(invariant=access not in self.body.code.overwritten)
             elements.append(loaded.value)
@@ -144,19 +159,42 @@ class Point:
         return self.lanes > 1 and access in self.body.code.aligned
 
     def _address(self, access: Access) -> Pointer:
-        return self.body.number(access.base).as_pointer(storage(access.dtype), GLOBAL) + self._offset(access)
+        return self.body.address(access, self.indices)
 
-    def _offset(self, access: Access) -> Value:
-        offset = self.body.fn.constant(0)
-        for index, stride in zip(self.indices, access.strides, strict=False):
-            if stride != 0:
-                offset = offset + index.cast(int64) * self.body.number(stride)
-        return offset
+    def _addresses(self, access: Access) -> list[Pointer]:
+        """Of each lane; only one if all the lanes are the same element."""
+        first = self._address(access)
+        return [first + offset for offset in self._lane_offsets(access)]
+
+    def _positions(self, access: Access) -> Value:
+        first = self.body.position(access, self.indices)
+        positions = self.body.fn.pack([first + offset for offset in self._lane_offsets(access)])
+        return EvenRun(positions, first) if self._moves_vectors(access) else positions
 
     def _lane_offsets(self, access: Access) -> list[Value | int]:
-        """From the first lane to each lane; only one if all the lanes are the same element."""
         stride = access.strides[lane_axis(self.body.nest)]
         if stride == 0 or self.lanes == 1:
             return [0]
         step = stride if isinstance(stride, int) else self.body.number(stride)
         return [0, *(step * lane for lane in range(1, self.lanes))]
+
+
+class Straddle(Point):
+    """Neighbours in a map's flattened `space` from `first` on, which may run into the next rows.
+
+    The aligned accesses cover the whole space in order. Any other finds each lane's element by itself.
+    """
+
+    def __init__(self, body: Body, first: Value, space: Space) -> None:
+        super().__init__(body, [first.like(0)] * len(space.inner) + [first], body.code.lanes)
+        self._places = [body.unflatten(first + lane, space) for lane in range(self.lanes)]
+
+    def _addresses(self, access: Access) -> list[Pointer]:
+        if self._moves_vectors(access) or not access.axes:
+            return super()._addresses(access)
+        return [self.body.address(access, place) for place in self._places]
+
+    def _positions(self, access: Access) -> Value:
+        if self._moves_vectors(access):
+            return super()._positions(access)
+        return self.body.fn.pack([self.body.position(access, place) for place in self._places])

@@ -36,6 +36,9 @@ _PIECE = 256
 _MOST_PIECES = 8192
 _ROWS_A_THREAD = 8
 _TEAM = 32
+_PIECE_TEAM = 32
+_POINTS = 4
+_SCALAR_BLOCK = 512
 
 
 def piece(length: Size, shapes: Shapes) -> Size:
@@ -48,60 +51,68 @@ def _lanes(layout: Layout) -> int:
 
 
 def block_size(layout: Layout) -> BlockSize:
-    return BlockSize(BLOCK if _lanes(layout) > 1 else ROOMY_BLOCK, ROOMY_BLOCK)
+    return BlockSize(BLOCK if _lanes(layout) > 1 else _SCALAR_BLOCK, ROOMY_BLOCK)
 
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
     nest, lanes = layout.nest, _lanes(layout)
-    length, count, pieces = layout.count(nest.reduced), 1, None
-    team: Size = _TEAM
+    length, count = layout.count(nest.reduced), 1
+    team: Size = _PIECE_TEAM
     if nest.kind == "column_pieces":
         assert nest.piece is not None
         count = layout.named("pieces", ceil_div(length, layout.size(nest.piece)))
-        pieces = layout.param(count)
     else:
         # Only the nest that combines very many pieces is longer than LONGEST.
         usual = layout.named("team", power_of_two(ceil_div(length, _ROWS_A_THREAD), _TEAM))
         team = layout.named("team", usual * power_of_two(ceil_div(length, LONGEST), BLOCK // _TEAM))
-    slots = layout.named("slots", block_threads // team)
     vectors = layout.named("vectors", layout.count(nest.kept) // lanes)
+    tiles = layout.named("tiles", ceil_div(vectors, block_threads // team))
+    across = layout.named("across", ceil_div(vectors, tiles))
+    layers = layout.named("layers", block_threads // (team * across))
     light = len(loads(nest)) <= 2 and not any(step.op in COSTLY for step in nest.steps)
-    points = (4 if light else 2) * (2 if lanes == 1 else 1)
+    points = (_POINTS if light else _POINTS // 2) * (2 if lanes == 1 else 1)
     spaces = layout.space(nest.kept), layout.space(nest.reduced)
-    shape = layout.param(team), layout.divisor(slots), layout.divisor(vectors)
-    work = Columns(layout.code(lanes), *spaces, *shape, pieces, points)
-    return Task(work, layout.params, ceil_div(vectors * count, slots))
+    shape = *map(layout.divisor, (across, team, tiles)), layout.param(layers), layout.param(count)
+    work = Columns(layout.code(lanes), *spaces, *shape, points)
+    return Task(work, layout.params, tiles * ceil_div(count, layers))
 
 
 class Columns(NamedTuple):
-    """A block has `slots` teams side by side. There are `vectors` columns of vectors, each in `pieces`."""
+    """The columns are cut into `tiles` that are `across` vectors wide, and each column into `pieces`.
+
+    A block takes one tile. If that is narrow, it takes `layers` pieces of it, so that its reads stay together.
+    """
 
     code: Code
     kept: Space
     reduced: Space
-    team: Param
-    slots: Divisor
-    vectors: Divisor
-    pieces: Param | None
+    across: Divisor
+    team: Divisor
+    tiles: Divisor
+    layers: Param
+    pieces: Param
     points: int
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
-        body = Body(fn, self.code, params)
-        member, slot = body.divmod(threads.thread_index(fn), self.slots)
-        size, slots = (body.number(param).cast(member.dtype) for param in (self.team, self.slots.value))
-        team = ColumnTeam(size, member, slots)
-        vector = block.cast(body.index_type) * slots.cast(body.index_type) + slot.cast(body.index_type)
-        first, stop = member.cast(body.index_type), body.count(self.reduced.count)
-        if self.pieces is None:
-            valid = (member < size) & (vector < body.count(self.vectors.value))
-            reduce_whole(self._sweep(body, valid.select(vector, 0), valid, first, stop), team)
+        body, lanes = Body(fn, self.code, params), self.code.lanes
+        line, slot = body.divmod(threads.thread_index(fn), self.across)
+        layer, member = body.divmod(line, self.team)
+        stack, tile = body.divmod(block.cast(body.index_type), self.tiles)
+        size, across = (body.number(each.value).cast(member.dtype) for each in (self.team, self.across))
+        # The threads that are left over come after the last layer.
+        is_used = layer.cast(body.index_type) < body.count(self.layers)
+        team = ColumnTeam(size, is_used.select(member, line), across)
+        column = (tile * body.count(self.across.value) + slot.cast(body.index_type)) * lanes
+        piece = stack * body.count(self.layers) + layer.cast(body.index_type)
+        valid = is_used & (column < body.count(self.kept.count)) & (piece < body.count(self.pieces))
+        home = Point(body, body.unflatten(valid.select(column, 0), self.kept), lanes, valid)
+        first, stop, step = (
+            member.cast(body.index_type),
+            body.count(self.reduced.count),
+            size.cast(body.index_type),
+        )
+        if body.nest.kind == "column":
+            reduce_whole(Sweep(home, self.reduced, (first, valid.select(stop, 0), step), self.points), team)
         else:
-            piece, vector = body.divmod(vector, self.vectors)
-            valid = (member < size) & (piece < body.count(self.pieces))
-            start, stop = body.piece_bounds(piece, stop)
-            reduce_piece(self._sweep(body, vector, valid, start + first, stop), team, piece)
-
-    def _sweep(self, body: Body, vector: Value, valid: Value, first: Value, stop: Value) -> Sweep:
-        lanes = self.code.lanes
-        home = Point(body, body.unflatten(vector * lanes, self.kept), lanes, valid)
-        return Sweep(home, self.reduced, (first, stop, body.count(self.team)), self.points)
+            start, stop = body.piece_bounds(valid.select(piece, 0), valid.select(stop, 0))
+            reduce_piece(Sweep(home, self.reduced, (start + first, stop, step), self.points), team, piece)

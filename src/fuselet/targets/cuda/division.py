@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuselet.codegen.values import Value
-from fuselet.ir.dtypes import uint64
+from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size
 
 
@@ -13,15 +13,20 @@ def reciprocal(divisor: Size) -> Size:
 
 
 def divide(numerator: Value, divisor: Value, multiplier: Value) -> Value:
-    """`numerator // divisor`, for non-negative 32- or 64-bit operands whose top bit is clear.
+    """`numerator // divisor`, for non-negative 32- or 64-bit operands whose top bit is clear."""
+    return divide_with_remainder(numerator, divisor, multiplier)[0]
 
-    `(numerator + 1) * multiplier >> 63` is exact while `(numerator + 1) * divisor <= 2^63`, and at most
-    one too low beyond that.
-    """
-    dtype = numerator.dtype
-    successor, multiplier = (numerator.unsigned_bits() + 1).cast(uint64), multiplier.cast(uint64)
+
+def divide_with_remainder(numerator: Value, divisor: Value, multiplier: Value) -> tuple[Value, Value]:
+    """The upper half of a product is the quotient, or one too low."""
+    dtype, multiplier = numerator.dtype, multiplier.cast(uint64)
     if dtype.bits == 32:
-        low, high = successor * (multiplier & 0xFFFFFFFF), successor * (multiplier >> 32)
-        return ((high + (low >> 32)) >> 31).cast(dtype)
-    estimate = numerator.fn.call("llvm.nvvm.mulhi.ull", [successor, multiplier << 1], uint64).cast(dtype)
-    return estimate + (numerator - estimate * divisor >= divisor).cast(dtype)
+        name, factor = "llvm.nvvm.mulhi.ui", (multiplier >> 31).cast(uint32)
+    else:
+        name, factor = "llvm.nvvm.mulhi.ull", multiplier << 1
+    estimate = numerator.fn.call(name, [numerator.unsigned_bits(), factor], factor.dtype).cast(dtype)
+    rest = (numerator - estimate * divisor).unsigned_bits()
+    divisor = divisor.unsigned_bits()
+    return (rest >= divisor).select(estimate + 1, estimate), rest.intrinsic("umin", rest - divisor).cast(
+        dtype
+    )

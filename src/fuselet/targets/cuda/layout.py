@@ -24,6 +24,7 @@ _MOST_LANES = 8
 
 # Below this many elements, indices have 32 bits, with room for those that overshoot the end.
 _NARROW_ELEMENTS = 2**30
+_NARROW_STRIDE_BYTES = 2**31
 
 
 class Divisor(NamedTuple):
@@ -41,8 +42,9 @@ class Space(NamedTuple):
 class Code(NamedTuple):
     """A nest as a thread sees it: `lanes` neighbours along `lane_axis` at a time.
 
-    The `aligned` accesses move those in one instruction. The `overwritten` ones read memory that the nest
-    also writes, so they stay out of the read-only cache.
+    Indices and strides have 32 bits unless they are `wide`. The `aligned` accesses move the lanes in one
+    instruction, or count them from an even number. The `overwritten` ones read memory that the nest also
+    writes, so they stay out of the read-only cache.
     """
 
     nest: Nest
@@ -69,10 +71,14 @@ class Task(NamedTuple):
 
 
 class BlockSize(NamedTuple):
-    """A nest needs blocks of at least `threads` threads, and its code allows for at most `most`."""
+    """A nest needs blocks of at least `threads` threads, and its code allows for at most `most`.
+
+    Blocks that work in a `cluster` have exactly `threads`.
+    """
 
     threads: Size
     most: int
+    cluster: int = 1
 
 
 def lane_axis(nest: Nest) -> int:
@@ -81,6 +87,11 @@ def lane_axis(nest: Nest) -> int:
 
 def loads(nest: Nest) -> list[Access]:
     return list(dict.fromkeys(step.attr for step in nest.steps if step.op in MEMORY_READS))
+
+
+def streams(nest: Nest) -> list[Access]:
+    """The loads that vary along every axis: unlike a bias, they come from memory and not from a cache."""
+    return [access for access in loads(nest) if 0 not in access.strides]
 
 
 def natural_lanes(nest: Nest) -> int:
@@ -107,11 +118,12 @@ def power_of_two(size: Size, most: int) -> Size:
 class Layout:
     """Answers questions about one part under the plan's guards, and gathers the part's parameters."""
 
-    def __init__(self, part: Part, plan: Plan) -> None:
-        self.nest, self.size, self.shapes = part.nest, part.size, plan.shapes
+    def __init__(self, part: Part, plan: Plan, features: frozenset[str]) -> None:
+        self.nest, self.size, self.shapes, self.features = part.nest, part.size, plan.shapes, features
         self.params = list(part.params)
         self._fresh_addresses: dict[sizes.Symbol, Size] = dict.fromkeys(plan.allocations.values(), 0)
         self._names: dict[Size, Size] = {}
+        self._counters = [step.attr for step in part.nest.steps if step.op == "index"]
 
     def count(self, extents: Sequence[Param]) -> Size:
         return sizes.product(map(self.size, extents))
@@ -140,29 +152,46 @@ class Layout:
         extent = (self.nest.kept + self.nest.reduced)[lane_axis(self.nest)]
         return self.shapes.divisible(self.size(extent), lanes)
 
-    def is_aligned(self, access: Access, lanes: int) -> bool:
-        """Whether every vector of `access` is consecutive in memory and starts on its own boundary."""
+    def is_aligned(self, access: Access, lanes: int, *, flat: bool = False) -> bool:
+        """Whether every vector of `access` is consecutive in memory and starts on its own boundary.
+
+        `flat` vectors are cut from all the axes flattened, and not from each row.
+        """
         strides: list[Stride] = list(access.strides)
         if lanes == 1 or strides.pop(lane_axis(self.nest)) != 1:
             return False
+        if flat and any(self.size(s) != self.count(self.nest.kept[a + 1 :]) for a, s in enumerate(strides)):
+            return False
         strides += [partial.piece_stride for partial in self.nest.partials if partial.access == access]
-        boundary = alignment(access, lanes)
+        unit = access.dtype.itemsize
+        boundary, unit = (2, 1) if access in self._counters else (alignment(access, lanes), unit)
         address = sizes.substitute(self.size(access.base), self._fresh_addresses)
-        return self.shapes.divisible(address, boundary) and all(
-            self.shapes.divisible(self.size(stride), boundary // access.dtype.itemsize) for stride in strides
+        return self.shapes.divisible(address, boundary) and (
+            flat or all(self.shapes.divisible(self.size(stride), boundary // unit) for stride in strides)
         )
 
-    def stores_are_aligned(self, lanes: int) -> bool:
-        return all(self.is_aligned(store.access, lanes) for store in self.nest.stores)
+    def stores_are_aligned(self, lanes: int, *, flat: bool = False) -> bool:
+        return all(self.is_aligned(store.access, lanes, flat=flat) for store in self.nest.stores)
 
-    def code(self, lanes: int) -> Code:
+    def code(self, lanes: int, *, flat: bool = False) -> Code:
         nest = self.nest
         written = [store.access for store in nest.stores] + [partial.access for partial in nest.partials]
-        aligned = [access for access in loads(nest) + written if self.is_aligned(access, lanes)]
+        draws = any(step.op == "random_uniform" for step in nest.steps)
+        accesses = loads(nest) + written + self._counters * draws
+        aligned = [access for access in accesses if self.is_aligned(access, lanes, flat=flat)]
         targets = {symbol for access in written for symbol in self._owners(access)}
         overwritten = [access for access in loads(nest) if not targets.isdisjoint(self._owners(access))]
-        wide = self.shapes.at_least(self.count(nest.kept + nest.reduced), _NARROW_ELEMENTS)
-        return Code(nest, lanes, wide, tuple(aligned), tuple(overwritten))
+        return Code(nest, lanes, self._is_wide(), tuple(aligned), tuple(overwritten))
+
+    def _is_wide(self) -> bool:
+        if self.shapes.at_least(self.count(self.nest.kept + self.nest.reduced), _NARROW_ELEMENTS):
+            return True
+        strides = {(s, access.dtype.itemsize) for access in self.nest.accesses for s in access.strides}
+        for stride, itemsize in sorted(each for each in strides if isinstance(each[0], Param)):
+            size, bound = self.size(stride), _NARROW_STRIDE_BYTES // itemsize
+            if self.shapes.at_least(size, bound) or self.shapes.less(size, -bound):
+                return True
+        return False
 
     def _owners(self, access: Access) -> Collection[sizes.Symbol | None]:
         """The symbols in an address that may name its buffer."""

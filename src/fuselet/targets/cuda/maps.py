@@ -1,4 +1,4 @@
-"""Maps. A thread loads two vectors, or a few single elements, and then computes and stores them."""
+"""Maps. A thread loads a vector or two, or a few single elements, and then computes and stores them."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from fuselet.codegen.values import Value
 from fuselet.ir.sizes import Size, ceil_div, product
 from fuselet.schedule.nest import Param
 from fuselet.targets.cuda import threads
-from fuselet.targets.cuda.body import Body, Point
-from fuselet.targets.cuda.layout import BlockSize, Code, Layout, Space, Task, loads, natural_lanes
+from fuselet.targets.cuda.body import Body, Point, Straddle
+from fuselet.targets.cuda.layout import BlockSize, Code, Layout, Space, Task, loads, natural_lanes, streams
 
-_VECTORS = 2
+# So many loads of a thread keep the memory busy. More only make more code to compile.
+_VECTORS_IN_FLIGHT = 2
+_ELEMENTS_IN_FLIGHT = 8
 
 # Where an input is transposed, a block covers a tile of this many rows and `_TILE_RUNS` runs of columns.
 _TILE_ROWS = 64
@@ -27,16 +29,17 @@ def block_size(layout: Layout) -> BlockSize:
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
     nest, lanes = layout.nest, natural_lanes(layout.nest)
-    if (len(nest.kept) == 1 or layout.fills_vectors(lanes)) and layout.stores_are_aligned(lanes):
-        points = _VECTORS
-    else:
-        lanes, points = 1, max(lanes, 4)
-    extents = [layout.size(extent) for extent in nest.kept]
     across = _transposed_axis(layout)
+    by_rows = (len(nest.kept) == 1 or layout.fills_vectors(lanes)) and layout.stores_are_aligned(lanes)
+    straddles = not by_rows and across is None and layout.stores_are_aligned(lanes, flat=True)
+    straddles = straddles and all(layout.is_aligned(access, lanes, flat=True) for access in streams(nest))
+    lanes = lanes if by_rows or straddles else 1
+    points = -(-(_VECTORS_IN_FLIGHT if lanes > 1 else _ELEMENTS_IN_FLIGHT) // max(len(streams(nest)), 1))
+    extents = [layout.size(extent) for extent in nest.kept]
     if across is not None:
         extents[across] = ceil_div(extents[across], _TILE_ROWS)
         extents[-1] = ceil_div(extents[-1], _TILE_RUNS * _run(lanes) * lanes)
-    work = Map(layout.code(lanes), layout.space(extents), points, across)
+    work = Map(layout.code(lanes, flat=straddles), layout.space(extents), points, across, straddles)
     elements = product(extents) * (1 if across is None else _tile_points(lanes) * lanes)
     return Task(work, layout.params, ceil_div(elements, block_threads * points * lanes))
 
@@ -68,6 +71,7 @@ class Map(NamedTuple):
     space: Space
     points: int
     across: int | None
+    straddles: bool
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body = Body(fn, self.code, params)
@@ -84,10 +88,15 @@ class Map(NamedTuple):
         with fn.when(starts[0] < whole):
             # Past the end a thread repeats its first point, which costs less than a branch around stores.
             starts[1:] = [(start < whole).select(start, starts[0]) for start in starts[1:]]
-            run_points(body, [Point(body, body.unflatten(start, self.space), lanes) for start in starts])
-        if lanes > 1 and not self.space.inner:
+            run_points(body, [self._point(body, start) for start in starts])
+        if self.straddles or (lanes > 1 and not self.space.inner):
             with fn.when(whole + first < count):
-                run_points(body, [Point(body, [whole + first], 1)])
+                run_points(body, [Point(body, body.unflatten(whole + first, self.space), 1)])
+
+    def _point(self, body: Body, start: Value) -> Point:
+        if self.straddles:
+            return Straddle(body, start, self.space)
+        return Point(body, body.unflatten(start, self.space), self.code.lanes)
 
     def _in_tile(self, body: Body, number: Value, across: int) -> Point:
         """A warp takes a narrow column of the tile, so that it uses whole sectors in both directions."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from fuselet.codegen.builder import Module
 from fuselet.codegen.values import Value
@@ -15,20 +16,27 @@ from fuselet.schedule.nest import Limits, Part
 from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cuda import columns, maps, rows, threads
-from fuselet.targets.cuda.layout import Layout, Task, Work
+from fuselet.targets.cuda.layout import BlockSize, Layout, Task, Work
 
 _SCHEDULES = {"map": maps, "row": rows, "row_pieces": rows, "column": columns, "column_pieces": columns}
 
 # Every driver takes 4 KB of parameters.
 _MOST_PARAMS = 512
+_TO_AND_FRO = True
 
 # A work, how many parameters it takes, and how many tasks of the launch run it.
 Body = tuple[Work, int, int]
 
 
+class _Grid(NamedTuple):
+    most_threads: int
+    cluster: int
+    backwards: bool
+
+
 def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
     limits = Limits(
-        rows.LONGEST,
+        rows.tiers(features)[-1].longest,
         rows.PIECE,
         columns.LONGEST,
         columns.piece,
@@ -36,22 +44,29 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
         rows.partial_piece,
     )
     result, levels = schedule(graph, hints, limits)
-    for level in levels:
-        result.launches.extend(_launches(level, result, features))
+    # What is cut into pieces is often read again. Passes that go to and fro start on what is still in cache.
+    cuts = [any(part.nest.partials and part.nest.kind != "row" for part in level) for level in levels]
+    for number, level in enumerate(levels):
+        backwards = _TO_AND_FRO and cuts[number] and sum(cuts[number:]) % 2 == 1
+        result.launches.extend(_launches(level, result, features, backwards))
     return result
 
 
-def _launches(level: Sequence[Part], plan: Plan, features: frozenset[str]) -> Iterator[Launch]:
-    groups: dict[int, list[tuple[Layout, Size]]] = {}
+def _launches(
+    level: Sequence[Part], plan: Plan, features: frozenset[str], backwards: bool
+) -> Iterator[Launch]:
+    groups: dict[BlockSize, list[tuple[Layout, Size]]] = {}
     for part in level:
-        layout = Layout(part, plan)
+        layout = Layout(part, plan, features)
         size = _SCHEDULES[part.nest.kind].block_size(layout)
-        groups.setdefault(size.most, []).append((layout, size.threads))
-    for most, group in groups.items():
+        groups.setdefault(size if size.cluster > 1 else size._replace(threads=0), []).append(
+            (layout, size.threads)
+        )
+    for (_, most, cluster), group in groups.items():
         block_threads = functools.reduce(plan.shapes.max, (wanted for _, wanted in group))
         tasks = [_SCHEDULES[layout.nest.kind].lay_out(layout, block_threads) for layout, _ in group]
         for batch in _batches(tasks):
-            yield _launch(batch, block_threads, most, features)
+            yield _launch(batch, block_threads, _Grid(most, cluster, backwards and cluster == 1), features)
 
 
 def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
@@ -66,7 +81,7 @@ def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
     return batches
 
 
-def _launch(tasks: Sequence[Task], block_threads: Size, most: int, features: frozenset[str]) -> Launch:
+def _launch(tasks: Sequence[Task], block_threads: Size, grid: _Grid, features: frozenset[str]) -> Launch:
     alike: dict[Work, list[Task]] = {}
     for task in tasks:
         alike.setdefault(task.work, []).append(task)
@@ -78,14 +93,16 @@ def _launch(tasks: Sequence[Task], block_threads: Size, most: int, features: fro
             params += [*task.params, blocks]
     bodies = tuple((work, len(group[0].params), len(group)) for work, group in alike.items())
     name = "fused_" + "_".join(dict.fromkeys(work.code.nest.kind for work in alike))
-    kernel = Kernel(name, (bodies, most), lambda: _emit(name, bodies, most, features))
+    kernel = Kernel(name, (bodies, grid), lambda: _emit(name, bodies, grid, features))
     return Launch(kernel, params, blocks, block_threads)
 
 
-def _emit(name: str, bodies: Sequence[Body], most: int, features: frozenset[str]) -> Module:
+def _emit(name: str, bodies: Sequence[Body], grid: _Grid, features: frozenset[str]) -> Module:
     """Each task's parameters are followed by the number of the first block that is not its own."""
-    fn = threads.entry_point(name, features, most)
+    fn = threads.entry_point(name, features, grid.most_threads, grid.cluster)
     block = threads.block_index(fn)
+    if grid.backwards:
+        block = threads.block_count(fn) - 1 - block
     start: Value = block.like(0)
     for work, count, copies in bodies:
         first, *others = ([fn.parameter(int64) for _ in range(count + 1)] for _ in range(copies))

@@ -13,6 +13,7 @@ from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
+from fuselet.schedule.nest import Param
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.body import Body, Point
 from fuselet.targets.cuda.layout import (
@@ -27,25 +28,52 @@ from fuselet.targets.cuda.layout import (
     natural_lanes,
     power_of_two,
 )
-from fuselet.targets.cuda.sweeps import (
-    Sweep,
-    partial_totals,
-    reduce_piece,
-    reduce_whole,
-    row_loads,
-    write_partials,
-)
-from fuselet.targets.cuda.teams import ColumnTeam, RowTeam
+from fuselet.targets.cuda.sweeps import Sweep, partial_totals, reduce_piece, reduce_whole, write_partials
+from fuselet.targets.cuda.teams import ClusterTeam, ColumnTeam, RowTeam
 from fuselet.targets.cuda.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP
 
-# The longest rows that stay in registers, with the elements that each thread holds and the largest team.
-_RESIDENT = ((4, 4, ROOMY_BLOCK), (8192, 16, ROOMY_BLOCK), (32768, 32, LARGEST_BLOCK))
 
-LONGEST = 2**17
+class Tier(NamedTuple):
+    """Rows up to `longest` stay in registers, `held` elements to a thread, unless that is None.
+
+    A team is made of groups of `group` threads, in `cluster` blocks of at most `most` threads.
+    """
+
+    longest: int
+    held: int | None
+    group: int
+    most: int
+    cluster: int = 1
+
+
+_HALF_WARP = WARP // 2
+_IN_ONE_BLOCK = (
+    Tier(4, 4, 1, ROOMY_BLOCK),
+    Tier(4096, 16, _HALF_WARP, ROOMY_BLOCK),
+    Tier(16384, 32, WARP, ROOMY_BLOCK),
+)
+_WITH_CLUSTERS = (
+    *_IN_ONE_BLOCK,
+    Tier(2**17, 32, WARP, ROOMY_BLOCK, 8),
+    Tier(2**18, 32, WARP, LARGEST_BLOCK, 8),
+)
+_WITHOUT_CLUSTERS = (
+    *_IN_ONE_BLOCK,
+    Tier(32768, 32, WARP, LARGEST_BLOCK),
+    Tier(2**17, None, WARP, LARGEST_BLOCK),
+)
+
 PIECE = 8192
+_PIECES = Tier(PIECE, None, _HALF_WARP, ROOMY_BLOCK)
+_ROW_BLOCK = BLOCK
+
 LONGEST_WITH_PARTIALS = 8192
 _PARTIAL_PIECES = 256
-_PREFETCH = True
+_EARLY = True
+
+
+def tiers(features: frozenset[str]) -> Sequence[Tier]:
+    return _WITH_CLUSTERS if "sm_90" in features else _WITHOUT_CLUSTERS
 
 
 def partial_piece(rows: Size, shapes: Shapes) -> Size:
@@ -53,85 +81,112 @@ def partial_piece(rows: Size, shapes: Shapes) -> Size:
     return ceil_div(rows, 4 * _PARTIAL_PIECES) * 4
 
 
-def _team(layout: Layout) -> tuple[Size, int | None, int]:
-    """The team's size, the elements that a thread holds if the row is resident, and the largest block."""
+def _team(layout: Layout) -> tuple[Size, Tier]:
+    """How many threads of a block share a row."""
     if layout.nest.kind == "row_pieces":
-        return BLOCK, None, ROOMY_BLOCK
+        return BLOCK, _PIECES
     length = layout.count(layout.nest.reduced)
-    for longest, held, most in _RESIDENT:
-        if layout.shapes.at_least(longest, length):
-            holders = layout.named("holders", ceil_div(length, held))
-            return (
-                layout.named("team", power_of_two(holders, WARP) + (holders - 1) // WARP * WARP),
-                held,
-                most,
-            )
-    return LARGEST_BLOCK, None, LARGEST_BLOCK
+    # Only the nest that combines very many pieces is longer than any tier.
+    fitting = (tier for tier in tiers(layout.features) if layout.shapes.at_least(tier.longest, length))
+    tier = next(fitting, _WITHOUT_CLUSTERS[-1])
+    if tier.held is None:
+        return tier.most, tier
+    if tier.held == tier.longest:
+        return 1, tier
+    holders = layout.named("holders", ceil_div(length, tier.held * tier.cluster))
+    first = power_of_two(holders, tier.group) if tier.group < WARP else WARP
+    return layout.named("team", first + (holders - 1) // tier.group * tier.group), tier
 
 
 def block_size(layout: Layout) -> BlockSize:
-    team, _, most = _team(layout)
-    return BlockSize(layout.named("threads", team * (BLOCK // team + exceeds(team, BLOCK))), most)
+    team, tier = _team(layout)
+    if tier.group == WARP:
+        return BlockSize(team, tier.most, tier.cluster)
+    wanted = team * (_ROW_BLOCK // team + exceeds(team, _ROW_BLOCK))
+    return BlockSize(layout.named("threads", ceil_div(wanted, WARP) * WARP), tier.most)
 
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
-    nest, (team, held, _) = layout.nest, _team(layout)
-    lanes = min(natural_lanes(nest), held or PIECE)
+    nest, (team, tier) = layout.nest, _team(layout)
+    lanes = min(natural_lanes(nest), tier.longest)
     lanes = lanes if layout.fills_vectors(lanes) else 1
-    points = held // lanes if held else 8 if lanes == 1 else max(16 // lanes, 4 // len(loads(nest) or [0]))
+    if tier.held:
+        points = tier.held // lanes
+    else:
+        points = 8 if lanes == 1 else max(16 // lanes, 4 // max(len(loads(nest)), 1))
     rows, teams = layout.count(nest.kept), layout.named("teams", block_threads // team)
     pieces = None
     if nest.piece is None:
-        blocks = ceil_div(rows, teams)
+        blocks = ceil_div(rows, teams) * tier.cluster
     elif nest.kind == "row":
-        assert held, "a row that carries partials must fit in registers"
+        assert tier.held and tier.cluster == 1, "a row that carries partials must fit in a block's registers"
         blocks = ceil_div(rows, layout.size(nest.piece))
     else:
         count = layout.named("pieces", ceil_div(layout.count(nest.reduced), layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
     spaces = layout.space(nest.kept), layout.space(nest.reduced)
-    work = Rows(layout.code(lanes), *spaces, layout.divisor(team), pieces, points, held is not None)
+    work = Rows(layout.code(lanes), *spaces, tier, layout.divisor(team), layout.param(teams), pieces, points)
     return Task(work, layout.params, blocks)
 
 
 class Rows(NamedTuple):
-    """A row is cut into `pieces`, if at all. A thread has `points` at once: all of its own if they `stay`."""
+    """A block has `slots` teams. A row is cut into `pieces`, if at all. A thread has `points` at once."""
 
     code: Code
     kept: Space
     reduced: Space
+    tier: Tier
     team: Divisor
+    slots: Param
     pieces: Divisor | None
     points: int
-    stay: bool
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body = Body(fn, self.code, params)
+        if self.tier.cluster > 1:
+            self._in_cluster(body, block)
+            return
         slot, member = body.divmod(threads.thread_index(fn), self.team)
-        slots, _ = body.divmod(threads.block_size(fn), self.team)
-        team = RowTeam(body.number(self.team.value).cast(member.dtype), member)
+        size, slots = (body.number(param).cast(member.dtype) for param in (self.team.value, self.slots))
+        team = RowTeam(size, member, self.tier.group)
         block = block.cast(body.index_type)
         if body.nest.kind == "row" and body.nest.partials:
-            self._with_partials(body, team, ColumnTeam(slots, slot, team.size), block)
+            self._with_partials(body, team, ColumnTeam(slots, slot, size), block)
             return
         row = block * slots.cast(body.index_type) + slot.cast(body.index_type)
         rows = body.count(self.kept.count)
         if self.pieces is None:
-            reduce_whole(self._sweep(body, team, row, (slot < slots) & (row < rows)), team)
+            reduce_whole(self._sweep(body, member, size, row, (slot < slots) & (row < rows)), team)
         else:
             row, piece = body.divmod(row, self.pieces)
-            reduce_piece(self._sweep(body, team, row, (slot < slots) & (row < rows), piece), team, piece)
+            reduce_piece(
+                self._sweep(body, member, size, row, (slot < slots) & (row < rows), piece), team, piece
+            )
 
     def _sweep(
-        self, body: Body, team: RowTeam, row: Value, valid: Value, piece: Value | None = None
+        self,
+        body: Body,
+        member: Value,
+        size: Value,
+        row: Value,
+        valid: Value | None,
+        piece: Value | None = None,
     ) -> Sweep:
-        home = Point(body, body.unflatten(valid.select(row, 0), self.kept), 1, valid)
-        first, step = (each.cast(body.index_type) * self.code.lanes for each in (team.member, team.size))
+        home = Point(
+            body, body.unflatten(row if valid is None else valid.select(row, 0), self.kept), 1, valid
+        )
+        first, step = (each.cast(body.index_type) * self.code.lanes for each in (member, size))
         stop = body.count(self.reduced.count)
         if piece is not None:
             start, stop = body.piece_bounds(piece, stop)
             first += start
-        return Sweep(home, self.reduced, (first, stop, step), self.points, stay=self.stay)
+        return Sweep(home, self.reduced, (first, stop, step), self.points, stay=self.tier.held is not None)
+
+    def _in_cluster(self, body: Body, block: Value) -> None:
+        blocks = self.tier.cluster
+        team = ClusterTeam(body.fn, blocks)
+        member, row = block % blocks * team.size + team.member, (block // blocks).cast(body.index_type)
+        reduce_whole(self._sweep(body, member, team.size * blocks, row, None), team)
 
     def _with_partials(self, body: Body, team: RowTeam, teams: ColumnTeam, piece: Value) -> None:
         """The block's teams take the rows of one piece by turns, and each thread sums its own columns."""
@@ -140,25 +195,19 @@ class Rows(NamedTuple):
         slot, slots = teams.member.cast(body.index_type), teams.size.cast(body.index_type)
         columns = [partial_totals(body, self.code.lanes) for _ in range(self.points)]
         totals = [total for column in columns for total in column]
+
+        def add_to_columns(passes_ended: int) -> None:
+            """As early as it can be done, which frees the registers that the values are in."""
+            for at, partial in enumerate(nest.partials):
+                if (nest.steps[partial.value].stage if _EARLY else len(nest.passes)) == passes_ended:
+                    for column, value in zip(columns, sweep.values(partial.value), strict=True):
+                        column[at].include(value, sweep.home.valid)
+
         with fn.loop(start, stop, slots, carry=[team.turn, *(total.variable for total in totals)]) as first:
             row = first + slot
-            if _PREFETCH:
-                self._prefetch(self._sweep(body, team, row + slots, row + slots < stop))
-            sweep = self._sweep(body, team, row, (slot < slots) & (row < stop))
-            reduce_whole(sweep, team, also=[partial.value for partial in nest.partials])
-            for point, column in zip(sweep.resident or (), columns, strict=True):
-                for partial, total in zip(nest.partials, column, strict=True):
-                    total.include(point.values[partial.value].splat(point.lanes), sweep.home.valid)
+            sweep = self._sweep(body, team.member, team.size, row, (slot < slots) & (row < stop))
+            reduce_whole(sweep, team, add_to_columns)
         teams.combine(totals)
-        for point, column in zip(
-            self._sweep(body, team, start, slot.eq(0)).resident or (), columns, strict=True
-        ):
+        writer = self._sweep(body, team.member, team.size, start, teams.is_first)
+        for point, column in zip(writer.resident or (), columns, strict=True):
             write_partials(point, nest.partials, column, piece)
-
-    def _prefetch(self, sweep: Sweep) -> None:
-        """A block with so many registers has few neighbours to hide its waits, so it asks for rows early."""
-        nest = sweep.body.nest
-        with sweep.home.if_valid():
-            for point in sweep.resident or ():
-                for number in row_loads(nest):
-                    point.prefetch(nest.steps[number].attr)

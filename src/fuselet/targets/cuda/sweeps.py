@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
-from fuselet.schedule.nest import Nest, Partial, Store
-from fuselet.targets.cuda import threads
+from fuselet.schedule.nest import Partial, Store
 from fuselet.targets.cuda.body import Body, Point
 from fuselet.targets.cuda.layout import Space
 from fuselet.targets.cuda.teams import ColumnTeam, RowTeam, Total
@@ -27,6 +26,7 @@ class Sweep:
     ) -> None:
         self.home, self.body, self._space, self._points = home, home.body, space, points
         self._first, self._stop, self._step = span
+        self._inside: dict[Point, Value] = {}
         self.resident = self._points_from(self._first) if stay else None
 
     def run(self, inputs: Sequence[tuple[Total, int]], stores: Sequence[Store]) -> None:
@@ -43,8 +43,16 @@ class Sweep:
             for point in points:
                 point.evaluate(wanted)
                 for total, number in inputs:
-                    total.include(point.values[number].splat(point.lanes), point.valid)
+                    total.include(point.values[number].splat(point.lanes), self._inside[point])
                 point.store(stores)
+
+    def values(self, number: int) -> Iterator[Value]:
+        """A step at each of the points that stay."""
+        self.home.hoist([number], self.body.nest.reduced_axes)
+        for point in self.resident or ():
+            point.values.update(self.home.values)
+            point.evaluate([number])
+            yield point.values[number].splat(point.lanes)
 
     @contextmanager
     def _batches(self, totals: Sequence[Total]) -> Iterator[list[Point]]:
@@ -63,26 +71,27 @@ class Sweep:
             indices = [*self.home.indices, *self.body.unflatten(inside.select(index, 0), self._space)]
             valid = inside if self.home.valid is None else inside & self.home.valid
             points.append(Point(self.body, indices, self.body.code.lanes, valid))
+            self._inside[points[-1]] = inside
         return points
 
 
-def reduce_whole(sweep: Sweep, team: RowTeam | ColumnTeam, also: Sequence[int] = ()) -> None:
-    """All the passes and stores of a `row` or `column` nest. Resident points get the steps `also`."""
+def reduce_whole(
+    sweep: Sweep, team: RowTeam | ColumnTeam, after_pass: Callable[[int], None] = lambda ended: None
+) -> None:
+    """All the passes and stores of a `row` or `column` nest. `after_pass` is told how many have ended."""
     home, nest = sweep.home, sweep.body.nest
     for point in sweep.resident or ():
-        point.preload(row_loads(nest))
-    for reductions in nest.passes:
+        point.preload(_row_loads(sweep.body))
+    after_pass(0)
+    for ended, reductions in enumerate(nest.passes, 1):
         steps = [nest.steps[number] for number in reductions]
         totals = [Total(home.body.fn, step.attr, step.dtype, home.lanes) for step in steps]
         sweep.run([(total, step.args[0]) for total, step in zip(totals, steps, strict=True)], ())
         team.combine(totals)
         home.values.update(zip(reductions, (total.value for total in totals), strict=True))
-    home.hoist(also, nest.reduced_axes)
-    for point in sweep.resident or ():
-        point.values.update(home.values)
-        point.evaluate(also)
+        after_pass(ended)
     sweep.run((), _stores(sweep.body, along_reduced=True))
-    _store_at_home(home, team.member.eq(0))
+    _store_at_home(home, team, team.is_first)
 
 
 def reduce_piece(sweep: Sweep, team: RowTeam | ColumnTeam, piece: Value) -> None:
@@ -92,14 +101,14 @@ def reduce_piece(sweep: Sweep, team: RowTeam | ColumnTeam, piece: Value) -> None
     inputs = [(total, partial.value) for total, partial in zip(totals, nest.partials, strict=True)]
     sweep.run(inputs, _stores(sweep.body, along_reduced=True))
     team.combine(totals)
-    with home.body.fn.when(team.member.eq(0)):
+    with home.body.fn.when(team.is_first):
         write_partials(home, nest.partials, totals, piece)
-    _store_at_home(home, team.member.eq(0) & piece.eq(0))
+    _store_at_home(home, team, team.is_first & piece.eq(0))
 
 
-def row_loads(nest: Nest) -> list[int]:
+def _row_loads(body: Body) -> list[int]:
     """The loads that differ from row to row and along each: unlike a weight, they are not in any cache."""
-    mask = nest.reduced_axes
+    nest, mask = body.nest, body.nest.reduced_axes
     return [
         n for n, step in enumerate(nest.steps) if step.op == "load" and step.axes & mask and step.axes & ~mask
     ]
@@ -123,10 +132,10 @@ def _stores(body: Body, *, along_reduced: bool) -> list[Store]:
     return [store for store in body.nest.stores if bool(store.access.axes & mask) == along_reduced]
 
 
-def _store_at_home(home: Point, is_writer: Value) -> None:
+def _store_at_home(home: Point, team: RowTeam | ColumnTeam, is_writer: Value) -> None:
     body = home.body
     if stores := _stores(body, along_reduced=False):
         if body.code.overwritten:
-            threads.barrier(body.fn)  # the rest of the team may not have read the old values yet
+            team.barrier()  # the rest of the team may not have read the old values yet
         with body.fn.when(is_writer):
             home.store(stores)

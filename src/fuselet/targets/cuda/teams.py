@@ -10,15 +10,13 @@ from collections.abc import Sequence
 from fuselet.codegen import elementwise
 from fuselet.codegen.builder import Function, Variable
 from fuselet.codegen.terms import storage
-from fuselet.codegen.values import Value
+from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, uint64
 from fuselet.ir.ops import identity
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.threads import LARGEST_BLOCK, ROOMY_BLOCK, WARP
 
-_WARPS = LARGEST_BLOCK // WARP
 _TOTALS_AT_ONCE = 4
-_DISTANCES = (1, 2, 4, 8, 16)
 
 
 class Total:
@@ -51,40 +49,90 @@ def _fold_lanes(kind: str, value: Value) -> Value:
     return elements[0]
 
 
-class RowTeam:
-    """`size` consecutive threads: a power of two of them, or a whole number of warps."""
+def _butterfly(totals: Sequence[Total], width: int, size: Value | None = None) -> None:
+    """Combines each run of `width` threads of a warp, or of `size` if that is fewer."""
+    for bit in range(width.bit_length() - 1):
+        for total in totals:
+            total.include(threads.exchange(total.value, 1 << bit), None if size is None else size > 1 << bit)
 
-    def __init__(self, size: Value, member: Value) -> None:
-        self.size, self.member = size, member
-        # Warps meet in two tables by turns, so that a fast warp never overwrites what a slow one has to read.
+
+class RowTeam:
+    """`size` consecutive threads: a power of two of them below `group`, or up to `group` whole groups.
+
+    A group is a warp or half of one. Halves fit a row's length more closely, and take fewer shuffles.
+    """
+
+    def __init__(self, size: Value, member: Value, group: int = WARP) -> None:
+        self.size, self.member, self._group = size, member, group
+        self.is_first = member.eq(0)
+        # Groups meet in two tables by turns, so that a fast one never overwrites what a slow one has to read.
         self.turn = size.fn.variable(size.like(0))
 
+    def barrier(self) -> None:
+        threads.barrier(self.size.fn)
+
     def combine(self, totals: Sequence[Total]) -> None:
-        for distance in _DISTANCES:
-            for total in totals:
-                total.include(threads.exchange(total.value, distance), self.size > distance)
         for start in range(0, len(totals), _TOTALS_AT_ONCE):
-            with self.size.fn.when(self.size > WARP):
-                self._combine_warps(totals[start : start + _TOTALS_AT_ONCE])
+            self._combine(totals[start : start + _TOTALS_AT_ONCE])
             self.turn.value ^= 1
 
-    def _combine_warps(self, totals: Sequence[Total]) -> None:
-        fn = self.size.fn
-        thread, room = threads.thread_index(fn), _TOTALS_AT_ONCE * _WARPS
-        table = threads.shared_array(fn, "warp_totals", uint64, 2 * room) + self.turn.value * room
-        rows = [(table + at * _WARPS).to(storage(total.value.dtype)) for at, total in enumerate(totals)]
-        with fn.when((thread % WARP).eq(0)):
+    def _combine(self, totals: Sequence[Total]) -> None:
+        fn, group = self.size.fn, self._group
+        with fn.when(self.size > 1):
+            _butterfly(totals, group, self.size)
+        with fn.when(self.size > group):
+            thread, groups = threads.thread_index(fn), LARGEST_BLOCK // group
+            rows = self._tables("group_totals", groups, totals)
+            with fn.when((thread % group).eq(0)):
+                for total, row in zip(totals, rows, strict=True):
+                    (row + thread // group).store(total.value.cast(row.dtype))
+            threads.barrier(fn)
+            place = ((thread - self.member) // group + thread % group) % groups
+            in_team = thread % group < self.size // group
             for total, row in zip(totals, rows, strict=True):
-                (row + thread // WARP).store(total.value.cast(row.dtype))
-        threads.barrier(fn)
-        warp = ((thread - self.member) // WARP + thread) % _WARPS
-        in_team = thread % WARP < self.size // WARP
+                dtype = total.value.dtype
+                total.value = in_team.select((row + place).load().cast(dtype), identity(total.kind, dtype))
+            _butterfly(totals, group)
+
+    def _tables(self, name: str, entries: int, totals: Sequence[Total]) -> list[Pointer]:
+        room = _TOTALS_AT_ONCE * entries
+        table = (
+            threads.shared_array(self.size.fn, f"{name}{entries}", uint64, 2 * room) + self.turn.value * room
+        )
+        return [(table + at * entries).to(storage(total.value.dtype)) for at, total in enumerate(totals)]
+
+
+class ClusterTeam(RowTeam):
+    """All the threads of a cluster's `blocks` blocks. Each block writes its totals to every block's memory."""
+
+    def __init__(self, fn: Function, blocks: int) -> None:
+        super().__init__(threads.block_size(fn), threads.thread_index(fn))
+        self._blocks, self._rank, self._has_met = blocks, threads.block_index(fn) % blocks, False
+        self.is_first &= self._rank.eq(0)
+        threads.arrive_in_cluster(fn)
+
+    def barrier(self) -> None:
+        self._meet()
+        threads.arrive_in_cluster(self.size.fn, with_writes=True)
+        threads.wait_for_cluster(self.size.fn)
+
+    def _meet(self) -> None:
+        """A block's memory exists only once the block has started."""
+        if not self._has_met:
+            threads.wait_for_cluster(self.size.fn)
+        self._has_met = True
+
+    def _combine(self, totals: Sequence[Total]) -> None:
+        super()._combine(totals)
+        self._meet()
+        rows = self._tables("block_totals", self._blocks, totals)
+        with self.size.fn.when(self.member < self._blocks):
+            for total, row in zip(totals, rows, strict=True):
+                threads.in_block(row + self._rank, self.member).store(total.value.cast(row.dtype))
+        self.barrier()
         for total, row in zip(totals, rows, strict=True):
-            dtype = total.value.dtype
-            total.value = in_team.select((row + warp).load().cast(dtype), identity(total.kind, dtype))
-        for distance in _DISTANCES:
-            for total in totals:
-                total.include(threads.exchange(total.value, distance))
+            total.value = (row + self.member % self._blocks).load().cast(total.value.dtype)
+        _butterfly(totals, self._blocks)
 
 
 class ColumnTeam:
@@ -92,6 +140,10 @@ class ColumnTeam:
 
     def __init__(self, size: Value, member: Value, spacing: Value) -> None:
         self.size, self.member, self.spacing = size, member, spacing
+        self.is_first = member.eq(0)
+
+    def barrier(self) -> None:
+        threads.barrier(self.size.fn)
 
     def combine(self, totals: Sequence[Total]) -> None:
         with self.size.fn.when(self.size > 1):
