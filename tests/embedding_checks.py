@@ -2,19 +2,19 @@
 
 import contextlib
 
-import gpu_emulator
 import pytest
 import torch
-from conftest import needs_cuda
 
 import fuselet
+import gpu_emulator
+from conftest import needs_cuda
 from fuselet.ops import embedding as ops
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 CANARY = 77.0
 
 
-def _forget_programs():
+def forget_programs():
     for operator in (ops._EMBEDDING, ops._SHARD_EMBEDDING, ops._BACKWARD):
         operator.launcher.clear()
 
@@ -23,10 +23,10 @@ def _forget_programs():
 def target(request):
     """A device on which only kernels may run. "emulated" runs the GPU's kernels on CPU tensors."""
     fallbacks = fuselet.stats().fallbacks
-    _forget_programs()
+    forget_programs()
     with gpu_emulator.emulated() if request.param == "emulated" else contextlib.nullcontext():
         yield "cuda" if request.param == "cuda" else "cpu"
-    _forget_programs()
+    forget_programs()
     assert fuselet.stats().fallbacks == fallbacks
 
 

@@ -206,6 +206,7 @@ INTRINSICS = {
     "read.ptx.sreg.ntid.x": lambda fn, s: s.threads.load().cast(int32),
     "read.ptx.sreg.ctaid.x": lambda fn, s: s.block.load().cast(int32),
     "read.ptx.sreg.nctaid.x": lambda fn, s: s.blocks.load().cast(int32),
+    "assertfail": "void @NAME(ptr %a, ptr %b, i32 %c, ptr %d, i64 %e) { call void @llvm.trap()  ret void }",
     "barrier0": _wait_for_block,
     "bar.warp.sync": _wait_for_warp,
     "match.any.sync.i32": _match,
@@ -228,6 +229,7 @@ def _for_cpu(kernel):
     text = re.sub(
         r'ptx_kernel|"nvvm\.\w+"="\w+"| addrspace\(\d\)|, !invariant.load !{}', "", str(kernel.emit())
     )
+    text = text.replace("addrspacecast", "bitcast").replace("@__assertfail", "@llvm.nvvm.assertfail")
     text = re.sub(r"declare .* @llvm\.nvvm\..*", "", text).replace("@llvm.nvvm.", "@nvvm.")
     text = text.replace(f"@{kernel.name}(", "@device(")
     module = Module()

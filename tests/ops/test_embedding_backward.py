@@ -1,5 +1,7 @@
 import pytest
 import torch
+
+import fuselet
 from conftest import needs_cuda
 from embedding_checks import (
     FLOATS,
@@ -7,11 +9,9 @@ from embedding_checks import (
     assert_same_bits,
     check_gradient,
     expected_gradient,
-    target,  # noqa: F401
     zipf,
 )
-
-import fuselet
+from embedding_checks import target as target
 from fuselet import embedding_backward
 
 on_gpu = [pytest.mark.cuda, needs_cuda]

@@ -1,3 +1,5 @@
 """Modules that stand in for torch's."""
 
-__all__: list[str] = []
+from fuselet.nn.embedding import VocabParallelEmbedding
+
+__all__ = ["VocabParallelEmbedding"]

@@ -66,6 +66,11 @@ def index(op: str, name: str, number: Any, lowest: int = 0, limit: int = _INDEX_
         raise ValueError(f"{op}: {name} is {number} but must be at least {lowest} and below {bound}")
 
 
+def table_dtype(op: str, dtype: Any) -> None:
+    if dtype is not None and dtype not in _FLOATS:
+        raise TypeError(f"{op}: dtype is {dtype} but must be {' or '.join(map(str, _FLOATS))}")
+
+
 def assume_indices(shapes: Shapes, numbers: Iterable[Size | None]) -> None:
     """Guards for what `index` has found, in its usual range."""
     for number in numbers:

@@ -1,0 +1,200 @@
+"""Checks of `VocabParallelEmbedding` that every rank of a gloo group runs: `embedding_ranks.py FOLDER DEVICE`.
+
+Each rank writes what went wrong in each check, or nothing, to FOLDER/RANK.json.
+"""
+
+import copy
+import datetime
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+import fuselet
+from fuselet.nn import VocabParallelEmbedding
+
+WORLD = 4
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def own_groups(world):
+    """The groups that this rank is in: of 4, of 3 or 1, and of 2."""
+    return [None, world.uneven, world.pair]
+
+
+def own(module, table):
+    return table[module.vocab_start_index : module.vocab_end_index]
+
+
+@check
+def rows_are_split_as_dtensor_splits_them(world):
+    module = VocabParallelEmbedding(5, 3)
+    assert (module.vocab_start_index, module.vocab_end_index) == [(0, 2), (2, 4), (4, 5), (5, 5)][world.rank]
+    assert module.weight.shape == ([2, 2, 1, 0][world.rank], 3)
+
+
+@check
+def output_and_gradient_are_those_of_one_process(world):
+    for group in own_groups(world):
+        for rows, dtype in [
+            (5, torch.float32),
+            (1, torch.float64),
+            (101, torch.bfloat16),
+            (9, torch.float16),
+        ]:
+            whole = nn.Embedding(rows, 12, padding_idx=rows // 3 or None, dtype=dtype, device=world.device)
+            module = VocabParallelEmbedding.from_embedding(whole, group)
+            ids = torch.randint(rows, (7, 50), device=world.device)
+            grad = torch.randn(7, 50, 12, dtype=dtype, device=world.device)
+            out = module(ids)
+            assert torch.equal(out, whole(ids))
+            out.backward(grad)
+            wanted = fuselet.embedding_backward(grad, ids, rows, padding_idx=whole.padding_idx)
+            assert torch.equal(module.weight.grad, own(module, wanted))
+    assert fuselet.stats().fallbacks == 0
+
+
+@check
+def a_second_derivative_sums_over_the_ranks(world):
+    whole = nn.Embedding(5, 3, dtype=torch.float64, device=world.device)
+    ids, found = torch.tensor([0, 4, 2, 4], device=world.device), []
+    for module in (whole, VocabParallelEmbedding.from_embedding(whole)):
+        scale = torch.full((4, 3), 2.0, dtype=torch.float64, device=world.device, requires_grad=True)
+        (table,) = torch.autograd.grad((module(ids) * scale).sum(), module.weight, create_graph=True)
+        found += torch.autograd.grad(table.square().sum(), scale)
+    assert torch.equal(*found)
+
+
+@check
+def a_seed_gives_one_table_at_every_world_size(world):
+    for group in own_groups(world):
+        with mock.patch("fuselet.nn.embedding._DRAWN_AT_ONCE", 100):
+            torch.manual_seed(1)
+            module, after = VocabParallelEmbedding(67, 3, -1, process_group=group), torch.rand(3)
+        torch.manual_seed(1)
+        assert torch.equal(module.weight, own(module, nn.Embedding(67, 3, -1).weight))
+        assert torch.equal(after, torch.rand(3))
+
+
+@check
+def a_bad_id_is_an_error_on_every_rank(world):
+    for group in own_groups(world):
+        module = VocabParallelEmbedding(5, 3, process_group=group)
+        for bad in (-1, 5):
+            with pytest.raises(IndexError, match="out of range"):
+                module(torch.tensor([1, bad]))
+        assert module(torch.tensor([1, 4])).isfinite().all()
+
+
+@check
+def a_bad_id_on_one_rank_leaves_no_rank_waiting(world):
+    module = VocabParallelEmbedding(5, 3)
+    if world.rank == 2:
+        with pytest.raises(IndexError):
+            module(torch.tensor([7]))
+    else:
+        assert module(torch.tensor([0])).isnan().all()
+
+
+@check
+def a_checkpoint_loads_at_another_world_size(world):
+    for rows in (5, 50):
+        whole, folder = nn.Embedding(rows, 3, device=world.device), world.folder / f"checkpoint{rows}"
+        dcp.save(
+            nn.Sequential(VocabParallelEmbedding.from_embedding(whole)).state_dict(), checkpoint_id=folder
+        )
+        for group in own_groups(world):
+            model = nn.Sequential(VocabParallelEmbedding(rows, 3, process_group=group, device=world.device))
+            state = copy.deepcopy(model).state_dict()
+            dcp.load(state, checkpoint_id=folder)
+            model.load_state_dict(state)
+            assert torch.equal(model[0].weight, own(model[0], whole.weight))
+        plain = nn.Sequential(nn.Embedding(rows, 3, device=world.device))
+        dcp.load(plain.state_dict(), checkpoint_id=folder)
+        assert torch.equal(plain[0].weight, whole.weight)
+
+
+@check
+def replicas_of_shards_save_an_optimizers_state(world):
+    moment, folder = torch.randn(7, 3), world.folder / "moment"
+    saved, loaded = VocabParallelEmbedding(7, 3, process_group=world.pair), VocabParallelEmbedding(7, 3)
+    dcp.save({"moment": saved.sharded(own(saved, moment))}, checkpoint_id=folder)
+    rows = torch.zeros_like(loaded.weight)
+    dcp.load({"moment": loaded.sharded(rows)}, checkpoint_id=folder)
+    assert torch.equal(rows, own(loaded, moment))
+
+
+@check
+def a_whole_state_dict_loads_and_no_other_shape_does(world):
+    whole, module = nn.Embedding(8, 3), VocabParallelEmbedding(8, 3)
+    for state in (whole.state_dict(), VocabParallelEmbedding.from_embedding(whole, world.pair).state_dict()):
+        module.reset_parameters()
+        module.load_state_dict(state)
+        assert torch.equal(module.weight, own(module, whole.weight))
+    with pytest.raises(RuntimeError, match=r"shape \(2, 3\) but must be the whole table, \(8, 3\)"):
+        module.load_state_dict(nn.Embedding(2, 3).state_dict())
+    empty = VocabParallelEmbedding(8, 3, device="meta")
+    empty.load_state_dict(whole.state_dict(), assign=True)
+    assert torch.equal(empty.weight, module.weight)
+
+
+@check
+def a_group_without_this_rank_is_refused(world):
+    with pytest.raises(TypeError, match="must be a ProcessGroup that has this rank"):
+        VocabParallelEmbedding(5, 3, process_group=world.foreign)
+
+
+@check
+def it_works_inside_a_fused_function(world):
+    whole, ids = nn.Embedding(5, 3, device=world.device), torch.tensor([0, 4, 2, 4], device=world.device)
+    module = VocabParallelEmbedding.from_embedding(whole)
+    fused = fuselet.fuse(lambda ids: module(ids) * 2 + 1)
+    for _ in range(3):
+        module.zero_grad(), whole.zero_grad()
+        got, wanted = fused(ids), whole(ids) * 2 + 1
+        (got.sum() + wanted.sum()).backward()
+        assert torch.equal(got, wanted) and torch.equal(module.weight.grad, own(module, whole.weight.grad))
+
+
+class World:
+    def __init__(self, rank, folder, device):
+        self.rank, self.folder, self.device = rank, folder, device
+        store, timeout = dist.FileStore(str(folder / "store"), WORLD), datetime.timedelta(seconds=60)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD, timeout=timeout)
+        three, one, low, high = (dist.new_group(ranks, timeout) for ranks in ([0, 1, 2], [3], [0, 1], [2, 3]))
+        self.uneven, self.foreign = (three, one) if rank < 3 else (one, three)
+        self.pair = low if rank < 2 else high
+
+
+def run_rank(rank, folder, device):
+    torch.set_num_threads(1)
+    world, failures = World(rank, folder, device), {}
+    for name, function in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            failures[name] = function(world)
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # Forked before anything has run, the ranks share one import of torch.
+    torch.multiprocessing.start_processes(
+        run_rank, (Path(sys.argv[1]), sys.argv[2]), WORLD, start_method="fork"
+    )
