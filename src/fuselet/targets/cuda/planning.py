@@ -23,6 +23,7 @@ _SCHEDULES = {"map": maps, "row": rows, "row_pieces": rows, "column": columns, "
 # Every driver takes 4 KB of parameters.
 _MOST_PARAMS = 512
 _TO_AND_FRO = True
+_RESIDENT = 0
 
 # A work, how many parameters it takes, and how many tasks of the launch run it.
 Body = tuple[Work, int, int]
@@ -32,6 +33,7 @@ class _Grid(NamedTuple):
     most_threads: int
     cluster: int
     backwards: bool
+    resident: int
 
 
 def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
@@ -66,7 +68,9 @@ def _launches(
         block_threads = functools.reduce(plan.shapes.max, (wanted for _, wanted in group))
         tasks = [_SCHEDULES[layout.nest.kind].lay_out(layout, block_threads) for layout, _ in group]
         for batch in _batches(tasks):
-            yield _launch(batch, block_threads, _Grid(most, cluster, backwards and cluster == 1), features)
+            yield _launch(
+                batch, block_threads, _Grid(most, cluster, backwards and cluster == 1, _RESIDENT), features
+            )
 
 
 def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
@@ -99,7 +103,9 @@ def _launch(tasks: Sequence[Task], block_threads: Size, grid: _Grid, features: f
 
 def _emit(name: str, bodies: Sequence[Body], grid: _Grid, features: frozenset[str]) -> Module:
     """Each task's parameters are followed by the number of the first block that is not its own."""
-    fn = threads.entry_point(name, features, grid.most_threads, grid.cluster)
+    directives = {"cluster_dim": grid.cluster} if grid.cluster > 1 else {}
+    directives |= {"minctasm": grid.resident} if grid.resident else {}
+    fn = threads.entry_point(name, features, grid.most_threads, **directives)
     block = threads.block_index(fn)
     if grid.backwards:
         block = threads.block_count(fn) - 1 - block

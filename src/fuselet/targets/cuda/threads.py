@@ -15,12 +15,13 @@ BLOCK, ROOMY_BLOCK, LARGEST_BLOCK = 256, 512, 1024
 GLOBAL, SHARED, _CLUSTER_SHARED = 1, 3, 7
 
 
-def entry_point(name: str, features: frozenset[str], most_threads: int, cluster: int = 1) -> Function:
+def entry_point(name: str, features: frozenset[str], most_threads: int, **directives: int) -> Function:
     """A kernel in a module of its own. The driver fits its registers to blocks of `most_threads`.
 
-    Each run of `cluster` blocks starts together, and its blocks can reach one another's shared memory.
+    `directives` are further attributes of NVVM's, such as `minctasm` and `cluster_dim`.
     """
-    attributes = f'"nvvm.maxntid"="{most_threads}"' + f' "nvvm.cluster_dim"="{cluster},1,1"' * (cluster > 1)
+    settings = {"maxntid": most_threads, **directives}
+    attributes = " ".join(f'"nvvm.{key}"="{value}"' for key, value in settings.items())
     return Module(features, table_space=GLOBAL).function(name, prefix="ptx_kernel", attributes=attributes)
 
 
