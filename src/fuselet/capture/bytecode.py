@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dis
 import functools
+import sys
+from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -26,6 +28,8 @@ class Names(NamedTuple):
     """Whether it gives `getattr` or `hasattr` a name that is not a literal."""
     tests_types: bool
     """Whether it asks for the exact type of something that may be a number."""
+    tries: tuple[range, ...]
+    """The offsets that an `except` clause covers."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,7 +64,25 @@ def names_in(code: CodeType) -> Names:
     if ("AttributeError",) in chains:
         optional |= attributes
     named = frozenset(attributes | optional)
-    return Names(tuple(chains), named, frozenset(optional), tuple(imports), computes_names, tests_types)
+    tries = tuple(_tries(code, instructions))
+    return Names(
+        tuple(chains), named, frozenset(optional), tuple(imports), computes_names, tests_types, tries
+    )
+
+
+def _tries(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[range]:
+    """Those of `with` and `finally` are left out, since they pass the error on."""
+    if sys.version_info < (3, 11):
+        blocks = [
+            (each.offset, each.argval, each.argval) for each in instructions if each.opname == "SETUP_FINALLY"
+        ]
+    else:
+        blocks = [entry[:3] for entry in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]
+    for start, end, handler in blocks:
+        opnames = [each.opname for each in instructions if each.offset >= handler][:12]
+        is_bare = "POP_TOP" in opnames[: 1 + (opnames[0] == "PUSH_EXC_INFO")]
+        if is_bare or any(opname.endswith("EXC_MATCH") for opname in opnames):
+            yield range(start, end)
 
 
 def _past_attributes(instructions: list[dis.Instruction], position: int) -> int:

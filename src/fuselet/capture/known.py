@@ -9,13 +9,17 @@ from dataclasses import dataclass
 import torch
 
 from fuselet import compiler, config
+from fuselet.capture.rules import strides
 from fuselet.capture.tape import Slot
-from fuselet.ir import sizes
-from fuselet.ir.graph import Buffer
+from fuselet.capture.traced import Storage, to_ir
+from fuselet.ir import graph, sizes
+from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
 from fuselet.runtime.private import tensors as private
 from fuselet.runtime.program import TensorKind
+
+DISABLED = "FUSELET_DISABLE is set"
 
 
 class Family:
@@ -44,6 +48,13 @@ class Known(Slot):
         self.operands: Sequence[Known] = ()
         self.predict: Callable[[Known], None] | None = None
         """Sets the layout, from those of `operands`."""
+        self.epoch = 0
+        """How many calls that can change any tensor had run when it was described."""
+        self.is_bypassed = False
+        """Whether some gradient that should pass through it goes around it, inside a region."""
+        self.memory: Callable[[], Memory | None] = lambda: None
+        self.storage: Callable[[], Storage | None] = lambda: None
+        """Both are weak references, so that a trace frees tensors as early as eager does."""
         family.members += 1
 
     def layout(self, shapes: Shapes) -> tuple[Shape, Shape]:
@@ -63,11 +74,24 @@ class Known(Slot):
         assert self.shape is not None
         return self.shape, self.strides
 
+    def pin(self, shapes: Shapes) -> None:
+        shape, steps = self.layout(shapes)
+        for size in (*shape, *steps):
+            shapes.pin(size)
+
+    def describes(self, tensor: torch.Tensor) -> bool:
+        return self.example == (tuple(tensor.shape), tensor.stride())
+
     def start(self, shapes: Shapes) -> Size:
         self.layout(shapes)
         if self.address is None:
             self.address = shapes.symbol("p", self.example_address).size
         return self.address
+
+    def bounds(self, shapes: Shapes) -> tuple[Size, Size]:
+        """The address of its first byte, and the address after its last."""
+        start = self.start(shapes)
+        return start, start + span(*self.layout(shapes)) * self.kind.dtype.itemsize
 
 
 @dataclass(eq=False)
@@ -77,6 +101,16 @@ class Memory:
     tensor: torch.Tensor
     known: Known
 
+    def __post_init__(self) -> None:
+        self.known.memory = weakref.ref(self)
+
+    def read(self, shapes: Shapes) -> Node:
+        known = self.known
+        layout = known.layout(shapes) if known.shape is None else (known.shape, known.strides)
+        buffer = Input(to_ir(known.kind.dtype), *layout)
+        buffer.memory = self
+        return graph.read(buffer, known.kind.requires_grad)
+
 
 class Input(Buffer):
     """The `attr` of an input node while it is being traced."""
@@ -84,41 +118,64 @@ class Input(Buffer):
     memory: Memory
 
 
-def match_strides(shapes: Shapes | None, shape: Shape, lengths: Sequence[int], steps: Sequence[int]) -> Shape:
-    """The example's strides in terms of `shape`. One that fits no pattern is a new symbol, or else a number."""
+def memory_of(storage: Storage) -> Memory:
+    assert isinstance(storage.value.attr, Input), "the storage is real"
+    return storage.value.attr.memory
+
+
+def match_strides(shapes: Shapes, shape: Shape, lengths: Sequence[int], steps: Sequence[int]) -> Shape:
+    """The example's strides in terms of `shape`. One that fits no pattern is a new symbol."""
     patterns: dict[int, Size] = {0: 0, 1: 1}
-    strides: list[Size] = [0] * len(shape)
+    matched: list[Size] = [0] * len(shape)
     for dim in sorted(range(len(shape)), key=lambda dim: (steps[dim], lengths[dim] < 2, -dim)):
         step = steps[dim]
         if step not in patterns:
-            patterns[step] = step if shapes is None else shapes.symbol("t", step, 2).size
-        strides[dim] = patterns[step]
+            patterns[step] = shapes.symbol("t", step, 2).size
+        matched[dim] = patterns[step]
         if lengths[dim] > 1:
-            patterns[step * lengths[dim]] = strides[dim] * shape[dim]
-    return tuple(strides)
+            patterns[step * lengths[dim]] = matched[dim] * shape[dim]
+    return tuple(matched)
 
 
-def span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+def dense_like(shape: Shape, steps: Sequence[int]) -> Shape:
+    """Strides with no gaps, in the order of an example's. A broadcast example has no order to follow."""
+    dims = range(len(shape))[::-1]
+    return strides.dense(shape, dims if 0 in steps else sorted(dims, key=steps.__getitem__))
+
+
+def span(shape: Sequence[Size], steps: Sequence[Size]) -> Size:
     """The elements from a tensor's first to just past its last."""
     if 0 in shape:
         return 0
-    return 1 + sizes.total((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 1 + sizes.total((size - 1) * stride for size, stride in zip(shape, steps, strict=True))
 
 
-def may_share(shapes: Shapes, a: Family, b: Family) -> bool:
-    """Guards that two outside tensors stay apart if they are apart in the example."""
-    if a is b or a.private or b.private:
-        return a is b
-    if a.root is None or b.root is None:
-        return True
-    first, second = sorted((a.root, b.root), key=lambda root: root.example_address)
-    lengths = [span(*root.layout(shapes)) * root.kind.dtype.itemsize for root in (first, second)]
-    if 0 in lengths:
+class Overlaps:
+    """Tells which families may share memory. `apart` has the outside tensors that a replay must find so."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self.apart: dict[tuple[Known, Known], None] = {}
+        self.extents: dict[Known, range] = {}
+
+    def may_share(self, written: Family, other: Family) -> bool:
+        if written is other or written.private or other.private:
+            return written is other
+        if written.root is None or other.root is None:
+            return True
+        if meet(self._extent(written.root), self._extent(other.root)):
+            return True
+        self.apart[written.root, other.root] = None
         return False
-    distance = second.start(shapes) - first.start(shapes)
-    # They overlap for just the distances at which this is zero, whichever of them comes first.
-    gap = (distance + lengths[1] - 1) // (lengths[0] + lengths[1] - 1)
-    return shapes.hint(gap) == 0 or shapes.equal(gap, 0)
+
+    def _extent(self, known: Known) -> range:
+        if known not in self.extents:
+            self.extents[known] = range(*self._shapes.hint_all(known.bounds(self._shapes)))
+        return self.extents[known]
+
+
+def meet(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
 
 
 def why_foreign(tensor: torch.Tensor) -> str | None:
@@ -126,7 +183,7 @@ def why_foreign(tensor: torch.Tensor) -> str | None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"{type(tensor).__name__} is a tensor subclass"
     if tensor.device.type in config.disabled_devices():
-        return f"FUSELET_DISABLE covers {tensor.device.type}"
+        return DISABLED
     if reason := compiler.unsupported(tensor.device):
         return reason
     if not (private.is_plain(tensor) or tensor.is_neg() or tensor.is_conj()):

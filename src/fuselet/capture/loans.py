@@ -15,12 +15,16 @@ _MOST_REMEMBERED = 10_000
 
 
 class History:
-    """The numbers that earlier traces of one function read from globals, cells and attributes."""
+    """What earlier traces of one function have shown, such as which of the numbers that it reads vary."""
 
     def __init__(self) -> None:
         self._last: dict[tuple[Any, ...], float | None] = {}
         self.forbids_symbols = False
         """Set once the function has been seen to store its numbers somewhere."""
+        self.forbids_guesses = False
+        """Set once a result has not had the shape that it was expected to have."""
+        self.exposes_gradients = False
+        """Set once the function has asked autograd about its own intermediate values."""
 
     def varies(self, source: Source) -> bool:
         path = source.path
@@ -41,7 +45,11 @@ class Loans:
 
     def lend(self, source: Source) -> bool:
         value = source.value
-        if not self._numbers.open or source.is_fixed or not (isinstance(value, float) or abs(value) < 1 << 53):
+        if (
+            not self._numbers.open
+            or source.is_fixed
+            or not (isinstance(value, float) or abs(value) < 1 << 53)
+        ):
             return False
         if not _is_replaceable(source) or not (_is_argument(source) or self._history.varies(source)):
             return False
@@ -53,6 +61,11 @@ class Loans:
 
     def current(self, source: Source) -> Any:
         return self._lent.get(source, source.value)
+
+    def pin_all(self) -> None:
+        for symbol in self.symbols.values():
+            self._numbers.pin(symbol.size)
+        self.take_back()
 
     def take_back(self) -> None:
         for source, lent in self._lent.items():

@@ -128,11 +128,23 @@ class Reads:
         self.add()
         return source.value
 
+    def may_name(self, names: frozenset[str]) -> bool:
+        """Whether one of `names` is in the code that has run, or in a function that it can call."""
+        return not names.isdisjoint(self._names) or any(
+            not names.isdisjoint(code.co_names) for code in self._functions
+        )
+
     def changed(self) -> str | None:
         """Something recorded that now has another value."""
         stale = next((source for source in self.sources if source.has_changed()), None)
         stale = stale or next((check.source for check in self.checks if check.has_changed()), None)
         return None if stale is None else str(stale)
+
+    def forget(self) -> None:
+        """Drops every reference to the user's objects, rather than leaving that to the cycle collector."""
+        for source in (*self.sources, *self._visited, *self._constants.values()):
+            source.value = None
+        self.checks.clear()
 
     def _child(self, parent: Source, kind: str, key: object) -> Source:
         if (kind, key) not in parent.children:
@@ -177,7 +189,7 @@ class Reads:
         if kind in (int, float) or (kind.__module__ == "numpy" and issubclass(kind, float)):
             if not self._lend(source):
                 self._check("equals", source, value)
-        elif kind in _VALUES or (kind.__module__ == "numpy" and kind.__hash__ and hasattr(value, "item")):
+        elif kind in _VALUES or _is_numpy_scalar(kind):
             self._check("equals", source, value)
             if kind is str and self._reads_everything:
                 self._learn([value], [value])
@@ -185,7 +197,10 @@ class Reads:
             self._check("is", source, value)
             if kind is torch.Generator:
                 self.objects.setdefault(id(value), source)
-        elif kind not in (tuple, *_PARTS) and (first := self.objects.setdefault(id(value), source)) is not source:
+        elif (
+            kind not in (tuple, *_PARTS)
+            and (first := self.objects.setdefault(id(value), source)) is not source
+        ):
             self.checks.append(Check("same", source, first))
         else:
             self._visit_object(source, kind)
@@ -199,7 +214,9 @@ class Reads:
             self._own(self.constant(value))
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self._check("is", source, value)
-            if not isinstance(value.__self__, type | types.ModuleType | None) and _is_described(value.__self__):
+            if not isinstance(value.__self__, type | types.ModuleType | None) and is_described(
+                value.__self__
+            ):
                 self._reach(source, "attribute", "__self__")
         elif kind in (set, frozenset) and all(map(_is_key, value)):
             self._check("contents", source, kind(value))
@@ -207,7 +224,7 @@ class Reads:
             self._check("type", source, kind)
             for name in _PARTS[kind]:
                 self._reach(source, "attribute", name)
-        elif issubclass(kind, torch.Tensor | tuple | list | dict) or _is_described(value):
+        elif issubclass(kind, torch.Tensor | tuple | list | dict) or is_described(value):
             self._check("type", source, kind)
             self._visit_items(source)
             if kind not in (tuple, list, dict, torch.Size) and kind.__module__ != "collections":
@@ -254,7 +271,9 @@ class Reads:
                 self._reach(source, "attribute", name)
         for index, name in enumerate(function.__code__.co_freevars):
             cell = self._child(self._child(source, "attribute", "__closure__"), "item", index)
-            self._reach(self.constant(cell.value) if cell.is_fixed else cell, "attribute", "cell_contents").name = name
+            self._reach(
+                self.constant(cell.value) if cell.is_fixed else cell, "attribute", "cell_contents"
+            ).name = name
 
     def _own(self, source: Source) -> None:
         """From now on, each name that the code uses is looked for on this object."""
@@ -281,7 +300,9 @@ class Reads:
             self._read_entries(self.constant(vars(value)), names, optional)
         elif isinstance(value, torch.Tensor | types.FunctionType):
             for name in sorted(names & vars(value).keys() | optional):
-                if not hasattr(type(value), name) and (isinstance(value, torch.Tensor) or name in vars(value)):
+                if not hasattr(type(value), name) and (
+                    isinstance(value, torch.Tensor) or name in vars(value)
+                ):
                     self._reach(source, "attribute", name)
         elif isinstance(value, type):
             self._read_class(value, names, optional)
@@ -317,13 +338,22 @@ class Reads:
                 self._read_entries(self._child(own, "lookup", name), names, optional)
 
 
+def is_immutable(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, (*_VALUES, *_SINGLETONS)) or _is_numpy_scalar(kind)
+
+
+def _is_numpy_scalar(kind: type) -> bool:
+    return kind.__module__ == "numpy" and kind.__hash__ is not None and hasattr(kind, "item")
+
+
 def _is_key(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_key, value))
-    return isinstance(value, (*_VALUES, *_SINGLETONS, type, types.FunctionType, types.BuiltinFunctionType))
+    return is_immutable(value) or isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
 
 
-def _is_described(value: object) -> bool:
+def is_described(value: object) -> bool:
     """Whether all of an object's state is in its items, its `__dict__` and its slots."""
     if type(value).__module__ in _STATELESS_MODULES and not isinstance(value, tuple | dict):
         return False

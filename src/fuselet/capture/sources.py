@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 from fuselet.capture.tape import Slot
 from fuselet.runtime.program import MISSING
 
-_READ_ONLY = ("__func__", "__self__", "__closure__", "__globals__", "func", "args", "keywords", "fget", "fset")
+_READ_ONLY = (
+    "__func__",
+    "__self__",
+    "__closure__",
+    "__globals__",
+    "func",
+    "args",
+    "keywords",
+    "fget",
+    "fset",
+)
 
 
 class Source(Slot):
@@ -29,7 +39,9 @@ class Source(Slot):
         if self.parent is None:
             return self.kind == "constant"
         is_read_only = self.kind == "attribute" and self.key in _READ_ONLY
-        return (is_read_only or (self.kind == "item" and type(self.parent.value) is tuple)) and self.parent.is_fixed
+        return (
+            is_read_only or (self.kind == "item" and type(self.parent.value) is tuple)
+        ) and self.parent.is_fixed
 
     @property
     def path(self) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ import torch
 
 from fuselet.ir.graph import Graph
 from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Symbol
 from fuselet.runtime.region import Region
 
 
@@ -67,7 +68,10 @@ class Effect(enum.IntEnum):
 
 @dataclass(eq=False)
 class CallStep:
-    """`args` and `kwargs` are templates: trees of slots, numbers and constants. `result` is one of slots."""
+    """`args` and `kwargs` are templates: trees of slots, numbers and constants.
+
+    `result` is a tree of slots to fill, of constants to check, and of `...` for what does not matter.
+    """
 
     function: Callable[..., Any]
     args: Sequence[Any]
@@ -85,19 +89,33 @@ class RegionStep:
     effect: Effect = Effect.NONE
 
 
+@dataclass(eq=False)
+class RecheckStep:
+    """The object in one slot gets another, because a call may have changed its layout or its memory."""
+
+    old: Slot
+    new: Slot
+    effect: Effect = Effect.NONE
+
+
+Step = CallStep | RegionStep | RecheckStep
+
+
 class Tape:
     def __init__(self) -> None:
         self.shapes = Shapes()
         self.modes = Modes.current()
-        self.steps: list[CallStep | RegionStep] = []
+        self.steps: list[Step] = []
         self.effect = Effect.NONE
         self.unrepeatable: str | None = None
         """Why a later call cannot simply replay the steps."""
-        self.graphs: list[tuple[Graph, torch.device]] = []
-        self.torch_calls: list[str] = []
+        self.graphs: list[tuple[Graph, dict[Symbol, int], torch.device]] | None = None
+        """Each region with its symbols' values, if someone has asked for them by making this a list."""
+        self.torch_calls: list[tuple[str, str]] = []
+        """The name of each function that torch computes, and why it does."""
         self.draws_seeds = False
 
-    def add(self, step: CallStep | RegionStep) -> None:
+    def add(self, step: Step) -> None:
         self.steps.append(step)
         self.effect = max(self.effect, step.effect)
 

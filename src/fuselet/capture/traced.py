@@ -38,8 +38,6 @@ class Keeper(Protocol):
 
     def write(self, tensor: Traced, node: Node) -> None: ...
 
-    def overlaps(self, a: Traced, b: Traced) -> bool: ...
-
 
 class NeedsFlush(Exception):
     """This read or write can be traced only once the pending kernels have run."""
@@ -62,14 +60,28 @@ class Storage:
 class Traced:
     """`views` lead from the storage's value to this tensor's. `offset` counts elements from its start."""
 
-    __slots__ = ("_seen", "offset", "origin", "shape", "storage", "strides", "views")
+    __slots__ = (
+        "_seen",
+        "is_bypassed",
+        "offset",
+        "origin",
+        "parent",
+        "shape",
+        "storage",
+        "strides",
+        "views",
+        "was_read",
+    )
 
     def __init__(
         self, storage: Storage, shape: Shape, strides: Shape, offset: Size = 0, views: tuple[View, ...] = ()
     ) -> None:
         self.storage, self.shape, self.strides, self.offset = storage, shape, strides, offset
         self.views = views
+        self.parent: Traced | None = None
         self.origin: Any = None
+        self.was_read = self.is_bypassed = False
+        """Whether it has been an operand; and whether autograd will not see that use of it."""
         self._seen: tuple[Node, Node] | None = None
 
     @staticmethod
@@ -104,13 +116,18 @@ class Traced:
         return keeper.read(self) if keeper else self.seen_in(self.storage.value)
 
     def seen_in(self, contents: Node) -> Node:
-        """This tensor's value when its storage holds `contents`."""
-        if self._seen is None or self._seen[0] is not contents:
-            node = contents
-            for name, *args in self.views:
-                node = getattr(node, name)(*args)
-            self._seen = contents, node
-        return self._seen[1]
+        """This tensor's value when its storage holds `contents`. Each view is a node of its own."""
+        stale, tensor = [], self
+        while tensor.parent and (tensor._seen is None or tensor._seen[0] is not contents):
+            stale.append(tensor)
+            tensor = tensor.parent
+        node = tensor._seen[1] if tensor._seen else contents
+        for tensor in reversed(stale):
+            name, *args = tensor.views[-1]
+            seen = getattr(node, name)(*args)
+            node = seen.copy() if seen is node and node.needs_grad else seen
+            tensor._seen = contents, node
+        return node
 
     def write(self, node: Node) -> None:
         assert node.dtype is self.dtype and node.ndim == self.ndim, "a write keeps dtype and shape"
@@ -118,11 +135,6 @@ class Traced:
             self.storage.keeper.write(self, node)
         else:
             self.storage.value = self.written_into(self.storage.value, node, Shapes()).copy()
-
-    def overlaps(self, other: Traced) -> bool:
-        """Whether the two may share elements without being the same view."""
-        keeper = self.storage.keeper
-        return keeper.overlaps(self, other) if keeper and other.storage.keeper else False
 
     def written_into(self, contents: Node, node: Node, shapes: Shapes) -> Node:
         """What the storage holds after `node` is written through this tensor into `contents`."""
@@ -136,7 +148,9 @@ class Traced:
     # Views
 
     def _view(self, view: View, shape: Shape, strides: Sequence[Size], offset: Size = 0) -> Traced:
-        return Traced(self.storage, shape, tuple(strides), self.offset + offset, (*self.views, view))
+        child = Traced(self.storage, shape, tuple(strides), self.offset + offset, (*self.views, view))
+        child.parent = self
+        return child
 
     def alias(self) -> Traced:
         return self._view(("reshape", self.shape), self.shape, self.strides)

@@ -16,9 +16,27 @@ from fuselet.runtime.private.tensors import FUNCTION_APPLY
 
 # Frames of these modules only pass a call on to the function mode, or read state that the launcher checks.
 _TRUSTED_MODULES = frozenset(
-    "torch torch._tensor torch._jit_internal torch._VF torch._ops torch.functional torch.nn.functional "
-    "torch.nn._reduction torch.overrides torch.compiler torch.autograd torch.autograd.grad_mode "
-    "torch.amp.autocast_mode torch.cuda torch.jit._trace torch.utils._device abc typing enum".split()
+    [
+        "torch",
+        "torch._tensor",
+        "torch._jit_internal",
+        "torch._VF",
+        "torch._ops",
+        "torch.functional",
+        "torch.nn.functional",
+        "torch.nn._reduction",
+        "torch.overrides",
+        "torch.compiler",
+        "torch.autograd",
+        "torch.autograd.grad_mode",
+        "torch.amp.autocast_mode",
+        "torch.cuda",
+        "torch.jit._trace",
+        "torch.utils._device",
+        "abc",
+        "typing",
+        "enum",
+    ]
 )
 _TRUSTED_CODE = (torch.nn.Module.__getattr__.__code__,)
 _OWN_MODULES = ("fuselet.capture", "fuselet.runtime", "fuselet.ir", "fuselet.config")
@@ -27,14 +45,54 @@ _PURE_OWNERS = (str, bytes, int, float, complex, tuple, list, dict, set, frozens
 _PURE_CLASSES = (*_PURE_OWNERS, object, type, collections.OrderedDict)
 _PURE_MODULES = frozenset({"math", "cmath", "_operator", "_functools", "itertools", "_abc"})
 _PURE_BUILTINS = frozenset(
-    "abs all any bin callable chr divmod format getattr hasattr hash hex id isinstance issubclass iter len max "
-    "min next ord pow repr round sorted sum".split()
+    [
+        "abs",
+        "all",
+        "any",
+        "bin",
+        "callable",
+        "chr",
+        "divmod",
+        "format",
+        "getattr",
+        "hasattr",
+        "hash",
+        "hex",
+        "id",
+        "isinstance",
+        "issubclass",
+        "iter",
+        "len",
+        "max",
+        "min",
+        "next",
+        "ord",
+        "pow",
+        "repr",
+        "round",
+        "sorted",
+        "sum",
+    ]
 )
 _TORCH_QUERIES = frozenset(
-    "is_grad_enabled is_inference_mode_enabled is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype "
-    "get_autocast_gpu_dtype get_autocast_cpu_dtype get_default_dtype _get_tracing_state _is_tracing "
-    "_has_torch_function _has_torch_function_unary _has_torch_function_variadic _log_api_usage_once "
-    "_are_functorch_transforms_active _set_grad_enabled".split()
+    [
+        "is_grad_enabled",
+        "is_inference_mode_enabled",
+        "is_autocast_enabled",
+        "is_autocast_cpu_enabled",
+        "get_autocast_dtype",
+        "get_autocast_gpu_dtype",
+        "get_autocast_cpu_dtype",
+        "get_default_dtype",
+        "_get_tracing_state",
+        "_is_tracing",
+        "_has_torch_function",
+        "_has_torch_function_unary",
+        "_has_torch_function_variadic",
+        "_log_api_usage_once",
+        "_are_functorch_transforms_active",
+        "_set_grad_enabled",
+    ]
 )
 _TENSOR_MODULES = frozenset({"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"})
 
@@ -97,6 +155,12 @@ class Watcher:
                 return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         return None
 
+    def is_in_try(self) -> bool:
+        """Whether the function's own code could catch an error from the call that it is making."""
+        return any(
+            names and any(frame.f_lasti in span for span in names.tries) for frame, names in self._frames
+        )
+
     def _on_event(self, frame: types.FrameType, event: str, value: Any) -> None:
         if self._applying is not None:
             if event == "return" and frame is self._applying:
@@ -133,9 +197,12 @@ class Watcher:
         if module == "builtins" and name in _PURE_BUILTINS:
             if names.computes_names and name in ("getattr", "hasattr"):
                 self._observer.on_computed_name()
-        elif isinstance(owner, _PURE_OWNERS) or (isinstance(owner, type) and owner in _PURE_CLASSES):
-            pass
-        elif module in _PURE_MODULES or (module.startswith("torch") and name in _TORCH_QUERIES):
+        elif (
+            isinstance(owner, _PURE_OWNERS)
+            or (isinstance(owner, type) and owner in _PURE_CLASSES)
+            or module in _PURE_MODULES
+            or (module.startswith("torch") and name in _TORCH_QUERIES)
+        ):
             pass
         elif isinstance(owner, torch.Tensor) or module in _TENSOR_MODULES or _is_torch_function(function):
             self._awaited = name

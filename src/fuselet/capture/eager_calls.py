@@ -1,0 +1,129 @@
+"""Prepares and records a call that torch itself runs, on real tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fuselet.capture import trees
+from fuselet.capture.known import Family, why_foreign
+from fuselet.capture.predictions import Predictor
+from fuselet.capture.symbolic import Symbolic
+from fuselet.capture.tape import CallStep, Effect, Modes
+from fuselet.capture.torch_calls import Nature
+from fuselet.capture.trace import Trace
+from fuselet.runtime.private import tensors as private
+
+# Calls that ask autograd about a tensor: the first argument, or the `inputs`.
+_HOOKS = ("register_hook", "retain_grad")
+_DIFFERENTIATIONS = ("grad", "backward")
+AUTOGRAD_NAMES = frozenset({*_HOOKS, *_DIFFERENTIATIONS, "requires_grad_"})
+
+
+class EagerCall:
+    """Making one computes the tensors that the call needs. Then call with `args` and `kwargs`, and `record`."""
+
+    def __init__(self, trace: Trace, nature: Nature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._trace, self._nature = trace, nature
+        self.tensors = tensors_in((args, kwargs))
+        if nature.name in (*_HOOKS, *_DIFFERENTIATIONS):
+            trace.flusher.exposes_gradients = trace.history.exposes_gradients = True
+        # Only a few calls are known well enough to let values wait that read the same memory.
+        trace.flusher.flush(self.tensors if nature.is_fresh else None)
+        self._check_gradient_targets(args, kwargs)
+        self._operands = [trace.ledger.find(tensor) for tensor in self.tensors]
+        self._versions = list(map(private.version, self.tensors))
+        self._template = trace.ledger.template((tuple(args), dict(kwargs)))
+        self.args, self.kwargs = trees.map_leaves(self._example, (tuple(args), dict(kwargs)))
+        if nature.effect is Effect.WRITE:
+            for tensor in self._written(args, kwargs):
+                trace.regions.protect(trace.ledger.find(tensor).family)
+
+    def makes_memory(self, result: Any) -> bool:
+        """Whether the result is more than views of the arguments."""
+        given = set(map(private.storage_identity, self.tensors))
+        return any(private.storage_identity(tensor) not in given for tensor in tensors_in(result))
+
+    def record(self, function: Callable[..., Any], result: Any) -> str | None:
+        """Gives a reason if a replay could not go on from this result."""
+        for leaf in trees.leaves(result):
+            if not isinstance(leaf, torch.Tensor | None):
+                return f"{self._nature.name} gives Python a value, of type {type(leaf).__name__}"
+            if leaf is not None and (reason := why_foreign(leaf)):
+                return reason
+        trace, nature = self._trace, self._nature
+        has_written = self._versions != list(map(private.version, self.tensors))
+        effect = Effect.WRITE if has_written else nature.effect
+        step = CallStep(function, *self._template, modes=Modes.current(), effect=effect)
+        trace.tape.add(step)
+        if not nature.is_fresh:
+            for known in self._operands:
+                known.family.private = False
+        trace.ledger.epoch += nature.is_opaque or has_written
+
+        can_restart = trace.tape.effect < Effect.WRITE and not trace.history.forbids_guesses
+        guesses = nature.is_opaque and can_restart
+        predictor = (
+            Predictor(trace.tape, trace.numbers, step, nature.name, guesses) if trace.tape.effect else None
+        )
+        if predictor and isinstance(result, tuple | list) and not nature.is_opaque and not nature.is_fresh:
+            predictor.pin()  # The number of results may depend on sizes.
+        step.result = self._slots(result, predictor)
+        for tensor, old in zip(self.tensors, self._operands, strict=True):
+            if trace.ledger.lookup(tensor) is old and (nature.reshapes or not old.describes(tensor)):
+                new = trace.ledger.recheck(tensor, old)
+                assert predictor is not None
+                new.operands, new.predict, new.family = predictor.operands, predictor, Family(private=False)
+        return None
+
+    def _slots(self, result: Any, predictor: Predictor | None) -> Any:
+        if isinstance(result, tuple | list):
+            return tuple(self._slots(item, predictor) for item in result)
+        if result is None:
+            return None
+        ledger = self._trace.ledger
+        if known := ledger.lookup(result):
+            if predictor and not self._nature.is_opaque:
+                predictor.pin()  # Whether a call returns its operand may depend on the layout.
+            return known
+        known = ledger.add(result, Family(private=self._nature.is_fresh and self.makes_memory(result)))
+        if predictor:
+            known.operands, known.predict = predictor.operands, predictor
+        return known
+
+    def _example(self, leaf: Any) -> Any:
+        numbers = self._trace.numbers
+        return numbers.example(numbers.unwrap(leaf)) if isinstance(leaf, Symbolic) else leaf
+
+    def _written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        name = self._nature.name
+        if not self._nature.computes and kwargs.get("out") is None:
+            return self.tensors[:1] if self._nature.reshapes else []
+        if name in _DIFFERENTIATIONS:
+            return []
+        if kwargs.get("out") is not None:
+            return tensors_in(kwargs["out"])
+        return (
+            tensors_in(args[0]) if args and name.endswith("_") and not name.startswith("_f") else self.tensors
+        )
+
+    def _check_gradient_targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        name = self._nature.name
+        targets = (
+            args[:1]
+            if name in _HOOKS
+            else (args[1:2], kwargs.get("inputs"))
+            if name in _DIFFERENTIATIONS
+            else ()
+        )
+        if any(x.requires_grad and self._trace.ledger.find(x).is_bypassed for x in tensors_in(targets)):
+            raise RuntimeError(
+                f"fuse: {name} asks about a value whose uses were already fused with it. Later calls of the "
+                "function will keep such values apart; or move the question out of the fused function"
+            )
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, torch.Tensor)]

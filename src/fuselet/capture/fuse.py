@@ -1,0 +1,237 @@
+"""`fuse`: replays a function's traces where their guards hold, and decides what to do where none does."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from fuselet import collector, config, counters
+from fuselet.capture import replay
+from fuselet.capture.known import DISABLED
+from fuselet.capture.loans import History
+from fuselet.capture.tape import Effect
+from fuselet.capture.tracer import Tracer
+from fuselet.errors import FallbackWarning, NotFusable
+from fuselet.runtime import private
+from fuselet.runtime.launcher import Launcher
+from fuselet.runtime.private.tensors import has_saved_tensor_hooks, without_top_mode
+from fuselet.runtime.state import State
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+MOST_VARIANTS = 256
+
+# A function that cannot be replayed may only be filling a cache, so it gets this many traces to settle.
+_TRACES_TO_SETTLE = 3
+# From this many elements on, kernels repay the Python that a trace costs.
+_WORTH_TRACING = 1 << 22
+
+INTERCEPTED = "a torch mode, a transform or forward-mode AD must see each op"
+
+
+@overload
+def fuse(fn: _Function, *, strict: bool = ..., recompute: bool = ...) -> _Function: ...
+@overload
+def fuse(*, strict: bool = ..., recompute: bool = ...) -> Callable[[_Function], _Function]: ...
+def fuse(fn: Any = None, *, strict: bool = False, recompute: bool = True) -> Any:
+    """Runs `fn` as fused kernels, with eager's results. An `nn.Module` is changed in place and returned.
+
+    With `strict`, leaving any computation to torch raises `NotFusable`. Backward recomputes from the
+    inputs; `recompute=False` saves copies of them, so that the caller may change the originals meanwhile.
+    """
+    if fn is None:
+        return functools.partial(fuse, strict=strict, recompute=recompute)
+    if isinstance(fn, torch.nn.Module):
+        fn.forward = fuse(fn.forward, strict=strict, recompute=recompute)
+        return fn
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(fuse(fn.__func__, strict=strict, recompute=recompute))
+    if not callable(fn):
+        raise TypeError(f"fuse: fn is a {type(fn).__name__} but must be callable")
+    return Fused(unfused(fn), strict, recompute)
+
+
+def unfused(fn: _Function) -> _Function:
+    return cast(_Function, fn.__wrapped__ if isinstance(fn, Fused) else fn)
+
+
+class Fused:
+    # Its own state is in slots, out of the way of the attributes that it takes over from the function.
+    __slots__ = ("__dict__", "__weakref__", "_fuselet_launcher", "_fuselet_variants")
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any], strict: bool, recompute: bool) -> None:
+        functools.update_wrapper(self, fn, updated=["__dict__"] if isinstance(fn, types.FunctionType) else [])
+        self._fuselet_variants = _Variants(fn, id(self), strict, recompute)
+        self._fuselet_launcher = self._fuselet_variants.launcher
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        return self._fuselet_launcher.call(args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
+        return types.MethodType(self, instance) if binds else self
+
+    def __reduce__(self) -> Any:
+        """A decorated function goes by its name, as a plain one does."""
+        found: Any = sys.modules.get(getattr(self, "__module__", ""))
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        variants = self._fuselet_variants
+        return (
+            self.__qualname__
+            if found is self
+            else (Fused, (self.__wrapped__, variants.strict, variants.recompute))
+        )  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"<fused {self.__wrapped__!r}>"
+
+
+class _Variants:
+    """The programs of one function, and the calls for which it has none."""
+
+    def __init__(self, fn: Callable[..., Any], identity: int, strict: bool, recompute: bool) -> None:
+        self._fn, self._identity, self.strict, self.recompute = fn, identity, strict, recompute
+        self._name = getattr(fn, "__qualname__", type(fn).__name__)
+        self.launcher = Launcher(self._miss, MOST_VARIANTS)
+        self._history = History()
+        self._failures: dict[Hashable, _Failure] = {}
+        self._has_warned = self._draws_seeds = False
+
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        count = private.function_mode_count()
+        if count and isinstance(outer := private.function_mode_at(count - 1), Tracer):
+            if outer.is_recording:
+                return outer.inline(self._identity, self._fn, args, kwargs, strict=self.strict)
+            with without_top_mode():
+                return self.launcher.call(args, kwargs)
+
+        signature = _signature(args, kwargs)
+        failure = self._failures.get(signature)
+        if failure and not failure.is_due() and not self._must_trace(failure):
+            return self._run_plain(args, kwargs)
+        state = State.current()
+        if len(config.disabled_devices()) > 1 or torch.compiler.is_compiling():
+            return self._run_plain(args, kwargs)
+        if state.intercepted:
+            self._report(INTERCEPTED, None)
+            return self._run_plain(args, kwargs)
+        if len(self.launcher.programs) >= MOST_VARIANTS and not failure:
+            self._report(f"it has more than {MOST_VARIANTS} variants", None)
+            self._fail(signature)
+        return self._trace(state, signature, args, kwargs)
+
+    def _must_trace(self, failure: _Failure) -> bool:
+        """Checkpointing runs a function twice, and needs the same random numbers and saved tensors."""
+        return (
+            self._draws_seeds
+            or failure.keeps_tracing
+            or (torch.is_grad_enabled() and has_saved_tensor_hooks())
+        )
+
+    def _trace(self, state: State, signature: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        counters.count("traces")
+        if config.debug_level():
+            print(f"fuselet: tracing {self._name}", file=sys.stderr)
+        with collector.paused():
+            tracer = Tracer(state, self._history, strict=self.strict, recompute=self.recompute)
+            result, tape = tracer.run(self._fn, args, kwargs), tracer.trace.tape
+            self._draws_seeds |= tape.draws_seeds
+            if tracer.fallback:
+                counters.count("fallbacks")
+                self._fail(signature).keeps_tracing = False
+                self._report(tracer.fallback, tracer.location)
+            elif tape.unrepeatable:
+                failure = self._fail(signature, _TRACES_TO_SETTLE)
+                failure.keeps_tracing = self.strict or tracer.trace.ledger.largest >= _WORTH_TRACING
+                if failure.calls >= 0 and not self.strict:
+                    self._report(tape.unrepeatable, tracer.location, "runs its Python on every call")
+            else:
+                self.launcher.add(replay.build(tracer.trace, state, tracer.result_template, self._handler))
+                if len(self.launcher.programs) < MOST_VARIANTS:
+                    self._failures.pop(signature, None)
+            tracer.close()
+        return result
+
+    def _fail(self, signature: Hashable, grace: int = 0) -> _Failure:
+        if len(self._failures) >= MOST_VARIANTS and signature not in self._failures:
+            self._failures.clear()
+        return self._failures.setdefault(signature, _Failure(grace))
+
+    def _run_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        counters.count("fallbacks")
+        return self._fn(*args, **kwargs)
+
+    def _report(self, reason: str, location: str | None, what: str = "runs as plain torch") -> None:
+        if reason == DISABLED:
+            return
+        location = location or _location_of(self._fn)
+        where = f"{location}: " if location else ""
+        if self.strict:
+            raise NotFusable(f"{where}{reason}")
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                FallbackWarning(f"{where}{self._name} {what}, because {reason}"), stacklevel=_outside()
+            )
+
+    def _handler(self, effect: Effect) -> Callable[..., Any]:
+        return functools.partial(self._on_surprise, effect)
+
+    def _on_surprise(self, effect: Effect, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A torch call has given a result unlike the trace's, too late to try another program."""
+        self._history.forbids_guesses = True
+        self.launcher.clear()
+        if effect is Effect.WRITE:
+            raise RuntimeError(
+                f"fuse: a torch call in {self._name} gave a result whose shape or type depends on data, "
+                "after the function had written to a tensor. Move that call out of the fused function"
+            )
+        return self._run_plain(args, kwargs)
+
+
+class _Failure:
+    """Calls of one signature that have no program. Ever fewer of them are traced, in case that has changed."""
+
+    def __init__(self, grace: int) -> None:
+        self.calls, self.keeps_tracing = -grace, False
+
+    def is_due(self) -> bool:
+        self.calls += 1
+        return self.calls <= 0 or (self.calls >= 16 and self.calls.bit_count() == 1)
+
+
+def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    with private.without_function_modes():
+        return tuple(
+            (type(x), x.dtype, x.device, x.layout)
+            if isinstance(x, torch.Tensor)
+            else x
+            if x is True
+            else type(x)
+            for x in (*args, *kwargs.values())
+        )
+
+
+def _location_of(fn: Callable[..., Any]) -> str | None:
+    code = getattr(fn, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if isinstance(code, types.CodeType) else None
+
+
+def _outside() -> int:
+    """The `stacklevel` of the nearest caller that is not part of fuselet."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fuselet."):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,162 @@
+"""Traces a call that has a rule. Nothing runs: the function gets proxies for the results."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fuselet.capture import proxy, rules, trees
+from fuselet.capture.known import Family
+from fuselet.capture.origins import Origin
+from fuselet.capture.rules import strides
+from fuselet.capture.rules.arguments import require
+from fuselet.capture.rules.strides import Layout
+from fuselet.capture.tape import CallStep, Effect, Modes
+from fuselet.capture.trace import Trace
+from fuselet.capture.traced import NeedsFlush, Traced
+from fuselet.errors import Unsupported
+from fuselet.ir import graph
+from fuselet.ir.graph import Node
+
+# Compile time grows faster than a region does, and a GPU kernel takes only so many parameters.
+MOST_CALLS_IN_A_REGION = 256
+
+# Odd, so that each random op of a call gets another key from the call's one seed.
+_KEY_STEP = 0x1E3779B97F4A7C15
+
+
+class LazyCalls:
+    """The `Scope` of the rules."""
+
+    def __init__(self, trace: Trace, default_device: torch.device) -> None:
+        self._trace, self.shapes, self.default_device = trace, trace.tape.shapes, default_device
+        self._seeds: dict[torch.device, Node] = {}
+        self._keys = self._calls = 0
+
+    def call(
+        self, rule: rules.Rule, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Raises `Unsupported` if torch must run it."""
+        flusher = self._trace.flusher
+        self._calls += 1
+        if self._calls % MOST_CALLS_IN_A_REGION == 0:
+            flusher.flush(x for x in self._trace.proxies.alive() if not proxy.traced(x).storage.is_real)
+        result = self._apply_in_turn(rule, func, args, kwargs)
+        if any(write.node.needs_grad for write in self._trace.storages.pending):
+            flusher.flush(())
+        if flusher.exposes_gradients:
+            made = [x for x in trees.leaves(result) if x in self._trace.proxies]
+            if views := [x for x in made if proxy.traced(x).views and proxy.traced(x).requires_grad]:
+                flusher.flush(views)
+        return result
+
+    def forget_seeds(self) -> None:
+        """Code that the trace cannot see into may have seeded the generators."""
+        self._seeds.clear()
+        self._keys = 0
+
+    def seed(self, device: torch.device) -> Node:
+        if device not in self._seeds:
+            trace, drawn = self._trace, _draw_seed(device)
+            memory = trace.ledger.add_computed(drawn, Family(private=True), (), ())
+            trace.tape.add(CallStep(_draw_seed, [device], {}, memory.known, effect=Effect.HIDDEN))
+            trace.tape.draws_seeds, self._seeds[device] = True, memory.read(self.shapes)
+        self._keys += 1
+        return self._seeds[device] + graph.scalar(self._keys * _KEY_STEP % 2**63)
+
+    def raise_if(self, condition: Node, error: Exception) -> None:
+        trace = self._trace
+        if 0 in condition.shape or any(x.device.type != "cpu" for x in trace.storages.operands):
+            return
+        anywhere = condition.reduce("maximum", range(condition.ndim)).reshape(())
+        (flag,) = trace.regions.run([(anywhere, ())], [], torch.device("cpu"))
+        require(not flag.tensor, str(error))
+        if trace.tape.effect:
+            trace.tape.add(CallStep(_raise_if, [flag.known, type(error), str(error)]))
+        else:
+            # As a guard, it leaves the raising to torch, inside the function's own `try`.
+            trace.tape.add(CallStep(bool, [flag.known], result=False))
+
+    def _apply_in_turn(self, *call: Any) -> Any:
+        """Tries again after the pending writes, and then with every value computed."""
+        for wanted in ((), None):
+            with contextlib.suppress(NeedsFlush):
+                return self._apply(*call)
+            self._trace.flusher.flush(wanted)
+        try:
+            return self._apply(*call)
+        except NeedsFlush:
+            raise Unsupported("its tensors may overlap") from None
+
+    def _apply(
+        self, rule: rules.Rule, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        trace, modes = self._trace, Modes.current()
+        operands: dict[int, Traced] = {}
+        objects: dict[Traced, torch.Tensor] = {}
+        seen: list[Traced] = []
+
+        def convert(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return trace.numbers.unwrap(leaf)
+            if id(leaf) not in operands:
+                seen.append(value := trace.storages.traced(leaf))
+                operands[id(leaf)] = value.detach() if value.requires_grad and not modes.grad else value
+                objects[operands[id(leaf)]] = leaf
+            return operands[id(leaf)]
+
+        args, kwargs = trees.map_leaves(convert, (args, kwargs))
+        trace.storages.operands = seen
+        try:
+            result = rules.apply(rule, func, args, kwargs, self)
+        except (Unsupported, NeedsFlush):
+            raise
+        except (
+            TypeError,
+            ValueError,
+            IndexError,
+            KeyError,
+            AttributeError,
+            AssertionError,
+            ArithmeticError,
+        ) as error:
+            # Arguments that the rule does not expect are torch's to accept or refuse.
+            raise Unsupported(f"unusual arguments ({error})") from error
+        finally:
+            trace.storages.operands = ()
+        for value in seen:
+            value.was_read |= modes.grad
+
+        results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, Traced)]
+        are_views = all(x not in objects and x.storage is seen[0].storage for x in results) if seen else False
+        if len(seen) == 1 and are_views and results:
+            layouts = [(x.shape, x.strides) for x in results]
+            origin = Origin(func, args, dict(kwargs), modes, seen[0], layouts, not isinstance(result, Traced))
+            for position, view in enumerate(results):
+                view.origin = origin, position
+        return trees.map_leaves(lambda x: self._hand_over(x, objects) if isinstance(x, Traced) else x, result)
+
+    def _hand_over(self, value: Traced, objects: dict[Traced, torch.Tensor]) -> torch.Tensor:
+        if value not in objects:
+            held = value
+            if value.storage.keeper is None and value.views:
+                # The rule viewed a value of its own, which the function never sees.
+                require(
+                    strides.is_dense(self.shapes, Layout(value.shape, value.strides)), "a result with gaps"
+                )
+                held = Traced.fresh(value.node, value.strides, value.device)
+            held.storage.keeper = self._trace.storages
+            objects[value] = self._trace.proxies.make(held)
+        return objects[value]
+
+
+def _draw_seed(device: torch.device) -> torch.Tensor:
+    return torch.randint(2**63 - 1, (), device=device)
+
+
+def _raise_if(flag: torch.Tensor, kind: type[Exception], message: str) -> None:
+    if flag:
+        raise kind(message)

@@ -1,0 +1,98 @@
+"""Keeps account of a trace's real tensors: where a replay finds each, and which call makes it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuselet.capture import templates
+from fuselet.capture.known import Family, Known, Memory, Overlaps
+from fuselet.capture.reads import Reads
+from fuselet.capture.sources import Source
+from fuselet.capture.symbolic import Numbers, Symbolic
+from fuselet.capture.tape import RecheckStep, Tape
+from fuselet.ir.sizes import Shape
+
+
+class Ledger:
+    def __init__(self, tape: Tape, reads: Reads, numbers: Numbers) -> None:
+        self._tape, self._reads, self._numbers = tape, reads, numbers
+        self._known: dict[int, Known] = {}
+        self.entries: dict[Known, Source] = {}
+        """The tensors that the function found, rather than computed."""
+        self.overlaps = Overlaps(tape.shapes)
+        self.epoch = self.largest = 0
+
+    def find(self, tensor: torch.Tensor) -> Known:
+        known = self.lookup(tensor) or self._enter(tensor)
+        if known.epoch != self.epoch and not known.family.private:
+            known = self.recheck(tensor, known)
+        return known
+
+    def lookup(self, tensor: torch.Tensor) -> Known | None:
+        known = self._known.get(id(tensor))
+        return known if known and known.reference() is tensor else None
+
+    def add(self, tensor: torch.Tensor, family: Family) -> Known:
+        known = self._known[id(tensor)] = Known(tensor, family)
+        known.epoch, self.largest = self.epoch, max(self.largest, tensor.numel())
+        return known
+
+    def add_computed(self, tensor: torch.Tensor, family: Family, shape: Shape, strides: Shape) -> Memory:
+        """For a tensor whose layout the trace has worked out."""
+        known = self.add(tensor, family)
+        known.shape, known.strides = shape, strides
+        return Memory(tensor, known)
+
+    def move(self, memory: Memory, tensor: torch.Tensor) -> None:
+        """`tensor` is now the object that stands for `memory`."""
+        self._known.pop(id(memory.tensor), None)
+        self._known[id(tensor)] = memory.known
+        memory.tensor, memory.known.reference = tensor, weakref.ref(tensor)
+
+    def recheck(self, tensor: torch.Tensor, old: Known) -> Known:
+        """Describes `tensor` anew. Unless told otherwise, a replay expects its layout to have stayed."""
+        has_moved = tensor.data_ptr() != old.example_address
+        new = self.add(tensor, Family(private=False) if has_moved else old.family)
+        new.operands, new.predict, new.is_bypassed = [old], self._unchanged_from(old), old.is_bypassed
+        self._tape.add(RecheckStep(old, new))
+        return new
+
+    def template(self, value: Any) -> Any:
+        """How a replay comes by `value`, in which every tensor is real."""
+        return templates.describe(value, self._slot, self._tape.forbid_replay)
+
+    def expose_all(self) -> None:
+        """Code that the trace cannot see into is about to run, and may keep or change any tensor."""
+        self.epoch += 1
+        for known in self._known.values():
+            known.family.private = False
+
+    def _slot(self, value: Any) -> Any:
+        if isinstance(value, Symbolic):
+            return self._numbers.unwrap(value)
+        if isinstance(value, torch.Tensor):
+            return self.find(value)
+        return self._reads.objects.get(id(value))
+
+    def _enter(self, tensor: torch.Tensor) -> Known:
+        known = self.add(tensor, Family(private=False))
+        known.family.root, known.epoch, known.is_checked = known, 0, True
+        if source := self._reads.objects.get(id(tensor)):
+            self.entries[known] = source
+        else:
+            self._tape.forbid_replay("it uses a tensor that a later call could not find again")
+        return known
+
+    def _unchanged_from(self, old: Known) -> Callable[[Known], None]:
+        def predict(known: Known) -> None:
+            if known.example == old.example:
+                known.shape, known.strides = old.layout(self._tape.shapes)
+            else:
+                old.pin(self._tape.shapes)
+                known.shape, known.strides = known.example
+
+        return predict

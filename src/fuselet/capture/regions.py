@@ -1,0 +1,164 @@
+"""Turns traced values into regions: runs each once, and records it for later calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fuselet import compiler
+from fuselet.capture import autograd
+from fuselet.capture.formula import Output
+from fuselet.capture.known import Family, Known, Memory, dense_like, memory_of
+from fuselet.capture.ledger import Ledger
+from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Tape
+from fuselet.capture.traced import Traced
+from fuselet.ir import graph, rewrite, sizes
+from fuselet.ir.graph import Buffer, Graph, Node
+from fuselet.ir.sizes import Size, Symbol
+from fuselet.runtime.private import tensors as private
+
+Inputs = Mapping[Memory, Sequence[Node]]
+
+
+class Write(NamedTuple):
+    """A value for a view of a real storage."""
+
+    target: Traced
+    node: Node
+
+    @property
+    def memory(self) -> Memory:
+        return memory_of(self.target.storage)
+
+
+class _Saved(NamedTuple):
+    """An input that a region keeps for backward: its place in the step's arguments, and in the node."""
+
+    known: Known
+    step: CallStep
+    argument: int
+    grad_fn: Any
+    position: int
+
+
+def inputs_of(roots: Sequence[Node]) -> Inputs:
+    found: dict[Memory, list[Node]] = {}
+    for node in graph.in_order(roots):
+        if node.op == "input":
+            found.setdefault(node.attr.memory, []).append(node)
+    return found
+
+
+class Regions:
+    def __init__(self, tape: Tape, ledger: Ledger, *, recompute: bool) -> None:
+        self._tape, self._ledger, self._shapes, self._recompute = tape, ledger, tape.shapes, recompute
+        self._saved: list[_Saved] = []
+
+    def run(self, outputs: Sequence[Output], writes: Sequence[Write], device: torch.device) -> list[Memory]:
+        """A new tensor for each output. There may be writes only if no output needs a gradient."""
+        inputs = inputs_of([*(node for node, _ in outputs), *(write.node for write in writes)])
+        if any(node.needs_grad for node, _ in outputs):
+            return self._run_differentiable(outputs, inputs, device)
+        return self._run_directly(outputs, writes, inputs, device)
+
+    def protect(self, family: Family) -> None:
+        """`family` is about to be overwritten, so backward needs copies of what it would have read there."""
+        self._copy([x for x in self._saved if self._ledger.overlaps.may_share(family, x.known.family)])
+
+    def forget(self) -> None:
+        self._saved.clear()
+
+    def _run_directly(
+        self, outputs: Sequence[Output], writes: Sequence[Write], inputs: Inputs, device: torch.device
+    ) -> list[Memory]:
+        shapes, resolve = self._shapes, functools.cache(self._shapes.resolve)
+        reads: dict[Node, Node] = {}
+        for memory, nodes in inputs.items():
+            buffer = Buffer(nodes[0].dtype, *memory.known.layout(shapes), memory.known.start(shapes))
+            reads.update(dict.fromkeys(nodes, graph.read(rewrite.map_sizes(resolve, buffer))))
+        placed = [(node, Buffer(node.dtype, node.shape, strides)) for node, strides in outputs]
+        for write in writes:
+            target, start = write.target, write.memory.known.start(shapes)
+            address = start + target.offset * write.memory.known.kind.dtype.itemsize
+            placed.append((write.node, Buffer(target.dtype, target.shape, target.strides, address)))
+        copies = rewrite.rebuild((node for node, _ in placed), reads, resolve)
+        whole = Graph([(copies[node], rewrite.map_sizes(resolve, buffer)) for node, buffer in placed])
+
+        if self._tape.graphs is not None:
+            self._tape.graphs.append((whole, shapes.hints, device))
+        region = compiler.compile_graph(whole, device)
+        memories = self._adopt(region.run(shapes.hints), outputs)
+        operands = [memory.known for memory in (*inputs, *(write.memory for write in writes))]
+        results = [memory.known for memory in memories]
+        self._tape.add(RegionStep(region, operands, results, Effect.WRITE if writes else Effect.NONE))
+        if written := [write.memory for write in writes if not write.memory.tensor.is_inference()]:
+            private.bump_versions(tuple(memory.tensor for memory in written))
+            self._tape.add(CallStep(private.bump_versions, [tuple(memory.known for memory in written)]))
+        return memories
+
+    def _run_differentiable(
+        self, outputs: Sequence[Output], inputs: Inputs, device: torch.device
+    ) -> list[Memory]:
+        # A formula is given its symbols' values, so to it none of them has a definition.
+        renamed: dict[Symbol, Size] = {}
+
+        @functools.cache
+        def rename(size: Size) -> Size:
+            size = self._shapes.resolve(size)
+            for symbol in sorted(sizes.symbols(size) - renamed.keys(), key=lambda symbol: symbol.order):
+                renamed[symbol] = Symbol(symbol.name, symbol.lowest).size
+            return sizes.substitute(size, renamed)
+
+        parameters, layouts, reads = [], [], {}
+        for memory, nodes in inputs.items():
+            shape = rewrite.map_sizes(rename, memory.known.layout(self._shapes)[0])
+            parameters.append(graph.read(Buffer(nodes[0].dtype, shape, ()), nodes[0].needs_grad))
+            layouts.append(dense_like(shape, memory.known.example[1]))
+            reads.update(dict.fromkeys(nodes, parameters[-1]))
+        copies = rewrite.rebuild((node for node, _ in outputs), reads, rename)
+        results = [(copies[node], rewrite.map_sizes(rename, strides)) for node, strides in outputs]
+        symbols = [symbol for size in renamed.values() for symbol in sizes.symbols(size)]
+        function = autograd.Differentiable(parameters, layouts, results, symbols, device)
+
+        args = (
+            tuple(self._shapes.hints[symbol] for symbol in renamed),
+            *(memory.tensor for memory in inputs),
+        )
+        if self._tape.graphs is not None:
+            whole, shapes, _ = function.forward.graph(args)
+            self._tape.graphs.append((whole, shapes.hints, device))
+        modes = self._tape.modes._replace(grad=True, inference=False)
+        tensors = modes.call(autograd.apply, function, *args)
+        memories, knowns = self._adopt(tensors, outputs), [memory.known for memory in inputs]
+        arguments = [function, tuple(symbol.size for symbol in renamed), *knowns]
+        step = CallStep(autograd.apply, arguments, {}, tuple(memory.known for memory in memories), modes)
+        self._tape.add(step)
+
+        grad_fn = next(tensor.grad_fn for tensor in tensors if tensor.requires_grad)
+        saved = [
+            _Saved(knowns[k], step, 2 + k, grad_fn, position) for position, k in enumerate(function.saved)
+        ]
+        self._saved += saved
+        self._copy([] if self._recompute else saved)
+        return memories
+
+    def _copy(self, chosen: Sequence[_Saved]) -> None:
+        for saved in chosen:
+            assert isinstance(saved.step.args, list)
+            saved.step.args[saved.argument] = Construct(_tracked_copy, (saved.known,))
+            private.copy_saved_tensor(saved.grad_fn, saved.position)
+            self._saved.remove(saved)
+
+    def _adopt(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Output]) -> list[Memory]:
+        return [
+            self._ledger.add_computed(tensor, Family(private=True), node.shape, strides)
+            for tensor, (node, strides) in zip(tensors, outputs, strict=True)
+        ]
+
+
+def _tracked_copy(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        return tensor.clone()

@@ -1,0 +1,229 @@
+"""Builds the launcher's program from a finished trace: its guards first, and then its steps."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from fuselet.capture import trees
+from fuselet.capture.known import Known, meet
+from fuselet.capture.sources import Check, Source
+from fuselet.capture.tape import CallStep, Construct, Effect, RecheckStep, RegionStep, Slot, Step
+from fuselet.capture.trace import Trace
+from fuselet.ir import reals
+from fuselet.ir.reals import Number, Real
+from fuselet.ir.sizes import Polynomial, Symbol
+from fuselet.runtime.program import Handle, Program, ProgramBuilder
+from fuselet.runtime.state import State
+
+Handler = Callable[..., Any]
+
+
+def build(trace: Trace, state: State, result: Any, handler_after: Callable[[Effect], Handler]) -> Program:
+    """`handler_after(effect)` takes over a call that goes unlike the trace once that much has happened."""
+    replay = _Replay(trace)
+    replay.check_entry(state)
+    effect = Effect.NONE
+    for step in trace.tape.steps:
+        if step.effect > effect:
+            effect = step.effect
+            replay.commit(handler_after(effect))
+        replay.add(step)
+    return replay.finish(result)
+
+
+class _Replay:
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._shapes = trace, trace.tape.shapes
+        self._b = b = ProgramBuilder()
+        self._handles: dict[Slot, Handle] = {}
+        self._roots = {"args": b.args, "kwargs": b.kwargs}
+        self._built: dict[int, Handle] = {}
+        self._guards = list(self._shapes.guards)
+        self._fallible = [number for step in trace.tape.steps for number in _reals_in(step)]
+
+    def check_entry(self, state: State) -> None:
+        b, trace = self._b, self._trace
+        b.check_state(state)
+        tensors = set(trace.ledger.entries.values())
+        for check in trace.reads.checks:
+            if not (check.test == "type" and (check.source in tensors or check.source.parent is None)):
+                self._check(check)
+        for source, symbol in trace.loans.symbols.items():
+            self._bind_number(source, symbol)
+        for known, source in trace.ledger.entries.items():
+            self._bind(known, self._fetch(source))
+        found = [source for source in trace.reads.objects.values() if isinstance(source.value, torch.Tensor)]
+        b.check_distinct(list(map(self._fetch, found)))
+        self._check_apart()
+        self._check_guards()
+        b.end_guards()
+
+    def commit(self, handler: Handler) -> None:
+        assert not self._guards, f"{self._guards} cannot be checked before the first effect"
+        self._b.commit(handler)
+
+    def add(self, step: Step) -> None:
+        b = self._b
+        if isinstance(step, RecheckStep):
+            self._bind(step.new, self._handles[step.old])
+        elif isinstance(step, RegionStep):
+            outputs = b.region(step.region, [self._handles[operand] for operand in step.operands])
+            for slot, handle in zip(step.result, outputs, strict=True):
+                self._bind(slot, handle)
+        else:
+            function, args = b.constant(step.function), list(map(self._build, step.args))
+            if step.modes not in (None, self._trace.tape.modes):
+                function, args = b.constant(step.modes.call), [function, *args]
+            kwargs = {name: self._build(value) for name, value in step.kwargs.items()}
+            self._bind(step.result, b.call(function, args, kwargs))
+        self._check_guards()
+
+    def finish(self, result: Any) -> Program:
+        assert not self._guards, f"nothing gives the sizes in {self._guards}"
+        return self._b.finish(self._build(result))
+
+    def _fetch(self, source: Source) -> Handle:
+        missing = []
+        while source not in self._handles and source.parent and not source.is_fixed:
+            missing.append(source)
+            source = source.parent
+        if source not in self._handles:
+            self._handles[source] = (
+                self._b.constant(source.value) if source.is_fixed else self._roots[source.kind]
+            )
+        handle = self._handles[source]
+        for source in reversed(missing):
+            key = () if source.kind == "instance_dict" else (source.key,)
+            handle = self._handles[source] = getattr(self._b, source.kind)(handle, *key)
+        return handle
+
+    def _check(self, check: Check) -> None:
+        b, (test, source, expected) = self._b, check
+        handle = self._fetch(source)
+        if test == "is":
+            b.check_is(handle, b.constant(expected))
+        elif test == "same":
+            b.check_is(handle, self._fetch(expected))
+        else:
+            getattr(b, "check_equals" if test == "contents" else f"check_{test}")(handle, expected)
+
+    def _bind_number(self, source: Source, symbol: Symbol) -> None:
+        b, handle, kind = self._b, self._fetch(source), type(source.value)
+        if kind not in (int, float):
+            b.check_type(handle, kind)
+            handle = b.call(b.constant(float), [handle])
+        (b.bind_int if kind is int else b.bind_float)(handle, symbol)
+
+    def _bind(self, template: Any, handle: Handle) -> None:
+        b = self._b
+        if isinstance(template, tuple):
+            b.check_length(handle, len(template))
+            for position, item in enumerate(template):
+                self._bind(item, b.item(handle, position))
+        elif template in self._handles:
+            b.check_is(handle, self._handles[template])
+        elif isinstance(template, Known):
+            self._bind_tensor(template, handle)
+        elif template is not ...:
+            b.check_is(handle, b.constant(template))
+
+    def _bind_tensor(self, known: Known, handle: Handle) -> None:
+        b, shape = self._b, known.shape
+        if known.is_checked and shape is None:
+            b.tensor(handle, known.kind, None, None)
+        elif known.is_checked and shape is not None:
+            if known.needs_conforming:
+                handle = b.call(b.constant(_conform), [handle, self._build(known.strides)])
+            # A stride that addresses nothing is free, unless it is the one that gives a symbol its value.
+            strides = [
+                None if (size == 1 or 0 in shape) and self._is_bound(stride, shape) else stride
+                for size, stride in zip(shape, known.strides, strict=True)
+            ]
+            b.tensor(handle, known.kind, shape, strides, known.address)
+        self._handles[known] = handle
+
+    def _is_bound(self, number: Number, also: Iterable[Number] = ()) -> bool:
+        given = frozenset().union(*map(reals.symbols, also))
+        return all(
+            symbol in given
+            or self._b.is_bound(symbol)
+            or (symbol.definition is not None and self._is_bound(symbol.definition))
+            for symbol in reals.symbols(number)
+        )
+
+    def _check_guards(self) -> None:
+        """Each as soon as it can be. Arithmetic that Python may refuse counts as a guard."""
+        waiting = []
+        for guard in self._guards:
+            if self._is_bound(guard.value):
+                self._b.check(guard)
+            else:
+                waiting.append(guard)
+        self._guards = waiting
+        for number in filter(self._is_bound, self._fallible):
+            self._b.evaluate(number)
+        self._fallible = list(itertools.filterfalse(self._is_bound, self._fallible))
+
+    def _check_apart(self) -> None:
+        overlaps, shapes = self._trace.ledger.overlaps, self._shapes
+        written = dict.fromkeys(pair[0] for pair in overlaps.apart)
+        read = dict.fromkeys(pair[1] for pair in overlaps.apart if pair[1] not in written)
+        extents = overlaps.extents
+        if any(meet(extents[a], extents[b]) for a in written for b in (*written, *read) if a is not b):
+            for a, b in overlaps.apart:
+                self._b.check_apart([a.bounds(shapes)], [b.bounds(shapes)])
+        elif written:
+            self._b.check_apart([x.bounds(shapes) for x in written], [x.bounds(shapes) for x in read])
+
+    def _build(self, template: Any) -> Handle:
+        b = self._b
+        if isinstance(template, Source):
+            return self._fetch(template)
+        if isinstance(template, Slot):
+            return self._handles[template]
+        if isinstance(template, Polynomial | Real):
+            return b.box(template)
+        if _is_constant(template):
+            return b.constant(template)
+        if id(template) not in self._built:
+            self._built[id(template)] = self._build_container(template)
+        return self._built[id(template)]
+
+    def _build_container(self, template: Any) -> Handle:
+        b = self._b
+        if isinstance(template, Construct):
+            return b.call(b.constant(template.function), list(map(self._build, template.args)))
+        if isinstance(template, slice):
+            return b.call(
+                b.constant(slice), list(map(self._build, (template.start, template.stop, template.step)))
+            )
+        if isinstance(template, dict):
+            return b.dict(template, list(map(self._build, template.values())))
+        return (b.list if isinstance(template, list) else b.tuple)(list(map(self._build, template)))
+
+
+def _is_constant(template: Any) -> bool:
+    if isinstance(template, slice):
+        return all(map(_is_constant, (template.start, template.stop, template.step)))
+    if isinstance(template, tuple) and not isinstance(template, Construct):
+        return all(map(_is_constant, template))
+    return not isinstance(template, Slot | Polynomial | Real | Construct | list | dict)
+
+
+def _reals_in(step: Step) -> list[Real]:
+    if isinstance(step, CallStep):
+        return [leaf for leaf in trees.leaves((step.args, step.kwargs)) if isinstance(leaf, Real)]
+    return step.region.fallible if isinstance(step, RegionStep) else []
+
+
+def _conform(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """Torch may choose another layout for other sizes, when it is too late for a guard to miss."""
+    if tensor.stride() == strides or all(
+        n < 2 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides)
+    ):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -1,0 +1,333 @@
+"""Runs a function once, sending each torch call to a rule or to torch, and watching its Python."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import threading
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fuselet import config
+from fuselet.capture import bytecode, proxy, queries, rules, substitutes, torch_calls, trees
+from fuselet.capture.eager_calls import AUTOGRAD_NAMES, EagerCall, tensors_in
+from fuselet.capture.known import DISABLED, why_foreign
+from fuselet.capture.lazy_calls import LazyCalls
+from fuselet.capture.loans import History
+from fuselet.capture.rules.strides import Layout
+from fuselet.capture.sources import Source
+from fuselet.capture.symbolic import Symbolic, concrete
+from fuselet.capture.tape import Effect
+from fuselet.capture.torch_calls import Nature
+from fuselet.capture.trace import Trace
+from fuselet.capture.watcher import Watcher
+from fuselet.errors import NotFusable, Unsupported
+from fuselet.runtime import private
+from fuselet.runtime.state import State
+
+MOST_CALLS = 100_000
+
+_UNANSWERED: Any = object()
+_PASSED_ON = ("_set_grad_enabled",)
+
+
+class Tracer(TorchFunctionMode):
+    """Once it gives up, `fallback` says why, and the rest of the function runs as plain torch."""
+
+    def __init__(self, state: State, history: History, *, strict: bool, recompute: bool) -> None:
+        super().__init__()
+        self.state, self.strict = state, strict
+        self.obeys_strict = True
+        """Whether a strict function inside this one may raise."""
+        self.trace = Trace(history, self._on_escape, recompute=recompute)
+        self.fallback: str | None = None
+        self.location: str | None = None
+        self.result_template: Any = None
+        devices = [mode for mode in state.function_modes if isinstance(mode, torch.device)]
+        self._lazy = LazyCalls(self.trace, devices[-1] if devices else torch.device("cpu"))
+        self._watcher, self._thread = Watcher(self), threading.get_ident()
+        self._refusal: NotFusable | None = None
+        self._applying: tuple[EagerCall, Callable[..., Any]] | None = None
+        self._calls = self._sources_scanned = 0
+
+    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        trace = self.trace
+        try:
+            with private.without_function_modes():
+                roots = Source("args", None, None, args), Source("kwargs", None, None, kwargs)
+                trace.reads.add(*roots, trace.reads.constant(fn))
+            with self:
+                self._watcher.start()
+                try:
+                    result = self._watcher.call(fn, trace.loans.current(roots[0]), kwargs)
+                finally:
+                    self._watcher.stop()
+            with private.without_function_modes():
+                result = self._finish(result)
+        except BaseException:
+            # The traceback's frames hold proxies, and eager would have made its writes by now.
+            with contextlib.suppress(Exception), private.without_function_modes():
+                trace.flusher.flush()
+            raise
+        finally:
+            trace.loans.take_back()
+            trace.numbers.open = False
+            trace.numbers.recall()
+        if self._refusal:
+            raise self._refusal
+        return result
+
+    def close(self) -> None:
+        """Lets go of the user's objects now: the parts of a trace refer to each other."""
+        self.trace.close()
+        self.result_template = None
+
+    @property
+    def is_recording(self) -> bool:
+        return self.fallback is None and self._applying is None
+
+    def inline(self, owner: int, fn: Callable[..., Any], args: Any, kwargs: Any, *, strict: bool) -> Any:
+        """Traces a fused function that this one calls as a part of it. `owner` is its `id`."""
+        if source := self.trace.reads.objects.get(owner):
+            with private.without_function_modes():
+                self.trace.reads.attribute(source, "__wrapped__")
+        outer, self.strict = self.strict, self.strict or (strict and self.obeys_strict)
+        try:
+            return self._watcher.call(fn, args, kwargs)
+        finally:
+            self.strict = outer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.is_recording:
+            return func(*concrete(args), **concrete(kwargs))
+        if not self._watcher.pause():
+            self._forbid_replay("another profiler or debugger hid part of it")
+        try:
+            return self._call(func, args, kwargs)
+        finally:
+            self._watcher.resume()
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, why = torch_calls.name_of(func), "it has no rule"
+        if name in _PASSED_ON:
+            return func(*args, **kwargs)
+        with private.without_function_modes():
+            if reason := self._why_unseen(tensors_in((args, kwargs))):
+                self._give_up(reason)
+            elif (answer := self._answer(func, name, args, kwargs)) is not _UNANSWERED:
+                return answer
+            elif rule := rules.find(func):
+                try:
+                    return self._lazy.call(rule, func, args, kwargs)
+                except Unsupported as error:
+                    why = str(error)
+            elif func.__name__ == "__get__" and name != "data":
+                self._give_up(f"it reads a tensor's {name}")
+        if self.fallback:
+            return func(*concrete(args), **concrete(kwargs))
+        return self._call_torch(func, args, kwargs, why)
+
+    def _why_unseen(self, tensors: Sequence[torch.Tensor]) -> str | None:
+        """Why a replay would not do what this call does."""
+        self._calls += 1
+        if self._calls > MOST_CALLS:
+            return f"it makes more than {MOST_CALLS} torch calls"
+        now, before = State.current(), self.state
+        is_same = (now.function_modes, now.default_dtype) == (before.function_modes, before.default_dtype)
+        if (
+            now.intercepted
+            or not is_same
+            or torch.is_inference_mode_enabled() != self.trace.tape.modes.inference
+        ):
+            return "it changes one of torch's modes"
+        ledger, proxies = self.trace.ledger, self.trace.proxies
+        new = (x for x in tensors if x not in proxies and not ledger.lookup(x))
+        return next(filter(None, map(why_foreign, new)), None)
+
+    def _answer(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """To a question that needs no tensor's values."""
+        trace = self.trace
+        is_bare = len(args) == 1 and not kwargs
+        if name in queries.BY_KIND and (is_bare or name == "result_type"):
+            for x in tensors_in(args):
+                if x not in trace.proxies:
+                    trace.ledger.find(x).is_checked = True
+            return func(*concrete(args), **concrete(kwargs))
+        if not args or not isinstance(x := args[0], torch.Tensor):
+            return _UNANSWERED
+        value = proxy.traced(x) if x in trace.proxies else None
+        if name in queries.BY_LAYOUT:
+            func(*concrete(args), **concrete(kwargs))  # For its errors.
+            layout = (value.shape, value.strides) if value else trace.ledger.find(x).layout(trace.tape.shapes)
+            return queries.BY_LAYOUT[name](trace.numbers, Layout(*layout), *args[1:], **kwargs)
+        if name == "requires_grad" and is_bare:
+            if value is None:
+                trace.ledger.find(x).is_checked = True
+            return value.requires_grad if value else x.requires_grad
+        # A replay fetches it before anything runs, so nothing must have had the chance to change it.
+        if (
+            name == "grad"
+            and is_bare
+            and not trace.ledger.epoch
+            and (source := trace.reads.objects.get(id(x)))
+        ):
+            return trace.reads.attribute(source, "grad")
+        return _UNANSWERED
+
+    def _call_torch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
+        with private.without_function_modes():
+            nature = torch_calls.classify(func, args, kwargs)
+            call = EagerCall(self.trace, nature, args, kwargs)
+            if substitute := substitutes.find(func, call.args, call.kwargs):
+                func, nature = substitute, nature._replace(computes=False)
+        if self._watcher.is_in_try():
+            self._forbid_replay(f"it may catch an error from {nature.name}")
+        if self.strict and nature.computes and nature.effect is Effect.WRITE:
+            copies = trees.map_leaves(_stand_in, (call.args, call.kwargs))
+            func(*copies[0], **copies[1])  # Eager's own error comes first.
+            self._refuse(f"{nature.name} would run in torch: {why}")
+        try:
+            result = func(*call.args, **call.kwargs)
+        except Exception as error:
+            self._abandon(f"{nature.name} raised {type(error).__name__}")
+            raise
+        with private.without_function_modes():
+            if result is NotImplemented:
+                return result
+            if nature.is_opaque:
+                self._lazy.forget_seeds()
+            if reason := call.record(func, result):
+                self._give_up(reason)
+            elif nature.computes and (nature.effect or call.makes_memory(result)):
+                self._note_torch_call(nature.name, why)
+        return result
+
+    def _note_torch_call(self, name: str, why: str) -> None:
+        self.trace.tape.torch_calls.append((name, why))
+        if config.debug_level():
+            print(f"fuselet: {name} runs in torch: {why}", file=sys.stderr)
+        if self.strict:
+            self._refuse(f"{name} would run in torch: {why}")
+
+    def _finish(self, result: Any) -> Any:
+        trace = self.trace
+        if self.fallback is None:
+            returned = {id(x) for x in tensors_in(result)}
+            if any(id(x) not in returned for x in trace.proxies.alive()):
+                gc.collect(0)  # A proxy that only a dead cycle holds needs no value.
+            trace.flusher.flush()
+            self.result_template = trace.ledger.template(result)
+            trace.loans.take_back()
+            if changed := trace.reads.changed():
+                trace.history.forbids_symbols |= bool(trace.loans.symbols)
+                self._forbid_replay(f"it changes {changed}")
+            if State.current() != self.state:
+                self._forbid_replay("it leaves one of torch's modes changed")
+            if not (self._calls or self._sources_scanned):
+                self._forbid_replay("it is neither Python nor torch")
+        numbers = trace.numbers
+        return trees.map_leaves(
+            lambda x: numbers.example(numbers.unwrap(x)) if isinstance(x, Symbolic) else x, result
+        )
+
+    # Giving up
+
+    def _forbid_replay(self, reason: str) -> None:
+        self.trace.tape.forbid_replay(reason)
+
+    def _give_up(self, reason: str) -> None:
+        self._abandon(reason)
+        if self.strict and reason != DISABLED:
+            self._refuse(reason)
+
+    def _abandon(self, reason: str) -> None:
+        if self.fallback is None:
+            self.fallback, self.location = reason, self._watcher.location()
+            if threading.get_ident() == self._thread:
+                self._watcher.stop()
+            self.trace.loans.take_back()
+            self.trace.numbers.open = False
+            with private.without_function_modes():
+                self.trace.flusher.flush()
+
+    def _refuse(self, reason: str) -> None:
+        self._abandon(reason)
+        # It is raised again at the end, in case the function catches it.
+        self._refusal = NotFusable(f"{self.location}: {reason}" if self.location else reason)
+        raise self._refusal
+
+    def _on_escape(self) -> None:
+        self._give_up("a tensor was used where the trace cannot see")
+
+    # What the watcher reports
+
+    def on_frame(self, frame: types.FrameType) -> bytecode.Names:
+        trace = self.trace
+        with private.without_function_modes():
+            names = trace.reads.enter(frame)
+        if names.tests_types:
+            self._pin_locals(frame)
+        if self._sources_scanned != len(trace.reads.sources):
+            self._sources_scanned = len(trace.reads.sources)
+            trace.flusher.exposes_gradients |= trace.reads.may_name(AUTOGRAD_NAMES)
+        return names
+
+    def on_computed_name(self) -> None:
+        with private.without_function_modes():
+            self.trace.reads.read_everything()
+
+    def on_foreign_call(self, name: str, is_torch: bool) -> None:
+        if is_torch and name not in ("manual_seed", "seed", "set_state", "get_state"):
+            return self._give_up(f"it calls torch's {name}, which the trace cannot see into")
+        self.location = self.location or self._watcher.location()
+        self._forbid_replay(f"it calls {name}, which may have an effect or give another value each time")
+        self._lazy.forget_seeds()
+        with private.without_function_modes():
+            self.trace.flusher.flush()
+            self.trace.ledger.expose_all()
+
+    def on_unseen_call(self, name: str) -> None:
+        self._give_up(f"it calls torch's {name}, which the trace cannot see into")
+
+    def on_function_entry(self, frame: types.FrameType) -> None:
+        variables = frame.f_locals
+        function, args, kwargs = variables["cls"], variables["args"], variables["kwargs"]
+        name = f"{function.__name__}.apply"
+        with private.without_function_modes():
+            if reason := self._why_unseen(tensors_in((args, kwargs))):
+                return self._give_up(reason)
+            self._note_torch_call(name, "it has a gradient of its own")
+            call = EagerCall(self.trace, Nature(name, Effect.HIDDEN, is_opaque=True), args, kwargs)
+        variables["args"], variables["kwargs"] = call.args, call.kwargs
+        self._applying = call, function.apply
+
+    def on_function_exit(self, result: Any) -> None:
+        if self._applying:
+            (call, apply), self._applying = self._applying, None
+            self._lazy.forget_seeds()
+            with private.without_function_modes():
+                if reason := "an autograd.Function failed" if result is None else call.record(apply, result):
+                    self._abandon(reason)
+
+    def _pin_locals(self, frame: types.FrameType) -> None:
+        """`type(n)` would give a symbolic number away."""
+        self.trace.numbers.open = False
+        variables = frame.f_locals
+        for name, value in list(variables.items()):
+            if type(value) is tuple or isinstance(value, Symbolic):
+                variables[name] = concrete(value)
+        self.trace.loans.pin_all()
+
+
+def _stand_in(leaf: Any) -> Any:
+    return (
+        leaf.detach().clone().requires_grad_(leaf.requires_grad).clone()
+        if isinstance(leaf, torch.Tensor)
+        else leaf
+    )
