@@ -58,6 +58,13 @@ def fuse(fn: Any = None, *, strict: bool = False, recompute: bool = True) -> Any
     return Fused(unfused(fn), strict, recompute)
 
 
+def fuse_quietly(fn: _Function) -> _Function:
+    """For the library's own ops, whose plain body is meant to serve other devices and transforms."""
+    fused = Fused(fn, strict=False, recompute=True)
+    fused._fuselet_variants.has_warned = True
+    return cast(_Function, fused)
+
+
 def unfused(fn: _Function) -> _Function:
     return cast(_Function, fn.__wrapped__ if isinstance(fn, Fused) else fn)
 
@@ -107,7 +114,7 @@ class _Variants:
         self.launcher = Launcher(self._miss, MOST_VARIANTS)
         self._history = History()
         self._failures: dict[Hashable, _Failure] = {}
-        self._has_warned = self._draws_seeds = False
+        self.has_warned = self._draws_seeds = False
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         count = private.function_mode_count()
@@ -180,8 +187,8 @@ class _Variants:
         where = f"{location}: " if location else ""
         if self.strict:
             raise NotFusable(f"{where}{reason}")
-        if not self._has_warned:
-            self._has_warned = True
+        if not self.has_warned:
+            self.has_warned = True
             warnings.warn(
                 FallbackWarning(f"{where}{self._name} {what}, because {reason}"), stacklevel=_outside()
             )

@@ -42,6 +42,8 @@ BY_KIND = frozenset(
         "is_sparse",
         "is_sparse_csr",
         "result_type",
+        "promote_types",
+        "can_cast",
         "__hash__",
     ]
 )

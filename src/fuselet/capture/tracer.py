@@ -154,7 +154,7 @@ class Tracer(TorchFunctionMode):
         """To a question that needs no tensor's values."""
         trace = self.trace
         is_bare = len(args) == 1 and not kwargs
-        if name in queries.BY_KIND and (is_bare or name == "result_type"):
+        if name in queries.BY_KIND and (is_bare or name in ("result_type", "promote_types", "can_cast")):
             for x in tensors_in(args):
                 if x not in trace.proxies:
                     trace.ledger.find(x).is_checked = True
