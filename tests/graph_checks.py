@@ -53,31 +53,47 @@ class Example:
     def resize(self, *values):
         self.values = dict(zip(self.values, values, strict=True))
 
-    def check(self, graph, device="cpu", *, region=None, tolerance=1e-5):
-        """Runs `graph` on small whole numbers. Every byte of existing memory is compared, margins too."""
+    def check(self, graph, device="cpu", *, region=None, tolerance=1e-5, place=None):
+        """Runs `graph` on small whole numbers. Every byte of existing memory is compared, margins too.
+
+        `place` gives the memory that a tensor of elements is to lie in, and then there are no margins.
+        """
         verify(graph, self.values)
-        stores = {address: self._fill(buffer) for address, buffer in self.memory.items()}
-        wanted = interpret(graph, self.values, stores)
-        expected = {address: store.clone() for address, store in stores.items()}
-        for (_, buffer), value in zip(graph.outputs, wanted, strict=True):
+        padded = {address: self._fill(buffer) for address, buffer in self.memory.items()}
+        wanted = list(zip(interpret(graph, self.values, padded), (b for _, b in graph.outputs), strict=True))
+        expected = {address: store.clone() for address, store in padded.items()}
+        for value, buffer in wanted:
             if buffer.address is not None:
                 view(buffer, self.values, expected).copy_(value)
 
-        stores = {address: store.to(device, copy=True) for address, store in stores.items()}
-        addresses = {address: store[MARGIN:].data_ptr() for address, store in stores.items()}
+        if place:
+            stores = {address: place(store[MARGIN:-MARGIN]) for address, store in padded.items()}
+            expected = {address: store[MARGIN:-MARGIN] for address, store in expected.items()}
+        else:
+            stores = {address: store.to(device, copy=True) for address, store in padded.items()}
+        addresses = {address: store[0 if place else MARGIN :].data_ptr() for address, store in stores.items()}
         got = (region or compiler.compile_graph(graph, torch.device(device))).run(self.values | addresses)
-        new = [
-            value for (_, buffer), value in zip(graph.outputs, wanted, strict=True) if buffer.address is None
-        ]
+        new = [value for value, buffer in wanted if buffer.address is None]
         for a, b in zip([*got, *stores.values()], [*new, *expected.values()], strict=True):
-            scale = b.double().nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
-            slack = max(tolerance, torch.finfo(b.dtype).eps) if b.is_floating_point() and tolerance else 0
-            torch.testing.assert_close(a.cpu(), b, rtol=slack, atol=slack * scale, equal_nan=True)
+            _assert_close(a.cpu(), b, tolerance)
 
     def _fill(self, buffer):
-        shape, strides = concrete(buffer.shape, self.values), concrete(buffer.strides, self.values)
-        reach = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-        return torch.randint(-4, 5, (reach + 1 + 2 * MARGIN,)).to(torch_dtype(buffer.dtype))
+        length = extent(buffer, self.values) + 2 * MARGIN
+        return torch.randint(-4, 5, (length,)).to(torch_dtype(buffer.dtype))
+
+
+def _assert_close(got, expected, tolerance):
+    if got.dtype == expected.dtype and torch.equal(got, expected):
+        return
+    scale = expected.double().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    slack = max(tolerance, torch.finfo(got.dtype).eps) if tolerance and got.is_floating_point() else 0
+    torch.testing.assert_close(got, expected, rtol=slack, atol=slack * scale, equal_nan=True)
+
+
+def extent(buffer, values):
+    """How many elements lie from the buffer's first to its last."""
+    shape, strides = concrete(buffer.shape, values), concrete(buffer.strides, values)
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def contiguous(shape):

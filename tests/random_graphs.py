@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from cpu_variants import SMALL_PIECES, cpu_region
+from cpu_variants import AS_IF_LARGE, check_between_guard_pages, cpu_region
 from fuselet import compiler
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import TENSOR_DTYPES, bool_, float32, float64, int16, int32, int64, uint8
@@ -169,12 +169,14 @@ def check_seed(seed, device):
     """On the CPU, odd seeds cut every reduction into tiny pieces and treat every input as a large one."""
     drawn = RandomGraph(seed, steps=16 if seed % 5 == 0 else 8)
     if device == "cpu" and seed % 2:
-        region = cpu_region(drawn.graph, SMALL_PIECES)
+        region = cpu_region(drawn.graph, AS_IF_LARGE)
     else:
         region = compiler.compile_graph(drawn.graph, torch.device(device))
     for _ in range(3):
         drawn.example.check(drawn.graph, device, region=region, tolerance=0)
         drawn.resize()
+    if device == "cpu":
+        check_between_guard_pages(drawn.example, drawn.graph, AS_IF_LARGE if seed % 2 else {}, tolerance=0)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from fuselet.codegen.values import Pointer, Value, literal, type_name
 from fuselet.ir.dtypes import DType, int64
 
+Arm = Callable[[], Sequence[Value] | None]
+
 
 class Module:
     """`features` names the target's optional instructions; `table_space` is where constants live."""
@@ -113,7 +115,7 @@ class Function:
         if isinstance(count, int):
             self._allocations.append(f"  {ref} = alloca {type_name(dtype)}, i32 {count}, align 64")
         else:
-            self.emit(f"{ref} = alloca {type_name(dtype)}, {count}, align 16")
+            self.emit(f"{ref} = alloca {type_name(dtype)}, {count}, align 64")
         return Pointer(self, ref, dtype)
 
     # Calls
@@ -186,6 +188,21 @@ class Function:
                 assert new.type == old.type, f"a variable of {old.type} was given {new.type}"
                 phi = f"phi {old.type} [{old.ref}, %{skipped_from}], [{new.ref}, %{ran_from}]"
                 variable.value = self.value(phi, old.dtype, old.lanes)
+
+    def either(self, condition: Value, if_true: Arm, if_false: Arm, *, rarely: bool = False) -> list[Value]:
+        """Runs one of two arms, which give as many values as each other, and change no variable."""
+        labels, after = (self.label("then"), self.label("else")), self.label("after")
+        self.branch(condition, *labels, rarely=rarely)
+        arms = []
+        for label, arm in zip(labels, (if_true, if_false), strict=True):
+            self.begin(label)
+            arms.append([(value, self.block) for value in arm() or ()])
+            self.jump(after)
+        self.begin(after)
+        return [
+            self.value(f"phi {a.type} [{a.ref}, %{a_block}], [{b.ref}, %{b_block}]", a.dtype, a.lanes)
+            for (a, a_block), (b, b_block) in zip(*arms, strict=True)
+        ]
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value], *carried: Variable) -> Iterator[None]:

@@ -11,6 +11,7 @@ from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, float16, float32, uint16, uint32
 
 _UPPER = 0xFFFF0000
+_REBIAS = (127 - 15) << 23
 
 
 class Half(Value):
@@ -30,9 +31,12 @@ class Half(Value):
 
 
 def widen(raw: Value, dtype: DType) -> Value:
+    """`raw` is 16 bits, or a bfloat16 that its load has already widened."""
+    if raw.dtype is float32:
+        return Half(raw, _upper_half(raw.unsigned_bits()), dtype)
     raw = raw.bitcast(uint16)
     if dtype is float16:
-        return Half(raw.bitcast(float16).cast(float32), raw, dtype)
+        return Half(raw.bitcast(float16).cast(float32) if _converts(raw) else _from_float16(raw), raw, dtype)
     if "cuda" in raw.fn.module.features and raw.lanes % 2 == 0:
         pairs, count = raw.bitcast(uint32), raw.lanes // 2
         words = [word for i in range(count) for word in (pairs.lane(i) << 16, pairs.lane(i) & _UPPER)]
@@ -58,8 +62,8 @@ def round_to(x: Value, dtype: DType, *, tame_nans: bool = False) -> Value:
     if "sm_80" in x.fn.module.features:
         # Converting the pair (0, x) leaves a float32 in the register, with nothing to unpack.
         zero = x.fn.constant(0, float32)
-        lanes = [_convert(x.fn.pack([zero, x.lane(i)]), dtype).bitcast(float32) for i in range(x.lanes)]
-        return Half(x.fn.pack(lanes), _convert(x, dtype), dtype)
+        pairs = [x.fn.call("llvm.nvvm.ff2bf16x2.rn", [x.lane(i), zero], dtype, 2) for i in range(x.lanes)]
+        return Half(x.fn.pack([pair.bitcast(float32) for pair in pairs]), _convert(x, dtype), dtype)
     carried = _carry_into_upper_half(x, tame_nans)
     return Half((carried & _UPPER).bitcast(float32), _upper_half(carried), dtype)
 
@@ -96,7 +100,28 @@ def _has_arithmetic(x: Half) -> bool:
 
 
 def _convert(x: Value, dtype: DType) -> Value:
-    return x.cast(dtype).bitcast(uint16)
+    return x.cast(dtype).bitcast(uint16) if _converts(x) else _to_float16(x)
+
+
+def _converts(x: Value) -> bool:
+    """Without the instruction, LLVM would call a runtime library that the process may not have."""
+    return not x.fn.module.features.isdisjoint({"avx2", "avx512", "neon", "cuda"})
+
+
+def _from_float16(raw: Value) -> Value:
+    bits = raw.cast(uint32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + (size < 0x7C00).select(size.like(_REBIAS), 2 * _REBIAS)
+    denormal = (size.signed_bits().cast(float32) * 2.0**-24).unsigned_bits()
+    return ((size < 0x400).select(denormal, normal) | ((bits ^ size) << 16)).bitcast(float32)
+
+
+def _to_float16(x: Value) -> Value:
+    size = abs(x).unsigned_bits()
+    normal = ((size - _REBIAS + 0xFFF + ((size >> 13) & 1)) >> 13).min(0x7C00)
+    denormal = (abs(x) + 0.5).unsigned_bits() & 0x7FF  # the sum's last place is the least denormal
+    rounded = x.is_nan().select(0x7E00, (abs(x) < 2.0**-14).select(denormal, normal))
+    return (rounded | ((x.unsigned_bits() ^ size) >> 16)).cast(uint16)
 
 
 def _upper_half(bits: Value) -> Value:

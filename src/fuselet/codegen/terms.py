@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 
 from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Function
+from fuselet.codegen.math import exponential
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, uint8, uint16
 from fuselet.ir.ops import ARITY
@@ -19,7 +21,7 @@ Reader = Callable[[Step, list[Value]], Value]
 MEMORY_READS = frozenset({"load", "load_if", "gather"})
 
 # A NaN that these give is an operand's or the processor's default.
-_KEEP_PAYLOADS = frozenset([*ARITY, "reduce"])
+_KEEP_PAYLOADS = frozenset([*ARITY, "reduce", "cast"])
 
 
 def storage(dtype: DType) -> DType:
@@ -39,13 +41,14 @@ class Evaluator:
 
     def __init__(self, fn: Function, nest: Nest) -> None:
         self.fn, self.nest = fn, nest
+        self._tames_scalars = "cuda" not in fn.module.features and any(
+            s.dtype is bfloat16 for s in nest.steps
+        )
         self._tame: list[bool] = []
         for step in nest.steps:
             derived = step.op in _KEEP_PAYLOADS and all(self._tame[arg] for arg in step.args)
-            exact = step.op == "cast" and nest.steps[step.args[0]].dtype is bfloat16
-            rounded = step.op == "cast" and step.dtype is bfloat16
             plain = step.op == "const" or not step.dtype.is_float or step.dtype is bfloat16
-            self._tame.append(plain or exact or rounded or derived)
+            self._tame.append(plain or derived or (step.op == "scalar" and self._tames_scalars))
 
     def evaluate(self, wanted: Iterable[int], values: dict[int, Value], read: Reader) -> None:
         """Adds `wanted` to `values`, which must already hold the `reduce` steps that they depend on."""
@@ -75,16 +78,29 @@ class Evaluator:
         """Whether a NaN in this step has no payload bits that `target` lacks."""
         return target is bfloat16 and self._tame[number]
 
+    def _is_below_maximum(self, number: int) -> bool:
+        """Whether a step is `x - max(x)`, as in a softmax."""
+        step = self.nest.steps[number]
+        if step.op != "sub":
+            return False
+        top = self.nest.steps[step.args[1]]
+        return (top.op, top.attr, top.args) == ("reduce", "maximum", step.args[:1])
+
     def _step(self, step: Step, args: list[Value], read: Reader) -> Value:
         if step.op == "const":
             return self.fn.constant(float(step.attr) if step.dtype.is_float else int(step.attr), step.dtype)
         if step.op in MEMORY_READS:
             return decode(read(step, args), step.dtype)
+        if step.op == "scalar" and step.dtype.is_float and self._tames_scalars:
+            number = read(step, args)
+            return number.is_nan().select(math.nan, number)
         if step.op in ("scalar", "index"):
             return read(step, args)
         if step.op == "cast":
             (source,) = step.args
             tame = self._is_tame(source, step.dtype)
             return elementwise.convert(args[0], self.nest.steps[source].dtype, step.dtype, tame_nans=tame)
+        if step.op == "exp" and "cuda" in self.fn.module.features and self._is_below_maximum(step.args[0]):
+            return exponential.exp_up_to_one(args[0])
         lanes = max(arg.lanes for arg in args)
         return elementwise.apply(step.op, *(arg.splat(lanes) for arg in args))

@@ -179,7 +179,8 @@ def iota(shape: Shape, dim: int) -> Node:
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    result = list(max(shapes, key=len))
+    longest: Shape = max(shapes, key=len)
+    result = list(longest)
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
             if result[dim] == 1:

@@ -1,6 +1,6 @@
 """Checks that a graph is well formed. The scheduler trusts its input, so a bad graph reads wild memory.
 
-Sizes are compared by their values in one example: capture may know of equalities that the graph does not show.
+Sizes are compared by their values in one example: capture may know equalities that the graph does not.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Makes a group of writes into a nest: coalesces and orders its loops, and moves every size to a parameter."""
+"""Makes a group of writes into a nest: coalesces and orders its loops, and makes each size a parameter."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def bind(group: Group, loops: Loops) -> Part:
     for term in terms:
         args = tuple(numbers[arg] for arg in term.args)
         attr = binder.param(term.attr) if term.op == "scalar" else accesses.get(term, term.attr)
-        axes, stage = attr.axes if term in accesses else 0, 0
+        axes, stage = accesses[term].axes if term in accesses else 0, 0
         for arg in args:
             axes, stage = axes | steps[arg].axes, max(stage, steps[arg].stage)
         if term.op == "reduce":

@@ -51,7 +51,8 @@ class Reduction(NamedTuple):
         return across and self.order == "row" and partials.rides
 
 
-class Cell(NamedTuple):
+@dataclass(frozen=True)
+class Cell:
     """A box of a node's elements: their index, and the variables that it runs over."""
 
     index: Index

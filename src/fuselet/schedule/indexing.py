@@ -6,6 +6,7 @@ same domain, or a row's reduction and its epilogue, arrive at the same terms wit
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -73,9 +74,9 @@ class Loops:
         ends = [_running_products(source), _running_products(target)]
         cuts = sorted(dict.fromkeys(ends[0] + ends[1]), key=self._magnitude)
         for shape_ends in ends:
-            for low, high in zip(shape_ends, shape_ends[1:], strict=False):
+            for low, high in itertools.pairwise(shape_ends):
                 within = cuts[cuts.index(low) : cuts.index(high) + 1]
-                parts = [sizes.divide_out(b, a) for a, b in zip(within, within[1:], strict=False)]
+                parts = [sizes.divide_out(b, a) for a, b in itertools.pairwise(within)]
                 if len(parts) > 1 and all(rest == 0 and part != 1 for part, rest in parts):
                     factors = tuple(part for part, _ in reversed(parts))
                     self._factors.setdefault(sizes.product(factors), factors)

@@ -1,8 +1,8 @@
 """Follows how memory lies under each node, to choose a reduction's order and a temporary's strides.
 
-A node's *pace* has a number for each dim: 0 if no memory lies along it, 1 if neighbours along it are close in
-every tensor that the node reads, and otherwise about the largest stride. Whether it is 1 follows from the form
-of the strides, never from their values in the example, since the order of summation depends on it.
+A node's *pace* has a number for each dim: 0 if no memory lies along it, 1 if neighbours along it are close
+in every tensor that the node reads, and otherwise about the largest stride. Whether it is 1 follows from the
+form of the strides, never from their values in the example, since the order of summation depends on it.
 """
 
 from __future__ import annotations

@@ -128,6 +128,11 @@ class Nest(NamedTuple):
         return ((1 << len(self.reduced)) - 1) << len(self.kept)
 
     @property
+    def lane_axis(self) -> int:
+        """The axis along which neighbours in memory lie."""
+        return len(self.kept) + (len(self.reduced) if self.kind.startswith("row") else 0) - 1
+
+    @property
     def accesses(self) -> list[Access]:
         """Those of the steps, the stores and the partials, each once."""
         read = [step.attr for step in self.steps if isinstance(step.attr, Access)]

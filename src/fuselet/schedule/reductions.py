@@ -116,7 +116,7 @@ class _Rewriter:
         return node
 
     def _follow_totals(self, node: Node) -> None:
-        """Stores what is made of a cut reduction just before it is broadcast: a norm, not a sum of squares."""
+        """Stores what is made of a cut reduction just before it is broadcast: a norm, not its square."""
         for arg in node.args:
             if arg.op == "partials":
                 self._totals[node] = node
@@ -139,10 +139,7 @@ class _Rewriter:
 
         count = self._count(sizes.ceil_div(length, piece))
         shape = (*node.shape, count)
-        if order == "row":
-            partial_pace = (*(2 * step for step in pace), 1)
-        else:
-            partial_pace = (*pace, 0)
+        partial_pace = (*(2 * step for step in pace), 1) if order == "row" else (*pace, 0)
         value = Node("partials", [operand], node.dtype, shape, Reduce(kind, dims, order, piece, rides))
         self.add(value, partial_pace)
         if count != 1:

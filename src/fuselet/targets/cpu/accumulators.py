@@ -1,67 +1,102 @@
 """The order in which a row's values are combined.
 
-Element `i` of a run goes to lane `i % (2 * width)`. A float32 sum moves to float64 after every run of at most
-`RUN` elements, so its error does not grow with the row's length.
+Element `i` of a run of at most `RUN` goes to lane `i % lanes`, where the lanes fill two registers of float32.
+At the run's end they are folded in halves down to four. A float sum then goes on in float64, so its error
+does not grow with the row's length.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fuselet.codegen import elementwise
 from fuselet.codegen.builder import Variable
-from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
-from fuselet.ir.dtypes import DType, float64
+from fuselet.ir.dtypes import SIGNED, DType, float64
 from fuselet.ir.ops import identity
-from fuselet.schedule.nest import Partial
+from fuselet.targets.cpu.lanes import Lanes, vector_width
 from fuselet.targets.cpu.scope import Scope
 
 RUN = 2048
+_TOTAL_LANES = 4
 
 
 def combine(kind: str, a: Value, b: Value) -> Value:
     return elementwise.apply(kind, *a.unify(b))
 
 
+def order_matters(kind: str, dtype: DType) -> bool:
+    return dtype.is_float and kind in ("add", "mul")
+
+
 def total_dtype(kind: str, dtype: DType) -> DType:
     """The type in which the results of runs or pieces are combined."""
-    return float64 if dtype.is_float and kind in ("add", "mul") else dtype
+    return float64 if order_matters(kind, dtype) else dtype
+
+
+def fold(kind: str, lanes: Sequence[Value]) -> Value:
+    """The result of a run whose lanes are given one by one, each with a value for several rows."""
+    dtype = lanes[0].dtype
+    while len(lanes) > 1:
+        if len(lanes) == _TOTAL_LANES:
+            lanes = [lane.cast(total_dtype(kind, dtype)) for lane in lanes]
+        half = len(lanes) // 2
+        lanes = [combine(kind, a, b) for a, b in zip(lanes[:half], lanes[half:], strict=True)]
+    return lanes[0].cast(dtype)
 
 
 class RowAccumulator:
-    """Two vectors take turns, so that one copy of the loop's body keeps two additions in flight."""
+    """Vectors that are narrower than the lanes take turns, so the order does not depend on their width.
+
+    The extremes of floats are found as integers of the same order: x86 has no quick maximum that keeps NaN.
+    """
 
     def __init__(self, scope: Scope, kind: str, dtype: DType) -> None:
-        self._kind, self._dtype = kind, dtype
-        self._identity = scope.fn.constant(identity(kind, dtype), dtype, scope.width)
-        self.total = Variable(
-            scope.fn.constant(identity(kind, dtype), total_dtype(kind, dtype), scope.width // 2)
-        )
-        self.turns = Variable(self._identity), Variable(self._identity)
+        self._fn, self._kind, self._dtype, self._width = scope.fn, kind, dtype, scope.width
+        self._ranks = dtype.is_float and not order_matters(kind, dtype)
+        self._held = SIGNED[dtype.bits] if self._ranks else dtype
+        self._identity = identity(kind, self._held)
+        self._turn_count = 2 * vector_width(scope.fn.module.features) // scope.width
+        self.total = Variable(scope.fn.constant(self._identity, total_dtype(kind, self._held), _TOTAL_LANES))
 
-    def add(self, scope: Scope, value: Value) -> None:
-        now, later = self.turns
-        combined = scope.lanes.only(combine(self._kind, now.value, value), now.value)
-        now.value, later.value = later.value, combined
+    def begin_run(self) -> list[Variable]:
+        """The variables that the run's loop must carry."""
+        start = self._fn.constant(self._identity, self._held, self._width)
+        self._turns = [Variable(start) for _ in range(self._turn_count)]
+        return self._turns
 
-    def end_run(self) -> None:
-        now, later = self.turns
-        halved = self._halve(combine(self._kind, now.value, later.value))
-        self.total.value = combine(self._kind, self.total.value, halved.cast(self.total.value.dtype))
+    def add(self, value: Value) -> None:
+        self._before, *others = (turn.value for turn in self._turns)
+        value = _flip(value.signed_bits()) + self._shift if self._ranks else value
+        for turn, new in zip(self._turns, [*others, combine(self._kind, self._before, value)], strict=True):
+            turn.value = new
+
+    def end_run(self, last: Lanes) -> None:
+        """Only the last vector can be short, so its spare lanes are undone here, outside the loop."""
+        *others, latest = (turn.value for turn in self._turns)
+        value = last.mask.select(latest, self._before)
+        for other in others:
+            value = combine(self._kind, other, value)
+        value = self._halve(value, _TOTAL_LANES).cast(self.total.value.dtype)
+        self.total.value = combine(self._kind, self.total.value, value)
 
     def result(self) -> Value:
-        value = self.total.value
-        while value.lanes > 1:
-            value = self._halve(value)
-        return value.cast(self._dtype)
+        value = self._halve(self.total.value, 1)
+        return _flip(value - self._shift).bitcast(self._dtype) if self._ranks else value.cast(self._dtype)
 
-    def _halve(self, value: Value) -> Value:
-        half = value.lanes // 2
-        return combine(self._kind, value.shuffle(range(half)), value.shuffle(range(half, value.lanes)))
+    @property
+    def _shift(self) -> int:
+        """Wraps the NaNs at the losing end of the order around to the winning end."""
+        nans = (1 << self._dtype.mantissa_bits) - 1
+        return -nans if self._kind == "maximum" else nans
+
+    def _halve(self, value: Value, lanes: int) -> Value:
+        while value.lanes > lanes:
+            half = value.lanes // 2
+            value = combine(self._kind, value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+        return value
 
 
-def add_to_partial(scope: Scope, partial: Partial, offset: Value, is_first: Value) -> None:
-    """Combines a vector into its piece's partials, `offset` elements on, which start out undefined."""
-    dtype = partial.access.dtype
-    before = is_first.select(identity(partial.kind, dtype), scope.load(partial.access, offset).cast(dtype))
-    after = combine(partial.kind, before, scope.values[partial.value])
-    scope.write(partial.access, after.cast(storage(dtype)), offset)
+def _flip(bits: Value) -> Value:
+    """Between sign and magnitude, and two's complement, either way."""
+    return bits ^ ((bits >> (bits.dtype.bits - 1)) & bits.dtype.highest)

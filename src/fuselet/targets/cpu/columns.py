@@ -6,47 +6,49 @@ That is the same arithmetic whether one nest does it all or the pieces go throug
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from fuselet.codegen.builder import Variable
+from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
 from fuselet.ir.ops import identity
-from fuselet.targets.cpu.accumulators import add_to_partial, combine, total_dtype
-from fuselet.targets.cpu.rows import Pass, passes_of
-from fuselet.targets.cpu.scope import Scope, Scratch
+from fuselet.schedule.nest import Nest
+from fuselet.targets.cpu.accumulators import combine, order_matters, total_dtype
+from fuselet.targets.cpu.passes import Pass, passes_of, scratches, stores_after_passes
+from fuselet.targets.cpu.scope import Scope, Scratch, Write
 from fuselet.targets.cpu.walks import Span, piece_count, piece_span, runs, whole
 
 # Wide tiles read long stretches of each row. With several passes the whole tile should stay in cache.
-_TILE = 2048
-_TILE_READ_AGAIN = 256
+_TILE = 4096
+TILE_READ_AGAIN = 256
+
+# A vector's sums stay in registers down this many rows: few enough streams for the prefetchers to follow.
+_ROWS_AT_ONCE = 4
+
+
+def _tile_width(nest: Nest) -> int:
+    return _TILE if len(list(passes_of(nest))) == 1 else TILE_READ_AGAIN
 
 
 def emit_column_pieces(scope: Scope, span: Span) -> None:
     """The work is counted in columns, those of one piece together."""
-    fn, nest = scope.fn, scope.nest
-    last = len(nest.kept) - 1
-    reduced, piece = scope.extents(nest.reduced), scope.param(nest.piece)
-    wanted = [store.value for store in nest.stores] + [partial.value for partial in nest.partials]
-    with runs(fn, [piece_count(reduced, piece), *scope.extents(nest.kept)], span, 2 * _TILE) as run:
-        number, *index = run.index
-        tile = scope.moved(dict(enumerate(index)))
-        rows = piece_span(reduced, piece, number)
-        offsets = [number * scope.stride(partial.piece_stride) for partial in nest.partials]
-        with runs(fn, reduced, rows, 1) as row:
-            line, is_first = tile.moved(row.along(len(nest.kept))), row.flat.eq(rows.begin)
-            line.hoist(wanted, 1 << last)
-            with line.vectors(last, run.count) as (vector, _):
-                vector.evaluate(wanted)
-                vector.store(nest.stores)
-                for partial, offset in zip(nest.partials, offsets, strict=True):
-                    add_to_partial(vector, partial, offset, is_first)
-
-
-def emit_columns(scope: Scope, span: Span) -> None:
-    """The work is counted in columns."""
     nest = scope.nest
-    passes = passes_of(nest)
-    width = _TILE if len(passes) == 1 else _TILE_READ_AGAIN
+    reduced, piece = scope.extents(nest.reduced), scope.param(nest.piece)
+    (only,) = passes_of(nest)
+    with runs(scope.fn, [piece_count(reduced, piece), *scope.extents(nest.kept)], span, _TILE) as run:
+        number, *index = run.index
+        tile = _Tile(scope.moved(dict(enumerate(index))), run.count)
+        tile.prepare_columns(only.wanted)
+        tile.store_partials(tile.emit_rows(only, piece_span(reduced, piece, number)), number)
+
+
+def emit_columns(scope: Scope, span: Span, kept_values: Sequence[int]) -> None:
+    """The work is counted in columns."""
+    nest, width = scope.nest, _tile_width(scope.nest)
+    kept = scratches(scope, kept_values, whole(scope.extents(nest.reduced)).end * width)
     with runs(scope.fn, scope.extents(nest.kept), span, width) as run:
-        tile = _Tile(scope.moved(run.along(0)), run.count, width)
-        for each in passes:
+        tile = _Tile(scope.moved(run.along(0)), run.count)
+        for each in passes_of(nest, kept):
             tile.emit_pass(each)
         tile.store_columns()
 
@@ -54,88 +56,82 @@ def emit_columns(scope: Scope, span: Span) -> None:
 class _Tile:
     """`_columns` holds the steps with one value for each column that are known so far."""
 
-    def __init__(self, scope: Scope, count: Value, width: int) -> None:
-        self._scope, self._nest, self._count, self._width = scope, scope.nest, count, width
+    def __init__(self, scope: Scope, count: Value) -> None:
+        self._scope, self._nest, self._count, self._width = scope, scope.nest, count, _tile_width(scope.nest)
         self._axis = len(scope.nest.kept) - 1
         self._columns: dict[int, Scratch] = {}
 
     def emit_pass(self, each: Pass) -> None:
         scope, nest = self._scope, self._nest
-        self._prepare_columns(each.wanted)
-        steps = {number: nest.steps[number] for number in each.reduces}
-        running = {number: Scratch(scope, step.dtype, self._width) for number, step in steps.items()}
-        reduced = scope.extents(nest.reduced)
-        order_matters = any(step.dtype.is_float and step.attr in ("add", "mul") for step in steps.values())
-        if not order_matters or (nest.piece,) == nest.reduced:
-            self._emit_rows(each, whole(reduced), running)
-            self._columns |= running
+        self.prepare_columns(each.wanted)
+        rows = whole(scope.extents(nest.reduced))
+        sums = [(kind, nest.steps[value].dtype) for kind, value in each.sums]
+        if not any(order_matters(*one) for one in sums) or (nest.piece,) == nest.reduced:
+            self._columns.update(zip(each.reduces, self.emit_rows(each, rows), strict=True))
             return
-        totals = {
-            n: Scratch(scope, total_dtype(step.attr, step.dtype), self._width) for n, step in steps.items()
-        }
-        piece, length = scope.param(nest.piece), whole(reduced).end
-        with scope.fn.loop(0, length, piece) as begin:
-            self._emit_rows(each, Span(begin, (begin + piece).min(length)), running)
+        totals = [Scratch(scope, total_dtype(*one), self._width) for one in sums]
+        piece = scope.param(nest.piece)
+        with scope.fn.loop(0, rows.end, piece) as begin:
+            results = self.emit_rows(each, Span(begin, (begin + piece).min(rows.end)))
             with scope.vectors(self._axis, self._count) as (_, start):
-                for number, total in totals.items():
-                    kind = steps[number].attr
+                for (kind, _), total, result in zip(sums, totals, results, strict=True):
                     before = begin.eq(0).select(identity(kind, total.dtype), total[start])
-                    total[start] = combine(kind, before, running[number][start].cast(total.dtype))
-        self._columns |= totals
+                    total[start] = combine(kind, before, result[start].cast(total.dtype))
+        self._columns.update(zip(each.reduces, totals, strict=True))
+
+    def emit_rows(self, each: Pass, rows: Span) -> list[Scratch]:
+        """Gives each of the pass's sums over these rows."""
+        scope, nest, fn = self._scope, self._nest, self._scope.fn
+        results = [Scratch(scope, nest.steps[value].dtype, self._width) for _, value in each.sums]
+        at_once = (self._count > 2 * scope.width).select(fn.constant(_ROWS_AT_ONCE), rows.end)
+        with runs(fn, scope.extents(nest.reduced), rows, at_once) as block:
+            top, is_first = scope.moved(block.along(len(nest.kept))), block.flat.eq(rows.begin)
+            with top.vectors(self._axis, self._count) as (strip, start):
+                strip.recall(each.wanted, self._columns, start)
+                each.hoist(strip, nest.reduced_axes)
+                running = [
+                    Variable(is_first.select(identity(kind, result.dtype), result[start]))
+                    for (kind, _), result in zip(each.sums, results, strict=True)
+                ]
+                with fn.loop(0, block.count, carry=running) as row:
+                    point = strip.moved({self._axis + len(nest.reduced): row})
+                    values = each.evaluate(point, (block.flat + row) * self._width + start)
+                    for (kind, _), total, value in zip(each.sums, running, values, strict=True):
+                        total.value = combine(kind, total.value, value)
+                    point.store(each.stores)
+                for result, total in zip(results, running, strict=True):
+                    result[start] = total.value
+        return results
 
     def store_columns(self) -> None:
-        if stores := [
-            store for store in self._nest.stores if not store.access.axes & self._nest.reduced_axes
-        ]:
+        if stores := stores_after_passes(self._nest):
             with self._scope.vectors(self._axis, self._count) as (vector, start):
-                self._evaluate(vector, start, [store.value for store in stores])
+                vector.recall([store.value for store in stores], self._columns, start)
                 vector.store(stores)
 
-    def _emit_rows(self, each: Pass, rows: Span, running: dict[int, Scratch]) -> None:
-        scope, nest = self._scope, self._nest
-        with runs(scope.fn, scope.extents(nest.reduced), rows, 1) as row:
-            line, is_first = scope.moved(row.along(len(nest.kept))), row.flat.eq(rows.begin)
-            line.hoist(each.wanted, 1 << self._axis)
-            with line.vectors(self._axis, self._count) as (vector, start):
-                self._evaluate(vector, start, each.wanted)
-                for number, scratch in running.items():
-                    step = nest.steps[number]
-                    before = is_first.select(identity(step.attr, step.dtype), scratch[start])
-                    scratch[start] = combine(step.attr, before, vector.values[step.args[0]])
-                if each.writes:
-                    vector.store([store for store in nest.stores if store.access.axes & nest.reduced_axes])
+    def store_partials(self, results: Sequence[Scratch], piece: Value) -> None:
+        partials = self._nest.partials
+        offsets = [piece * self._scope.stride(partial.piece_stride) for partial in partials]
+        with self._scope.vectors(self._axis, self._count) as (vector, start):
+            vector.write(
+                Write(partial.access, result[start].cast(storage(result.dtype)), offset)
+                for partial, result, offset in zip(partials, results, offsets, strict=True)
+            )
 
-    def _prepare_columns(self, wanted: list[int]) -> None:
+    def prepare_columns(self, wanted: list[int]) -> None:
         """Computes once what `wanted` needs that is the same in every row."""
-        nest = self._nest
-        down = [
-            number
-            for number in nest.needed(wanted, self._columns)
-            if nest.steps[number].axes & nest.reduced_axes
-        ]
-        inputs = {arg for number in down for arg in nest.steps[number].args}.union(wanted).difference(down)
-        fixed = [
-            number
-            for number in sorted(inputs)
-            if nest.steps[number].axes >> self._axis & 1
-            and nest.steps[number].args
-            and not self._is_ready(number)
-        ]
-        if fixed:
+        steps, reduced = self._nest.steps, self._nest.reduced_axes
+        down = [n for n in self._nest.needed(wanted, self._columns) if steps[n].axes & reduced]
+        inputs = {arg for number in down for arg in steps[number].args}.union(wanted).difference(down)
+        varying = [n for n in sorted(inputs) if steps[n].axes >> self._axis & 1 and steps[n].args]
+        if fixed := [number for number in varying if not self._is_ready(number)]:
             with self._scope.vectors(self._axis, self._count) as (vector, start):
-                self._evaluate(vector, start, fixed)
+                vector.recall(fixed, self._columns, start)
+                vector.evaluate(fixed)
                 for number in fixed:
-                    self._columns[number] = Scratch(vector, nest.steps[number].dtype, self._width)
+                    self._columns[number] = Scratch(vector, steps[number].dtype, self._width)
                     self._columns[number][start] = vector.values[number]
 
     def _is_ready(self, number: int) -> bool:
-        return (
-            number in self._columns and self._columns[number].dtype is self._nest.steps[number].dtype.compute
-        )
-
-    def _evaluate(self, vector: Scope, start: Value, wanted: list[int]) -> None:
-        steps = self._nest.steps
-        inputs = {arg for number in self._nest.needed(wanted, self._columns) for arg in steps[number].args}
-        for number in sorted(inputs.union(wanted).intersection(self._columns)):
-            vector.values[number] = self._columns[number][start].cast(steps[number].dtype.compute)
-        vector.evaluate(wanted)
+        known = self._columns.get(number)
+        return known is not None and known.dtype is self._nest.steps[number].dtype.compute

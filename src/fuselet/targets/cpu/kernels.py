@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fuselet.codegen.builder import Function, Module
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import int32, int64
-from fuselet.schedule.nest import Nest
+from fuselet.schedule.nest import Access, Nest
 from fuselet.targets.cpu.columns import emit_column_pieces, emit_columns
 from fuselet.targets.cpu.maps import emit_map
 from fuselet.targets.cpu.rows import emit_row_pieces, emit_rows
 from fuselet.targets.cpu.scope import Scope
+from fuselet.targets.cpu.short_rows import emit_short_rows
+from fuselet.targets.cpu.tiles import emit_flat_map, emit_transposing_map, tile_counts
 from fuselet.targets.cpu.walks import Span, divide, piece_count, product
 
 # Threads split elements at multiples of this, so that they seldom share a cache line.
@@ -20,10 +22,21 @@ _GRAIN = 32
 
 
 class Body(NamedTuple):
-    """A nest, with the choices that depend on its sizes."""
+    """A nest, with the planner's choices. A `variant` changes the speed, and never the bits."""
 
     nest: Nest
+    variant: Literal["flat", "transposing", "short_rows"] | None = None
     kept_values: tuple[int, ...] = ()
+    staged: tuple[Access, ...] = ()
+
+
+def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
+    """This thread's number and the size of its team, which may be smaller than was asked for."""
+    thread, threads = fn.variable(fn.constant(0)), fn.variable(params.load())
+    with fn.when(threads.value > 1):
+        thread.value = fn.call("omp_get_thread_num", [], int32).cast(int64)
+        threads.value = fn.call("omp_get_num_threads", [], int32).cast(int64)
+    return thread.value, threads.value
 
 
 def emit_kernel(name: str, bodies: Sequence[Body], features: frozenset[str]) -> Module:
@@ -32,7 +45,6 @@ def emit_kernel(name: str, bodies: Sequence[Body], features: frozenset[str]) -> 
     fn = module.function(name)
     params = fn.pointer_parameter(int64, "noalias")
     thread, threads = thread_and_count(fn, params)
-
     if len(bodies) == 1:
         _emit_share(fn, bodies[0], params + 1, thread, threads)
     else:
@@ -51,51 +63,49 @@ def emit_kernel(name: str, bodies: Sequence[Body], features: frozenset[str]) -> 
     return module
 
 
-def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
-    thread, threads = fn.variable(fn.constant(0)), fn.variable(params.load())
-    with fn.when(threads.value > 1):
-        thread.value = fn.call("omp_get_thread_num", [], int32).cast(int64)
-        threads.value = fn.call("omp_get_num_threads", [], int32).cast(int64)
-    return thread.value, threads.value
-
-
 def _emit_share(fn: Function, body: Body, params: Pointer, thread: Value, threads: Value) -> None:
     scope = Scope(
         fn, body.nest, [(params + slot).load(invariant=True) for slot in range(body.nest.param_count)]
     )
-    work = work_of(scope)
-    begin, end = fn.variable(fn.constant(0)), fn.variable(work)
-    with fn.when(threads > 1):
-        grain = 1 if body.nest.kind.startswith("row") else _GRAIN
-        share = divide(work + threads * grain - 1, threads * grain) * grain
-        begin.value = share * thread
-        end.value = (begin.value + share).min(work)
-    with fn.when(begin.value < end.value):
-        emit_body(scope, body, Span(begin.value, end.value))
+    work, grain = _work_and_grain(scope, body)
+    share = divide(work + threads * grain - 1, threads * grain) * grain
+    begin = share * thread
+    end = (begin + share).min(work)
+    with fn.when(begin < end):
+        emit_body(scope, body, Span(begin, end))
 
 
-def work_of(scope: Scope) -> Value:
-    """How many independent units of work the nest has."""
+def _work_and_grain(scope: Scope, body: Body) -> tuple[Value, int]:
+    """How many independent units of work the nest has, and how many of them should stay together."""
     nest = scope.nest
     kept = scope.extents(nest.kept)
+    grain = 1 if nest.kind.startswith("row") and not body.variant else _GRAIN
+    if body.variant == "transposing":
+        return product(tile_counts(scope)), 1
     if not nest.partials:
-        return product(kept)
+        return product(kept[:-1] if body.variant == "flat" else kept), grain
     if nest.kind == "row":
-        return piece_count(kept, scope.param(nest.piece))
-    return product(kept) * piece_count(scope.extents(nest.reduced), scope.param(nest.piece))
+        return piece_count(kept, scope.param(nest.piece)), grain
+    return product(kept) * piece_count(scope.extents(nest.reduced), scope.param(nest.piece)), grain
 
 
 def emit_body(scope: Scope, body: Body, span: Span) -> None:
     """Does the units of work in `span`."""
     scope.hoist(range(len(body.nest.steps)), -1)
-    match body.nest.kind:
+    match body.variant or body.nest.kind:
         case "map":
             emit_map(scope, span)
+        case "flat":
+            emit_flat_map(scope, span, body.staged)
+        case "transposing":
+            emit_transposing_map(scope, span)
         case "row":
             emit_rows(scope, span, body.kept_values)
+        case "short_rows":
+            emit_short_rows(scope, span, body.kept_values)
         case "row_pieces":
             emit_row_pieces(scope, span)
         case "column":
-            emit_columns(scope, span)
+            emit_columns(scope, span, body.kept_values)
         case "column_pieces":
             emit_column_pieces(scope, span)

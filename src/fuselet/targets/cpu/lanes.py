@@ -1,16 +1,18 @@
 """A vector's worth of consecutive indices, and the memory accesses that respect where they end.
 
 A loop has one copy of its body, in which the last vector may be short. AVX-512 masks every access. Elsewhere
-masks are slow or emulated, so each access first tests whether the vector is whole.
+masks are slow or missing, so a group of accesses first tests whether the vector is whole.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from fuselet.codegen import halves
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Pointer, Value
-from fuselet.ir.dtypes import UNSIGNED, bool_, int32, int64, uint64
+from fuselet.ir.dtypes import UNSIGNED, DType, bfloat16, bool_, float32, int32, int64, uint8, uint32, uint64
 
 
 def vector_width(features: frozenset[str]) -> int:
@@ -18,99 +20,196 @@ def vector_width(features: frozenset[str]) -> int:
     return 16 if "avx512" in features else 8 if "avx2" in features else 4
 
 
+class Strided(NamedTuple):
+    """The first lane's element, and how many elements on each next lane's is.
+
+    A load of bfloat16 `may_widen` to float32, which is quickest straight from memory.
+    """
+
+    pointer: Pointer
+    stride: Value | int
+    may_widen: bool = False
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.stride, int) and self.stride == 1
+
+
 class Lanes:
-    """`width` lanes, of which the first `count` are in use. Strides count elements."""
+    """`width` lanes, of which the first `remaining`, or all, are in use. The others load as zero."""
 
     def __init__(self, fn: Function, width: int, remaining: Value) -> None:
-        self.fn, self.width = fn, width
+        self.fn, self.width, self._remaining = fn, width, remaining
         self._has_masks = "avx512" in fn.module.features
-        self.count = remaining.min(width)
-        self._whole = remaining >= width
+        self._has_word_masks = "avx2" in fn.module.features and not self._has_masks
+
+    @property
+    def count(self) -> Value:
+        return self._remaining.min(self.width)
 
     @property
     def mask(self) -> Value:
-        if not self._has_masks:
-            return self.fn.vector(range(self.width), int32) < self.count.cast(int32)
-        bits = ~(self.fn.constant(-1, uint64) << self.count.cast(uint64))
-        return bits.cast(UNSIGNED[self.width]).bitcast(bool_)
+        return self._first(self.count, self.width)
 
     def ramp(self, stride: Value | int) -> Value:
         if isinstance(stride, int):
             return self.fn.vector([lane * stride for lane in range(self.width)], int64)
         return self.ramp(1) * stride
 
-    def only(self, value: Value, otherwise: Value) -> Value:
-        """`value` in the lanes in use."""
-        return self._by_wholeness(lambda: value, lambda: self.mask.select(value, otherwise))
+    def _first(self, count: Value, lanes: int) -> Value:
+        if not self._has_masks:
+            return self.fn.vector(range(lanes), int32) < count.cast(int32)
+        bits = ~(self.fn.constant(-1, uint64) << count.cast(uint64))
+        return bits.cast(UNSIGNED[lanes]).bitcast(bool_)
+
+    # Loads
 
     def load(self, pointer: Pointer, stride: Value | int) -> Value:
-        if isinstance(stride, int) and stride == 1:
-            return self._by_wholeness(
-                lambda: pointer.load(self.width), lambda: pointer.masked_load(self.mask)
-            )
-        if self._has_masks and isinstance(stride, int):
-            return self.load_where(pointer, stride, self.mask)
-        # Lanes past the end read the last element again, which needs no mask.
-        step = stride if isinstance(stride, Value) else self.fn.constant(stride)
-        element, last = pointer, pointer + (self.count - 1) * step
-        elements = [pointer.load()]
-        for lane in range(1, self.width):
-            element = element + step
-            chosen = self.fn.assign(f"select {self.count > lane}, {element}, {last}")
-            elements.append(Pointer(self.fn, chosen, pointer.dtype).load())
-        return self.fn.pack(elements)
+        return self.load_all([Strided(pointer, stride)])[0]
+
+    def load_all(self, places: Sequence[Strided]) -> list[Value]:
+        widens = [p.may_widen and p.is_dense and self._has_word_masks for p in places]
+
+        def whole() -> list[Value]:
+            return [
+                self._load_widened(p.pointer) if w else self._load_whole(p) for p, w in zip(places, widens)
+            ]
+
+        def short() -> list[Value]:
+            return [halves.widen(v, bfloat16) if w else v for v, w in zip(self._load_short(places), widens)]
+
+        return self._either(places, whole, short)
+
+    def _load_widened(self, pointer: Pointer) -> Value:
+        """A load that fills both halves of a register is free, so this takes one instruction for each."""
+        fn, registers = self.fn, []
+        picks = fn.vector([byte for lane in range(8) for byte in (128, 128, 2 * lane, 2 * lane + 1)], uint8)
+        for start in range(0, self.width, 8):
+            twice = (pointer + start).to(uint8).load(16).shuffle([*range(16)] * 2)
+            registers.append(fn.call("llvm.x86.avx2.pshuf.b", [twice, picks], uint8, 32).bitcast(float32))
+        return registers[0].shuffle(range(self.width), *registers[1:])
+
+    def _load_whole(self, place: Strided) -> Value:
+        pointer, stride = place.pointer, place.stride
+        if place.is_dense:
+            return pointer.load(self.width)
+        if isinstance(stride, Value):
+            elements = [pointer.load()]
+            for _ in range(1, self.width):
+                pointer = pointer + stride
+                elements.append(pointer.load())
+            return self.fn.pack(elements)
+        # One load from each end of the lanes' span, so that neither goes past it.
+        offsets = [lane * stride for lane in range(self.width)]
+        length = self.width // 2 * abs(stride)
+        low, high = min(offsets), max(offsets) + 1 - length
+        picks = [offset - low if offset < low + length else offset - high + length for offset in offsets]
+        return (pointer + low).load(length).shuffle(picks, (pointer + high).load(length))
+
+    def _load_short(self, places: Sequence[Strided]) -> list[Value]:
+        count = self._short_count
+        stages = {n: self._stage(p.pointer.dtype) for n, p in enumerate(places) if not self._can_mask(p)}
+        if stages:
+            with self.fn.loop(0, count) as lane:
+                for n, stage in stages.items():
+                    (stage + lane).store((places[n].pointer + lane * places[n].stride).load())
+        return [
+            stages[n].load(self.width) if n in stages else self._masked_load(place.pointer, count)
+            for n, place in enumerate(places)
+        ]
+
+    def _masked_load(self, pointer: Pointer, count: Value) -> Value:
+        if self._has_masks or pointer.dtype.bits >= 32:
+            return pointer.masked_load(self._first(count, self.width))
+        ramp = self.fn.vector(range(self.width), pointer.dtype)
+        pairs = pointer.to(uint32).masked_load(self._first(count >> 1, self.width // 2))
+        last = count - 1
+        return ramp.eq(last.cast(pointer.dtype)).select((pointer + last).load(), pairs.bitcast(pointer.dtype))
 
     def load_where(self, pointer: Pointer, stride: Value | int, mask: Value) -> Value:
-        if isinstance(stride, Value) or (stride != 1 and not self._has_masks):
-            return pointer.gather(self.ramp(stride), mask)
-        if stride == 1:
+        """Lanes outside `mask` touch no memory."""
+        if not Strided(pointer, stride).is_dense:
+            return self.gather(pointer, self.ramp(stride), mask)
+        if self._has_masks or (self._has_word_masks and pointer.dtype.bits >= 32):
             return pointer.masked_load(mask)
-        start, places = self._span(stride)
-        return (pointer + start).masked_load(self._spread(mask, places, stride)).shuffle(places)
+        value, has_gaps = self.fn.variable(self.fn.constant(0, pointer.dtype, self.width)), (~mask).any()
+        with self.fn.when(~has_gaps):
+            value.value = pointer.load(self.width)
+        with self.fn.when(has_gaps & mask.any(), rarely=True):
+            value.value = self.gather(pointer, self.ramp(1), mask)
+        return value.value
+
+    def gather(self, pointer: Pointer, offsets: Value, mask: Value) -> Value:
+        if self._has_masks and pointer.dtype.bits >= 32:
+            return pointer.gather(offsets, mask)
+        # LLVM would branch on each lane. Here those outside the mask read the stack instead.
+        stage, addresses = self._stage(pointer.dtype), self.fn.stack_array(int64, self.width)
+        addresses.store(mask.select(offsets * pointer.dtype.itemsize + pointer.address(), stage.address()))
+        with self.fn.loop(0, self.width) as lane:
+            (stage + lane).store((addresses + lane).load().as_pointer(pointer.dtype).load())
+        return stage.load(self.width)
+
+    # Stores
 
     def store(self, pointer: Pointer, stride: Value | int, value: Value) -> None:
-        value = value.splat(self.width)
-        if isinstance(stride, int) and stride == 1:
-            self._either(lambda: pointer.store(value), lambda: pointer.masked_store(value, self.mask))
-        elif self._has_masks and isinstance(stride, int):
-            start, places = self._span(stride)
-            spread = self._spread(value, places, stride)
-            (pointer + start).masked_store(spread, self._spread(self.mask, places, stride))
-        else:
-            staged = self.fn.stack_array(value.dtype, self.width)
-            staged.store(value)
-            with self.fn.loop(0, self.count) as lane:
-                (pointer + lane * stride).store((staged + lane).load())
+        self.store_all([(Strided(pointer, stride), value)])
 
-    def _span(self, stride: int) -> tuple[int, list[int]]:
-        """Where a run that covers every lane of a small stride starts, and each lane's place in it."""
-        start = min(0, stride * (self.width - 1))
-        return start, [lane * stride - start for lane in range(self.width)]
+    def store_all(self, writes: Sequence[tuple[Strided, Value]]) -> None:
+        writes = [(place, value.splat(self.width)) for place, value in writes]
+        places = [place for place, _ in writes]
+        self._either(places, lambda: self._store_whole(writes), lambda: self._store_short(writes))
 
-    def _spread(self, value: Value, places: list[int], stride: int) -> Value:
-        length = self.width << (abs(stride) - 1).bit_length()
-        lanes = {place: lane for lane, place in enumerate(places)}
-        return value.shuffle([lanes.get(place, self.width) for place in range(length)], value.like(0))
+    def _store_whole(self, writes: Sequence[tuple[Strided, Value]]) -> None:
+        for place, value in writes:
+            pointer = place.pointer
+            if place.is_dense:
+                pointer.store(value)
+                continue
+            for lane in range(self.width):
+                pointer.store(value.lane(lane))
+                pointer = pointer + place.stride
 
-    def _by_wholeness(self, whole: Callable[[], Value], short: Callable[[], Value]) -> Value:
-        results: list[tuple[Value, str]] = []
-        self._either(
-            lambda: results.append((whole(), self.fn.block)), lambda: results.append((short(), self.fn.block))
+    def _store_short(self, writes: Sequence[tuple[Strided, Value]]) -> None:
+        count, staged = self._short_count, []
+        for place, value in writes:
+            pointer = place.pointer
+            if not self._can_mask(place):
+                staged.append((place, self._stage(value.dtype, value)))
+            elif self._has_masks or value.dtype.bits >= 32:
+                pointer.masked_store(value, self._first(count, self.width))
+            else:
+                pointer.to(uint32).masked_store(
+                    value.bitcast(uint32), self._first(count >> 1, self.width // 2)
+                )
+                (pointer + (count - 1)).store(value.lane(count - 1))
+        if staged:
+            with self.fn.loop(0, count) as lane:
+                for place, stage in staged:
+                    (place.pointer + lane * place.stride).store((stage + lane).load())
+
+    # Whole or short
+
+    def _can_mask(self, place: Strided) -> bool:
+        """AVX2's masks on 32-bit words serve pairs of halves too."""
+        return place.is_dense and (
+            self._has_masks or (self._has_word_masks and place.pointer.dtype.bits >= 16)
         )
-        value = results[0][0]
-        if len(results) == 1:
-            return value
-        incoming = ", ".join(f"[{result.ref}, %{block}]" for result, block in results)
-        return self.fn.value(f"phi {value.type} {incoming}", value.dtype, value.lanes)
 
-    def _either(self, whole: Callable[[], None], short: Callable[[], None]) -> None:
-        if self._has_masks:
-            return short()
-        fn = self.fn
-        if_whole, if_short, after = fn.label("whole"), fn.label("short"), fn.label("after")
-        fn.branch(~self._whole, if_short, if_whole, rarely=True)
-        for label, emit in ((if_whole, whole), (if_short, short)):
-            fn.begin(label)
-            emit()
-            fn.jump(after)
-        fn.begin(after)
+    @property
+    def _short_count(self) -> Value:
+        return self.count if self._has_masks else self._remaining
+
+    def _stage(self, dtype: DType, contents: Value | None = None) -> Pointer:
+        stage = self.fn.stack_array(dtype, self.width)
+        stage.store(self.fn.constant(0, dtype, self.width) if contents is None else contents)
+        return stage
+
+    def _either(
+        self,
+        places: Sequence[Strided],
+        whole: Callable[[], list[Value] | None],
+        short: Callable[[], list[Value] | None],
+    ) -> list[Value]:
+        if not places or (self._has_masks and all(place.is_dense for place in places)):
+            return short() or []
+        return self.fn.either(self._remaining < self.width, short, whole, rarely=True)

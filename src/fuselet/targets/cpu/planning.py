@@ -11,9 +11,9 @@ from fuselet.ir.sizes import Size, Symbol
 from fuselet.schedule.nest import Limits, Part
 from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.schedule.scheduler import schedule
+from fuselet.targets.cpu import variants
 from fuselet.targets.cpu.costs import element_cost
-from fuselet.targets.cpu.kernels import Body, emit_kernel
-from fuselet.targets.cpu.rows import LONGEST_KEPT_ROW, values_to_keep
+from fuselet.targets.cpu.kernels import emit_kernel
 
 # What one more thread must have to do before it pays for its start, in the units of `costs`.
 _WORK_PER_THREAD = 100_000
@@ -34,10 +34,16 @@ LIMITS = Limits(
 )
 
 
-def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str], limits: Limits = LIMITS) -> Plan:
+def plan(
+    graph: Graph,
+    hints: dict[Symbol, int],
+    features: frozenset[str],
+    limits: Limits = LIMITS,
+    large: int = variants.LARGE,
+) -> Plan:
     result, levels = schedule(graph, hints, limits)
     for parts in levels:
-        bodies = tuple(_body(part, result.shapes) for part in parts)
+        bodies = tuple(variants.choose(part, result.shapes, large) for part in parts)
         name = "fused_" + "_".join(dict.fromkeys(part.nest.kind for part in parts))
         kernel = Kernel(
             name, (bodies, sorted(features)), functools.partial(emit_kernel, name, bodies, features)
@@ -47,15 +53,9 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str], limit
     return result
 
 
-def _body(part: Part, shapes: Shapes) -> Body:
-    kept = values_to_keep(part.nest) if part.nest.kind == "row" else []
-    fits = kept and shapes.at_least(LONGEST_KEPT_ROW, sizes.product(map(part.size, part.nest.reduced)))
-    return Body(part.nest, tuple(kept) if fits else ())
-
-
 def _divisible_work(part: Part) -> Size:
     nest = part.nest
     kept = sizes.product(map(part.size, nest.kept))
     if kept == 1 and not nest.partials:
         return 0
-    return kept * sizes.product(map(part.size, nest.reduced)) * element_cost(nest)
+    return kept * sizes.product(map(part.size, nest.reduced)) * element_cost(nest, nest.lane_axis)

@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
-from fuselet.schedule.nest import Nest
-from fuselet.targets.cpu.accumulators import RUN, RowAccumulator, add_to_partial
-from fuselet.targets.cpu.costs import step_cost
-from fuselet.targets.cpu.scope import Scope, Scratch
-from fuselet.targets.cpu.walks import Span, piece_count, piece_span, runs, whole
-
-# Costly values of rows up to this long stay on the stack from one pass to the next.
-LONGEST_KEPT_ROW = 16384
-_MOST_KEPT_VALUES = 4
-_WORTH_KEEPING = 8
-
-
-class Pass(NamedTuple):
-    """One loop over a row. It `reduces` some steps and, if it is the last, does the writing."""
-
-    reduces: list[int]
-    wanted: list[int]
-    writes: bool
+from fuselet.ir.ops import identity
+from fuselet.targets.cpu.accumulators import RUN, RowAccumulator, combine
+from fuselet.targets.cpu.passes import Pass, passes_of, scratches, stores_after_passes
+from fuselet.targets.cpu.scope import Scope, Scratch, Write
+from fuselet.targets.cpu.walks import Span, piece_count, piece_span, product, runs, whole
 
 
 class _Piece(NamedTuple):
@@ -34,128 +21,74 @@ class _Piece(NamedTuple):
     is_first_row: Value
 
 
-def passes_of(nest: Nest) -> list[Pass]:
-    written = [store.value for store in nest.stores if store.access.axes & nest.reduced_axes]
-    written += [partial.value for partial in nest.partials]
-    reductions = nest.passes
-    if written and max(nest.steps[value].stage for value in written) == len(reductions):
-        reductions.append([])
-    passes = [Pass(reduces, [nest.steps[step].args[0] for step in reduces], False) for reduces in reductions]
-    return [*passes[:-1], Pass(passes[-1].reduces, passes[-1].wanted + written, True)]
-
-
-def values_to_keep(nest: Nest) -> list[int]:
-    """The steps that a later pass should find on the stack rather than compute again."""
-    kept: list[int] = []
-    computed: set[int] = set()
-    for each in passes_of(nest):
-        wanted = set(each.wanted)
-        for number in reversed(nest.needed(each.wanted, kept)):
-            step = nest.steps[number]
-            if number not in wanted or not step.axes & nest.reduced_axes:
-                continue
-            if number in computed and len(kept) < _MOST_KEPT_VALUES and _is_costly(nest, number, kept):
-                kept.append(number)
-            else:
-                wanted.update(step.args)
-        computed |= wanted
-    return kept
-
-
-def _is_costly(nest: Nest, number: int, kept: list[int]) -> bool:
-    steps = (nest.steps[needed] for needed in nest.needed([number], kept))
-    return sum(step_cost(step) for step in steps if step.axes & nest.reduced_axes) >= _WORTH_KEEPING
-
-
 def emit_rows(scope: Scope, span: Span, kept_values: Sequence[int]) -> None:
     """The work is counted in rows, or in pieces of rows if the nest has partials."""
     fn, nest = scope.fn, scope.nest
-    kept = scope.extents(nest.kept)
-    scratch = {number: Scratch(scope, nest.steps[number].dtype, LONGEST_KEPT_ROW) for number in kept_values}
+    extents = scope.extents(nest.kept)
+    kept = scratches(scope, kept_values, product(scope.extents(nest.reduced)))
     if not nest.partials:
-        with runs(fn, kept, span, 1) as row:
-            _emit_row(scope.moved(row.along(0)), scratch, None)
+        with runs(fn, extents, span, 1) as row:
+            _emit_row(scope.moved(row.along(0)), kept, None)
         return
     with fn.loop(*span) as number:
-        rows = piece_span(kept, scope.param(nest.piece), number)
-        with runs(fn, kept, rows, 1) as row:
-            _emit_row(scope.moved(row.along(0)), scratch, _Piece(number, row.flat.eq(rows.begin)))
+        rows = piece_span(extents, scope.param(nest.piece), number)
+        with runs(fn, extents, rows, 1) as row:
+            _emit_row(scope.moved(row.along(0)), kept, _Piece(number, row.flat.eq(rows.begin)))
 
 
 def emit_row_pieces(scope: Scope, span: Span) -> None:
     """The work is counted in pieces, those of one row together."""
     nest = scope.nest
     reduced, piece = scope.extents(nest.reduced), scope.param(nest.piece)
+    (only,) = passes_of(nest)
     with runs(scope.fn, [*scope.extents(nest.kept), piece_count(reduced, piece)], span, 1) as run:
         *index, number = run.index
         row = scope.moved(dict(enumerate(index)))
-        sums = [(partial.kind, partial.value) for partial in nest.partials]
-        wanted = [value for _, value in sums] + [store.value for store in nest.stores]
-        results = _emit_pass(row, piece_span(reduced, piece, number), sums, Pass([], wanted, True))
-        for partial, result in zip(nest.partials, results, strict=True):
-            offset = number * scope.stride(partial.piece_stride)
-            row.write(partial.access, result.cast(storage(result.dtype)), offset)
+        results = _emit_pass(row, piece_span(reduced, piece, number), only, None)
+        row.write(
+            Write(
+                partial.access, result.cast(storage(result.dtype)), number * row.stride(partial.piece_stride)
+            )
+            for partial, result in zip(nest.partials, results, strict=True)
+        )
 
 
-def _emit_row(row: Scope, scratch: dict[int, Scratch], piece: _Piece | None) -> None:
-    nest = row.nest
-    span = whole(row.extents(nest.reduced))
-    filled: dict[int, Scratch] = {}
-    for each in passes_of(nest):
-        fills = {number: scratch[number] for number in nest.needed(each.wanted, filled) if number in scratch}
-        sums = [(nest.steps[step].attr, nest.steps[step].args[0]) for step in each.reduces]
-        results = _emit_pass(row, span, sums, each, _Kept(filled, fills), piece)
+def _emit_row(row: Scope, kept: Mapping[int, Scratch], piece: _Piece | None) -> None:
+    span = whole(row.extents(row.nest.reduced))
+    for each in passes_of(row.nest, kept):
+        results = _emit_pass(row, span, each, piece if each.is_last else None)
         row.values.update(zip(each.reduces, results, strict=True))
-        filled |= fills
-    row.store([store for store in nest.stores if not store.access.axes & nest.reduced_axes])
+    row.store(stores_after_passes(row.nest))
 
 
-class _Kept(NamedTuple):
-    """The values that a pass finds on the stack, and those that it leaves there."""
-
-    finds: dict[int, Scratch]
-    leaves: dict[int, Scratch]
-
-
-def _emit_pass(
-    row: Scope,
-    span: Span,
-    sums: Sequence[tuple[str, int]],
-    each: Pass,
-    kept: _Kept | None = None,
-    piece: _Piece | None = None,
-) -> list[Value]:
-    """Loops over `span` of a row. Gives the result of each (kind, step) of `sums`."""
+def _emit_pass(row: Scope, span: Span, each: Pass, piece: _Piece | None) -> list[Value]:
+    """Loops over `span` of a row. Gives the result of each of the pass's sums."""
     nest = row.nest
-    finds, leaves = kept or ({}, {})
     last = len(nest.kept) + len(nest.reduced) - 1
-    accumulators = [RowAccumulator(row, kind, nest.steps[value].dtype) for kind, value in sums]
+    accumulators = [RowAccumulator(row, kind, nest.steps[value].dtype) for kind, value in each.sums]
     totals = [accumulator.total for accumulator in accumulators]
-    needed = nest.needed(each.wanted, finds)
-    inputs = {arg for number in needed for arg in nest.steps[number].args}.union(each.wanted)
-    row.hoist(
-        [number for number in needed if not nest.steps[number].axes & nest.reduced_axes], nest.reduced_axes
-    )
-
-    with runs(row.fn, row.extents(nest.reduced), span, RUN if sums else None, totals) as run:
+    each.hoist(row, nest.reduced_axes)
+    with runs(row.fn, row.extents(nest.reduced), span, RUN if accumulators else None, totals) as run:
         line = row.moved(run.along(len(nest.kept)))
-        line.hoist([number for number in needed if not nest.steps[number].axes >> last], 1 << last)
-        turns = [turn for accumulator in accumulators for turn in accumulator.turns]
+        each.hoist(line, 1 << last)
+        turns = [turn for accumulator in accumulators for turn in accumulator.begin_run()]
         with line.vectors(last, run.count, turns) as (vector, start):
-            position = run.flat + start
-            vector.values.update({number: finds[number][position] for number in finds if number in inputs})
-            vector.evaluate(each.wanted)
-            for number, scratch in leaves.items():
-                scratch[position] = vector.values[number]
-            for accumulator, (_, value) in zip(accumulators, sums, strict=True):
-                accumulator.add(vector, vector.values[value])
-            if each.writes:
-                vector.store([store for store in nest.stores if store.access.axes & nest.reduced_axes])
-                for partial in nest.partials if piece else ():
-                    assert piece
-                    add_to_partial(
-                        vector, partial, piece.number * row.stride(partial.piece_stride), piece.is_first_row
-                    )
+            values = each.evaluate(vector, run.flat + start)
+            for accumulator, value in zip(accumulators, values, strict=True):
+                accumulator.add(value)
+            vector.write(vector.encode(each.stores) + (_add_to_partials(vector, piece) if piece else []))
         for accumulator in accumulators:
-            accumulator.end_run()
+            accumulator.end_run(vector.lanes)
     return [accumulator.result() for accumulator in accumulators]
+
+
+def _add_to_partials(vector: Scope, piece: _Piece) -> list[Write]:
+    """The piece's partials start out undefined."""
+    partials = vector.nest.partials
+    places = [(each.access, piece.number * vector.stride(each.piece_stride)) for each in partials]
+    writes = []
+    for partial, (access, offset), raw in zip(partials, places, vector.load(places), strict=True):
+        before = piece.is_first_row.select(identity(partial.kind, access.dtype), raw.cast(access.dtype))
+        after = combine(partial.kind, before, vector.values[partial.value])
+        writes.append(Write(access, after.cast(raw.dtype), offset))
+    return writes

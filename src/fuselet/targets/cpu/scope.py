@@ -5,13 +5,36 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Variable
 from fuselet.codegen.terms import Evaluator, storage
 from fuselet.codegen.values import Pointer, Value
-from fuselet.ir.dtypes import DType, bool_, uint8
-from fuselet.schedule.nest import Access, Nest, Param, Step, Stride
-from fuselet.targets.cpu.lanes import Lanes, vector_width
+from fuselet.ir.dtypes import DType, bfloat16, bool_, float64, uint8
+from fuselet.schedule.nest import Access, Nest, Param, Step, Store, Stride
+from fuselet.targets.cpu.costs import element_cost
+from fuselet.targets.cpu.lanes import Lanes, Strided, vector_width
+
+# So many loads share one test of whether the vector is whole. More would not find registers.
+_LOADS_AT_ONCE = 5
+
+# A longer body has enough independent work as it is, and would take long to compile twice over.
+_MOST_COST_TO_DOUBLE = 300
+
+
+class Write(NamedTuple):
+    """`raw` goes to the access's place, `extra` elements on."""
+
+    access: Access
+    raw: Value
+    extra: Value | None = None
+
+
+def vector_lanes(nest: Nest, features: frozenset[str]) -> int:
+    """Two registers' worth, so that two chains of dependent instructions are in flight."""
+    memory = [access.dtype for access in nest.accesses if access.strides[nest.lane_axis] != 0]
+    is_single = float64 in memory or element_cost(nest, nest.lane_axis) > _MOST_COST_TO_DOUBLE
+    return vector_width(features) * (1 if is_single else 2)
 
 
 class Scope:
@@ -19,10 +42,12 @@ class Scope:
 
     def __init__(self, fn: Function, nest: Nest, params: Sequence[Value]) -> None:
         self.fn, self.nest, self._params = fn, nest, params
-        self.width = vector_width(fn.module.features)
+        self.width = vector_lanes(nest, fn.module.features)
         self.values: dict[int, Value] = {}
         self._evaluator = Evaluator(fn, nest)
         self._vector: tuple[Lanes, int] | None = None
+        self._waiting: list[Access] = []
+        self._loaded: dict[Access, Value] = {}
         self._indices = {step.attr for step in nest.steps if step.op == "index"}
         self._bases = {access: self.param(access.base) for access in nest.accesses}
         self._offsets: dict[tuple[Stride, ...], Value | None] = {
@@ -76,7 +101,7 @@ class Scope:
             return base
         return base + (offset if access in self._indices else offset * access.dtype.itemsize)
 
-    def _pointer(self, access: Access, extra: Value | None = None) -> Pointer:
+    def pointer(self, access: Access, extra: Value | None = None) -> Pointer:
         pointer = self._bases[access].as_pointer(storage(access.dtype))
         for offset in (extra, self._offsets[access.strides]):
             pointer = pointer if offset is None else pointer + offset
@@ -90,11 +115,31 @@ class Scope:
     # Steps
 
     def evaluate(self, wanted: Iterable[int]) -> None:
-        self._evaluator.evaluate(wanted, self.values, self._read)
+        needed = self.nest.needed(wanted, self.values)
+        self._expect(self.nest.steps[number] for number in needed)
+        self._evaluator.evaluate(needed, self.values, self._read)
 
     def hoist(self, wanted: Iterable[int], axes: int) -> None:
         """Evaluates what `wanted` needs that does not vary along the mask `axes`."""
-        self._evaluator.hoist(wanted, axes, self.values, self._read)
+        needed = self.nest.needed(wanted, self.values)
+        self._expect(step for number in needed if not (step := self.nest.steps[number]).axes & axes)
+        self._evaluator.hoist(needed, axes, self.values, self._read)
+
+    def recall(self, wanted: Sequence[int], kept: Mapping[int, Scratch], position: Value) -> None:
+        """Takes what `wanted` needs of the steps that are `kept` on the stack."""
+        steps, needed = self.nest.steps, self.nest.needed(wanted, self.values.keys() | kept)
+        inputs = {arg for number in needed for arg in steps[number].args}.union(wanted)
+        for number in sorted(inputs.intersection(kept)):
+            self.values[number] = kept[number][position].cast(steps[number].dtype.compute)
+
+    def _expect(self, steps: Iterable[Step]) -> None:
+        self._waiting, self._loaded = [step.attr for step in steps if step.op == "load"][::-1], {}
+
+    def _next_load(self, access: Access) -> Value:
+        if access not in self._loaded:
+            group = [self._waiting.pop() for _ in range(min(_LOADS_AT_ONCE, len(self._waiting)))]
+            self._loaded.update(zip(group, self.load([(each, None) for each in group]), strict=True))
+        return self._loaded[access]
 
     def _read(self, step: Step, args: list[Value]) -> Value:
         if step.op == "scalar":
@@ -104,9 +149,9 @@ class Scope:
             first = self._origin(step.attr)
             return first if stride is None else first + self.lanes.ramp(stride)
         if step.op == "load":
-            return self.load(step.attr)
+            return self._next_load(step.attr)
         valid, *offsets = args
-        pointer = self._pointer(step.attr)
+        pointer = self.pointer(step.attr)
         if offsets and offsets[0].lanes == 1:
             pointer = pointer + offsets.pop()
         if stride is None and not offsets:
@@ -116,33 +161,42 @@ class Scope:
             return element.value
         if offsets:
             spread = offsets[0] if stride is None else offsets[0] + self.lanes.ramp(stride)
-            return pointer.gather(spread, valid & self.lanes.mask)
+            return self.lanes.gather(pointer, spread, valid & self.lanes.mask)
         assert stride is not None
         return self.lanes.load_where(pointer, stride, valid & self.lanes.mask)
 
     # Memory
 
-    def load(self, access: Access, extra: Value | None = None) -> Value:
-        pointer, stride = self._pointer(access, extra), self._lane_stride(access)
-        return pointer.load() if stride is None else self.lanes.load(pointer, stride)
+    def load(self, places: Sequence[tuple[Access, Value | None]]) -> list[Value]:
+        """The raw value of each access, so many elements on."""
+        found = [(self.pointer(a, extra), self._lane_stride(a), a.dtype is bfloat16) for a, extra in places]
+        spread = [Strided(pointer, stride, widens) for pointer, stride, widens in found if stride is not None]
+        vectors = iter(self.lanes.load_all(spread) if spread else ())
+        return [pointer.load() if stride is None else next(vectors) for pointer, stride, _ in found]
 
-    def write(self, access: Access, raw: Value, extra: Value | None = None) -> None:
-        pointer, stride = self._pointer(access, extra), self._lane_stride(access)
-        if stride is None:
-            pointer.store(raw.lane(0))
-        else:
-            self.lanes.store(pointer, stride, raw)
+    def write(self, writes: Iterable[Write]) -> None:
+        spread = []
+        for access, raw, extra in writes:
+            pointer, stride = self.pointer(access, extra), self._lane_stride(access)
+            if stride is None:
+                pointer.store(raw.lane(0))
+            else:
+                spread.append((Strided(pointer, stride), raw))
+        if spread:
+            self.lanes.store_all(spread)
 
-    def store(self, stores: Sequence[tuple[Access, int]]) -> None:
-        self.evaluate(value for _, value in stores)
-        for access, value in stores:
-            self.write(access, self._evaluator.encode(value, self.values))
+    def encode(self, stores: Sequence[Store]) -> list[Write]:
+        self.evaluate(store.value for store in stores)
+        return [Write(access, self._evaluator.encode(value, self.values)) for access, value in stores]
+
+    def store(self, stores: Sequence[Store]) -> None:
+        self.write(self.encode(stores))
 
 
 class Scratch:
     """Register values on the stack, with room for a whole vector past the last."""
 
-    def __init__(self, scope: Scope, dtype: DType, length: int) -> None:
+    def __init__(self, scope: Scope, dtype: DType, length: Value | int) -> None:
         self.dtype, self._width = dtype.compute, scope.width
         self._memory = scope.fn.stack_array(uint8 if dtype is bool_ else self.dtype, length + scope.width)
 

@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Variable
@@ -20,7 +21,8 @@ class Span(NamedTuple):
     end: Value
 
 
-class Run(NamedTuple):
+@dataclass(frozen=True)
+class Run:
     """`count` consecutive indices of the last axis, from `index`, which is flat index `flat`."""
 
     index: list[Value]
@@ -57,7 +59,7 @@ def runs(
     fn: Function,
     extents: Sequence[Value],
     span: Span,
-    longest: int | None = None,
+    longest: Value | int | None = None,
     carry: Sequence[Variable] = (),
 ) -> Iterator[Run]:
     """Covers `span` with runs along the last axis, of at most `longest` indices."""
@@ -72,7 +74,7 @@ def runs(
         else:
             count = span.end - flat.value
             count = count.min(extents[-1] - index[-1].value) if index else count
-            count = count.min(longest) if longest else count
+            count = count if longest is None else count.min(longest)
         yield Run([position.value for position in index] or [flat.value], count, flat.value)
         flat.value = flat.value + count
         for position, extent in zip(index[:0:-1], extents[:0:-1], strict=False):
