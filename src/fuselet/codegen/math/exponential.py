@@ -66,6 +66,15 @@ def exp(x: Value) -> Value:
     return _within(x, by_width(x, -104, -746), by_width(x, 89, 710), in_range)
 
 
+def exp_up_to_one(x: Value) -> Value:
+    """The bits of `exp` for x <= 0 or NaN. With no overflow to fear, one power of two is enough."""
+    headroom = 64
+    x = at_least(x, by_width(x, -104, -746))
+    n, field = floats.nearest(x, LOG2_E, exponent_bias(x.dtype) + headroom)
+    r, scale = residue(x, n), 2.0**-headroom
+    return polynomial("expm1", r, scale).fma(r, scale).fma(r, scale) * floats.from_exponent(field, x.dtype)
+
+
 def exp2(x: Value) -> Value:
     def in_range(x: Value) -> Value:
         power = Power.nearest(x, 1)

@@ -27,8 +27,8 @@ def words(name: str, x: Value) -> tuple[float, ...]:
     return CONSTANTS[name, x.dtype.bits]
 
 
-def polynomial(name: str, x: Value) -> Value:
-    *rest, last = POLYNOMIALS[name, x.dtype.bits]
+def polynomial(name: str, x: Value, scale: float = 1) -> Value:
+    *rest, last = (coefficient * scale for coefficient in POLYNOMIALS[name, x.dtype.bits])
     total = x.like(last)
     for coefficient in reversed(rest):
         total = total.fma(x, coefficient)

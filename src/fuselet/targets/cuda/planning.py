@@ -38,7 +38,7 @@ class _Grid(NamedTuple):
 
 def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
     limits = Limits(
-        rows.tiers(features)[-1].longest,
+        rows.LONGEST,
         rows.PIECE,
         columns.LONGEST,
         columns.piece,

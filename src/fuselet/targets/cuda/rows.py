@@ -47,21 +47,17 @@ class Tier(NamedTuple):
 
 
 _HALF_WARP = WARP // 2
-_IN_ONE_BLOCK = (
-    Tier(4, 4, 1, ROOMY_BLOCK),
-    Tier(4096, 16, _HALF_WARP, ROOMY_BLOCK),
-    Tier(16384, 32, WARP, ROOMY_BLOCK),
-)
-_WITH_CLUSTERS = (
-    *_IN_ONE_BLOCK,
-    Tier(2**17, 32, WARP, ROOMY_BLOCK, 8),
-    Tier(2**18, 32, WARP, LARGEST_BLOCK, 8),
-)
-_WITHOUT_CLUSTERS = (
-    *_IN_ONE_BLOCK,
-    Tier(32768, 32, WARP, LARGEST_BLOCK),
-    Tier(2**17, None, WARP, LARGEST_BLOCK),
-)
+_SHORT = (Tier(4, 4, 1, ROOMY_BLOCK), Tier(8, 8, 1, ROOMY_BLOCK))
+_LOOPED = Tier(2**18, None, WARP, LARGEST_BLOCK)
+_T = {
+    "vector": (Tier(4096, 16, _HALF_WARP, ROOMY_BLOCK), Tier(16384, 32, WARP, ROOMY_BLOCK)),
+    "scalar": (Tier(4096, 16, _HALF_WARP, ROOMY_BLOCK), Tier(8192, 16, WARP, ROOMY_BLOCK)),
+    "vector90": (Tier(2**17, 32, WARP, ROOMY_BLOCK, 8), Tier(2**18, 32, WARP, LARGEST_BLOCK, 8)),
+    "scalar90": (Tier(2**16, 16, WARP, ROOMY_BLOCK, 8), Tier(2**17, 16, WARP, LARGEST_BLOCK, 8)),
+    "vector70": (Tier(32768, 32, WARP, LARGEST_BLOCK),),
+    "scalar70": (Tier(16384, 16, WARP, LARGEST_BLOCK),),
+}
+LONGEST = _LOOPED.longest
 
 PIECE = 8192
 _PIECES = Tier(PIECE, None, _HALF_WARP, ROOMY_BLOCK)
@@ -70,10 +66,7 @@ _ROW_BLOCK = BLOCK
 LONGEST_WITH_PARTIALS = 8192
 _PARTIAL_PIECES = 256
 _EARLY = True
-
-
-def tiers(features: frozenset[str]) -> Sequence[Tier]:
-    return _WITH_CLUSTERS if "sm_90" in features else _WITHOUT_CLUSTERS
+_RELOAD = 2
 
 
 def partial_piece(rows: Size, shapes: Shapes) -> Size:
@@ -81,14 +74,29 @@ def partial_piece(rows: Size, shapes: Shapes) -> Size:
     return ceil_div(rows, 4 * _PARTIAL_PIECES) * 4
 
 
+def _tiers(layout: Layout) -> Sequence[Tier]:
+    """Single elements take more registers than vectors do, so a thread holds fewer of them."""
+    kind = "vector" if layout.fills_vectors(natural_lanes(layout.nest)) else "scalar"
+    return (*_SHORT, *_T[kind], *_T[kind + ("90" if "sm_90" in layout.features else "70")])
+
+
+def _sure(layout: Layout, tier: Tier) -> int:
+    """How many elements every thread has, in whichever row of its tier fills its team the least."""
+    if tier.held is None:
+        return 0
+    shortest = max((each.longest for each in _tiers(layout) if each.longest < tier.longest), default=0) + 1
+    if tier.held == tier.longest:
+        return shortest
+    groups = (shortest - 1) // (tier.held * tier.cluster * tier.group)
+    return max(tier.held * groups // (groups + 1), min(tier.held // 2, shortest))
+
+
 def _team(layout: Layout) -> tuple[Size, Tier]:
     """How many threads of a block share a row."""
     if layout.nest.kind == "row_pieces":
         return BLOCK, _PIECES
     length = layout.count(layout.nest.reduced)
-    # Only the nest that combines very many pieces is longer than any tier.
-    fitting = (tier for tier in tiers(layout.features) if layout.shapes.at_least(tier.longest, length))
-    tier = next(fitting, _WITHOUT_CLUSTERS[-1])
+    tier = next((tier for tier in _tiers(layout) if layout.shapes.at_least(tier.longest, length)), _LOOPED)
     if tier.held is None:
         return tier.most, tier
     if tier.held == tier.longest:
@@ -125,7 +133,21 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
         count = layout.named("pieces", ceil_div(layout.count(nest.reduced), layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
     spaces = layout.space(nest.kept), layout.space(nest.reduced)
-    work = Rows(layout.code(lanes), *spaces, tier, layout.divisor(team), layout.param(teams), pieces, points)
+    code = layout.code(lanes)
+    if nest.kind == "row" and len(nest.partials) >= _RELOAD:
+        code = code._replace(
+            overwritten=(*code.overwritten, *(a for a in loads(nest) if not any(a.strides[: len(nest.kept)])))
+        )
+    work = Rows(
+        code,
+        *spaces,
+        tier,
+        layout.divisor(team),
+        layout.param(teams),
+        pieces,
+        points,
+        _sure(layout, tier) // lanes,
+    )
     return Task(work, layout.params, blocks)
 
 
@@ -140,6 +162,7 @@ class Rows(NamedTuple):
     slots: Param
     pieces: Divisor | None
     points: int
+    sure: int
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body = Body(fn, self.code, params)
@@ -180,7 +203,14 @@ class Rows(NamedTuple):
         if piece is not None:
             start, stop = body.piece_bounds(piece, stop)
             first += start
-        return Sweep(home, self.reduced, (first, stop, step), self.points, stay=self.tier.held is not None)
+        return Sweep(
+            home,
+            self.reduced,
+            (first, stop, step),
+            self.points,
+            stay=self.tier.held is not None,
+            sure=self.sure,
+        )
 
     def _in_cluster(self, body: Body, block: Value) -> None:
         blocks = self.tier.cluster
@@ -200,8 +230,10 @@ class Rows(NamedTuple):
             """As early as it can be done, which frees the registers that the values are in."""
             for at, partial in enumerate(nest.partials):
                 if (nest.steps[partial.value].stage if _EARLY else len(nest.passes)) == passes_ended:
-                    for column, value in zip(columns, sweep.values(partial.value), strict=True):
-                        column[at].include(value, sweep.home.valid)
+                    values = list(sweep.values(partial.value))
+                    with sweep.home.if_valid():
+                        for column, value in zip(columns, values, strict=True):
+                            column[at].include(value)
 
         with fn.loop(start, stop, slots, carry=[team.turn, *(total.variable for total in totals)]) as first:
             row = first + slot

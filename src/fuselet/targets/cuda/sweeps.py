@@ -18,15 +18,23 @@ class Sweep:
 
     `home` is the thread's place along the kept axes, and holds the values that do not vary in a pass.
     It takes `points` points at a time. If those `stay`, they are its whole share, and what one pass has
-    loaded or computed is still in registers for the next.
+    loaded or computed is still in registers for the next. The first `sure` of them are known to be in range.
     """
 
     def __init__(
-        self, home: Point, space: Space, span: tuple[Value, Value, Value], points: int, *, stay: bool = False
+        self,
+        home: Point,
+        space: Space,
+        span: tuple[Value, Value, Value],
+        points: int,
+        *,
+        stay: bool = False,
+        sure: int = 0,
     ) -> None:
         self.home, self.body, self._space, self._points = home, home.body, space, points
         self._first, self._stop, self._step = span
-        self._inside: dict[Point, Value] = {}
+        self._sure = sure
+        self._inside: dict[Point, Value | None] = {}
         self.resident = self._points_from(self._first) if stay else None
 
     def run(self, inputs: Sequence[tuple[Total, int]], stores: Sequence[Store]) -> None:
@@ -67,9 +75,11 @@ class Sweep:
         points = []
         for number in range(self._points):
             index = first + self._step * number
-            inside = index < self._stop
-            indices = [*self.home.indices, *self.body.unflatten(inside.select(index, 0), self._space)]
-            valid = inside if self.home.valid is None else inside & self.home.valid
+            inside = None if number < self._sure else index < self._stop
+            valid = self.home.valid
+            if inside is not None:
+                index, valid = inside.select(index, 0), inside if valid is None else inside & valid
+            indices = [*self.home.indices, *self.body.unflatten(index, self._space)]
             points.append(Point(self.body, indices, self.body.code.lanes, valid))
             self._inside[points[-1]] = inside
         return points
