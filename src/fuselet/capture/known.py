@@ -129,9 +129,9 @@ def match_strides(shapes: Shapes, shape: Shape, lengths: Sequence[int], steps: S
     matched: list[Size] = [0] * len(shape)
     for dim in sorted(range(len(shape)), key=lambda dim: (steps[dim], lengths[dim] < 2, -dim)):
         step = steps[dim]
-        if step not in patterns:
+        if step not in patterns and lengths[dim] > 1:
             patterns[step] = shapes.symbol("t", step, 2).size
-        matched[dim] = patterns[step]
+        matched[dim] = patterns.get(step, step)
         if lengths[dim] > 1:
             patterns[step * lengths[dim]] = matched[dim] * shape[dim]
     return tuple(matched)

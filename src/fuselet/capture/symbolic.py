@@ -80,7 +80,7 @@ def _replace_everywhere(changes: dict[int, tuple[Any, Any]]) -> None:
     rebuilt: dict[int, tuple[Any, Any]] = {}
     for holder in gc.get_referrers(*olds):
         if isinstance(holder, tuple):
-            if id(holder) not in ours and holder != olds:
+            if id(holder) not in ours and [*map(id, holder)] != [*map(id, olds)]:
                 rebuilt[id(holder)] = holder, trees.like(holder, list(map(updated, holder)))
         elif isinstance(holder, list):
             holder[:] = map(updated, holder)

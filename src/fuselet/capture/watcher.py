@@ -183,6 +183,8 @@ class Watcher:
         if not caller or not (caller.f_code is _CALL or (self._frames and caller is self._frames[-1][0])):
             return
         module = str(frame.f_globals.get("__name__"))
+        if module == "contextlib" and caller.f_globals.get("__name__") == "torch.overrides":
+            return  # `handle_torch_function`, on its way to the tracer.
         if code is FUNCTION_APPLY:
             self._applying = frame
             self._observer.on_function_entry(frame)
