@@ -3,7 +3,7 @@
     pip install transformers
     torchrun --nproc-per-node 3 --master-addr 127.0.0.1 examples/vocab_parallel.py
 
-Every rank reads the same text: Python's language reference, or `--text FILE`. Afterwards the first rank trains
+Every rank reads the same text: Python's language reference, or `--text FILE`. Then the first rank trains
 the same model alone, with `nn.Embedding`, and the run fails unless the losses and the tables agree.
 """
 

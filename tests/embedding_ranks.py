@@ -1,4 +1,4 @@
-"""Checks of `VocabParallelEmbedding` that every rank of a gloo group runs: `embedding_ranks.py FOLDER DEVICE`.
+"""Checks of `VocabParallelEmbedding` for each rank of a gloo group: `embedding_ranks.py FOLDER DEVICE`.
 
 Each rank writes what went wrong in each check, or nothing, to FOLDER/RANK.json.
 """

@@ -1,3 +1,8 @@
+import os
+import shutil
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -44,7 +49,7 @@ def test_runs_of_every_length_at_every_offset(target):
     check_gradient(target, torch.randn(len(ids), 4), ids, len(lengths))
 
 
-@pytest.mark.parametrize("count", [2, 31, 32, 33, 63, 64, 2048, 4095, 4096, 4097, 8193, 70_000, 140_001])
+@pytest.mark.parametrize("count", [2, 33, 64, 127, 128, 129, 2048, 4095, 4096, 4097, 8193, 70_000, 140_001])
 def test_any_number_of_ids(target, count):
     grad = torch.randn(count, 4)
     check_gradient(target, grad, zipf(3000, count), 3000)
@@ -63,11 +68,12 @@ def test_any_width(target, dtype):
         check_gradient(target, torch.randn(150, width).to(dtype), zipf(3, 150) * 2, 7)
 
 
-def test_rows_that_do_not_occur_are_zero_in_a_large_table(target):
-    check_gradient(target, torch.randn(300, 256), zipf(12_000, 300), 12_000)
+@pytest.mark.parametrize(("count", "width"), [(100, 256), (3000, 256), (100, 255)])
+def test_rows_that_do_not_occur_are_zero_in_a_large_table(target, count, width):
+    check_gradient(target, torch.randn(count, width), zipf(22_000, count), 22_000)
 
 
-@pytest.mark.parametrize("count", [300, 6000])
+@pytest.mark.parametrize("count", [100, 300, 6000])
 @pytest.mark.parametrize("ids_dtype", [torch.int32, torch.int64])
 def test_only_a_shards_ids_count(target, ids_dtype, count):
     limits = torch.iinfo(ids_dtype)
@@ -139,8 +145,9 @@ def test_out_of_any_strides(target, strides, offset):
     ("dtype", "out_dtype"),
     [(torch.bfloat16, torch.float32), (torch.float16, torch.float16), (torch.float32, torch.float64)],
 )
-def test_accumulate_touches_only_the_rows_that_occur(target, dtype, out_dtype):
-    grad, ids = torch.randn(700, 40).to(dtype), zipf(30, 700) * 2
+@pytest.mark.parametrize("count", [90, 700])
+def test_accumulate_touches_only_the_rows_that_occur(target, dtype, out_dtype, count):
+    grad, ids = torch.randn(count, 40).to(dtype), zipf(30, count) * 2
     with among_canaries((60, 40), out_dtype, target) as out:
         out[1::4] = -0.0  # which adding a zero would change
         out[::2] = torch.randn(30, 40)
@@ -224,3 +231,36 @@ def test_offsets_above_two_to_the_31(rows, count):
     assert_same_bits(table[:, -8:], expected_gradient(grad[:, -8:], ids, rows))
     del grad
     assert torch.equal(fuselet.embedding(ids, table)[:, -8:], table[:, -8:][ids])
+
+
+EVERY_KERNEL = """
+import torch, fuselet
+for rows, width, count in [(50, 8, 100), (3000, 3, 999), (700, 256, 5001), (2**21, 2, 4500)]:
+    ids = (torch.rand(count) ** 9 * (rows + 2)).long().cuda() - 1
+    ids[::2] = 5
+    grad = torch.randn(count, width).bfloat16().cuda()
+    table = fuselet.embedding_backward(grad, ids, rows)
+    fuselet.embedding(ids, table, start_index=1).cpu()
+    fuselet.embedding_backward(grad, ids, rows, out=table.float(), accumulate=True, deterministic=False).cpu()
+assert fuselet.stats().fallbacks == 0
+"""
+
+
+@pytest.mark.cuda
+@needs_cuda
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "1",
+        sys.executable,
+        "-c",
+        EVERY_KERNEL,
+    ]
+    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    done = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]

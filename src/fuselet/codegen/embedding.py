@@ -27,7 +27,8 @@ def row_pointer(matrix: Matrix, row: Value, column: Value | None = None) -> Poin
         outer = row // extent.cast(row.dtype)
         start += (row - outer * extent.cast(row.dtype)).cast(int64) * stride
         row = outer
-    return start + row.cast(int64) * matrix.strides[0]
+    offset: Value = row.cast(int64) * matrix.strides[0]
+    return start + offset
 
 
 def read_id(ids: Ids, position: Value) -> Value:

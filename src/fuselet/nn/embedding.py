@@ -74,15 +74,11 @@ class VocabParallelEmbedding(nn.Module):
         cls, embedding: nn.Embedding, process_group: dist.ProcessGroup | None = None
     ) -> VocabParallelEmbedding:
         """Copies this rank's rows of `embedding`, which must be the same on every rank."""
+        found = f"from_embedding: embedding is a {type(embedding).__name__}"
         if not isinstance(embedding, nn.Embedding):
-            raise TypeError(
-                f"from_embedding: embedding is a {type(embedding).__name__} but must be an nn.Embedding"
-            )
+            raise TypeError(f"{found} but must be an nn.Embedding")
         if type(embedding).forward is not nn.Embedding.forward:
-            raise TypeError(
-                f"from_embedding: embedding is a {type(embedding).__name__}, whose own forward would be lost, "
-                "but must only look rows up"
-            )
+            raise TypeError(f"{found}, whose own forward would be lost, but must only look rows up")
         for name, usual in (("max_norm", None), ("scale_grad_by_freq", False), ("sparse", False)):
             if getattr(embedding, name) != usual:
                 raise ValueError(f"from_embedding: {name} is {getattr(embedding, name)} but must be {usual}")
@@ -94,7 +90,7 @@ class VocabParallelEmbedding(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Every rank draws the whole table and keeps its own rows, so a seed means one table at any world size."""
+        """Each rank draws all rows and keeps its own, so a seed means one table at any world size."""
         if self.weight.is_meta:
             return
         start, end = self.vocab_start_index, self.vocab_end_index
@@ -119,17 +115,17 @@ class VocabParallelEmbedding(nn.Module):
             # A rank that was given other ids must not be left waiting, nor with a result that looks right.
             dist.all_reduce(weight.new_full((*input.shape, self.embedding_dim), torch.nan), group=group)
             raise
-        return _SumOverRanks.apply(rows, group)  # type: ignore[no-any-return]
+        return _SumOverRanks.apply(rows, group)  # type: ignore[no-any-return, no-untyped-call]
 
     def sharded(self, rows: Tensor) -> Tensor:
-        """`rows`, a tensor like `weight`, as part of a DTensor: what a checkpoint needs for an optimizer's state."""
+        """A tensor like `weight` as this rank's part of a DTensor, for checkpoints of optimizer state."""
         if rows.shape != self.weight.shape:
-            raise ValueError(
-                f"{_NAME}: rows has shape {tuple(rows.shape)} but must have weight's, {tuple(self.weight.shape)}"
-            )
+            got, wanted = tuple(rows.shape), tuple(self.weight.shape)
+            raise ValueError(f"{_NAME}: rows has shape {got} but must have that of weight, {wanted}")
         if self._ranks is None or self._ranks.size == 1:
             return rows
-        from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.tensor import DTensor, Shard
 
         group: Any = self._ranks.group or dist.group.WORLD
         mesh = DeviceMesh.from_group(group, "cpu" if rows.is_meta else rows.device.type)
@@ -195,7 +191,7 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _SameOnAllRanks.apply(grad, ctx.group) if torch.is_grad_enabled() else grad, None
+        return _SameOnAllRanks.apply(grad, ctx.group) if torch.is_grad_enabled() else grad, None  # type: ignore[no-untyped-call]
 
 
 class _SameOnAllRanks(torch.autograd.Function):
@@ -206,4 +202,4 @@ class _SameOnAllRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _SumOverRanks.apply(grad.clone(memory_format=torch.contiguous_format), ctx.group), None
+        return _SumOverRanks.apply(grad.clone(memory_format=torch.contiguous_format), ctx.group), None  # type: ignore[no-untyped-call]

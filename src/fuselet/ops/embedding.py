@@ -31,8 +31,8 @@ def embedding(
 ) -> Tensor:
     """The rows of `weight` that `ids` name, with a gradient that is summed by `embedding_backward`.
 
-    With a `start_index`, `weight` holds the rows of the vocabulary from that one on. Ids outside it give zeros
-    and no gradient, and `padding_idx` is an id of the whole vocabulary.
+    With a `start_index`, `weight` holds the rows of the vocabulary from that one on. Ids outside it give
+    zeros and no gradient, and `padding_idx` is an id of the whole vocabulary.
     """
     if is_dynamo_compiling():
         checks.lookup(ids, weight, padding_idx, start_index)

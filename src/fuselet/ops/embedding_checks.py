@@ -12,6 +12,7 @@ from torch import Tensor
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 
+_INTS: tuple[type[Any], ...] = (int, torch.SymInt, Integral)
 _IDS = (torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -59,7 +60,7 @@ def gradient(
 
 
 def index(op: str, name: str, number: Any, lowest: int = 0, limit: int = _INDEX_LIMIT) -> None:
-    if isinstance(number, bool) or not isinstance(number, int | torch.SymInt | Integral):
+    if isinstance(number, bool) or not isinstance(number, _INTS):
         raise TypeError(f"{op}: {name} is a {type(number).__name__} but must be an int")
     if number < lowest or number >= limit:
         bound = "2**62" if limit == _INDEX_LIMIT else limit

@@ -27,7 +27,7 @@ MOST = 2**31 - 2**20
 class Lookup(NamedTuple):
     """`out[p] = table[ids[p] - start]`, or zeros for an id outside the table.
 
-    With a `vocabulary`, an id outside [0, vocabulary) is an error. The CPU counts those at the address `faults`.
+    With a `vocabulary`, an id outside [0, vocabulary) is an error, which the CPU counts at `faults`.
     """
 
     ids: Buffer
@@ -90,7 +90,7 @@ class Planner:
         return Ids(values, sizes.product(op.ids.shape), op.start, op.table.shape[0], skipped)
 
     def matrix(self, buffer: Buffer, lanes: int = 1) -> Matrix:
-        """The last dim has the columns. To count as whole vectors, rows must be aligned to `lanes` elements."""
+        """The last dim has the columns. Rows count as whole vectors if they are aligned for `lanes`."""
         stride = buffer.strides[-1]
         matrix = self._rows(buffer, buffer.shape[:-1], stride)
         whole = buffer.shape[-1] == 1 or self.shapes.equal(stride, 1)

@@ -157,7 +157,7 @@ class _Tile(NamedTuple):
             _add(self.totals + column, widen(own.load(lanes, column), args.grad.dtype, self.totals.dtype))
 
     def _climb(self, *finished: Value) -> Value:
-        """Adds the finished sum, number `index` of `count`, to its group's, and so on if that is then finished."""
+        """Adds the finished sum `index` of `count` to its group's, and so on up while that finishes one."""
         fn = self.width.fn
         state = index, count, level = [fn.variable(value) for value in (*finished, fn.constant(0))]
         with fn.when(count.value > 1), fn.repeat(lambda: count.value > 1, *state):

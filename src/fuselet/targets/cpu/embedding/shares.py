@@ -18,12 +18,12 @@ LINE_BYTES = 64
 
 
 class Worker(NamedTuple):
-    index: Value
+    number: Value
     threads: Value
 
     def share(self, work: Value) -> tuple[Value, Value]:
         size = (work + self.threads - 1) // self.threads
-        start = (size * self.index).min(work)
+        start = (size * self.number).min(work)
         return start, (start + size).min(work)
 
 

@@ -70,7 +70,7 @@ def _count(worker: Worker, args: Pass) -> None:
 
 
 def _place(worker: Worker, args: Pass) -> None:
-    free = worker.index.fn.stack_array(uint32, 1 << _MOST_BITS)
+    free = worker.number.fn.stack_array(uint32, 1 << _MOST_BITS)
     with each(*worker.share(args.chunks)) as chunk:
         _first_places(args, chunk, free)
         with _tally(args, chunk, free) as (item, place):

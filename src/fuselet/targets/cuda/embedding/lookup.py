@@ -20,6 +20,7 @@ from fuselet.targets.cuda.embedding import atomics, roles, vectors
 from fuselet.targets.cuda.embedding.roles import Role
 from fuselet.targets.cuda.embedding.vectors import Columns
 
+# How many vectors each thread moves.
 _VECTORS = 2
 
 
@@ -46,17 +47,16 @@ def plan(op: Lookup, hints: dict[Symbol, int], features: frozenset[str]) -> Plan
         columns, lanes = vectors.cut(planner.shapes, op.out.shape[-1], op.out.dtype)
         table, out = planner.matrix(op.table, lanes), planner.matrix(op.out, lanes)
         args = Move(planner.ids(op), table, out, columns, op.vocabulary)
-        role = Role(_copy_rows, args, _blocks(args), (lanes, _VECTORS))
+        role = Role(_copy_rows, (args,), _blocks(args), (lanes,))
         planner.plan.launches.append(roles.launch("embedding", [role], features))
     return planner.plan
 
 
 def atomic_sums(planner: Planner, op: Gradient) -> Role:
     """Neighbouring threads take neighbouring elements, since memory adds up one sector at a time."""
-    width = op.table.shape[1]
-    columns = Columns(width, vectors.division.reciprocal(width))
+    columns = Columns.of(op.table.shape[1])
     args = Move(planner.ids(op), planner.matrix(op.table), planner.matrix(op.grad), columns)
-    return Role(_add_rows, args, _blocks(args), (_VECTORS,))
+    return Role(_add_rows, (args,), _blocks(args))
 
 
 def _blocks(args: Move) -> Word:
@@ -64,20 +64,23 @@ def _blocks(args: Move) -> Word:
 
 
 @contextmanager
-def _points(block: Value, args: Move, count: int) -> Iterator[list[_Point]]:
+def _points(block: Value, args: Move) -> Iterator[list[_Point]]:
     """Past the end a thread repeats its first point, which it does not own a second time."""
-    first, total = vectors.thread_number(block, count), (args.ids.length * args.columns.vectors).cast(uint64)
+    first, total = (
+        vectors.thread_number(block, _VECTORS),
+        (args.ids.length * args.columns.vectors).cast(uint64),
+    )
     with block.fn.when(first < total):
         points = []
-        for number in (first + threads.BLOCK * step for step in range(count)):
+        for number in (first + threads.BLOCK * step for step in range(_VECTORS)):
             position, vector = args.columns.place((number < total).select(number, first))
             points.append(_Point(position, vector, read_id(args.ids, position), number < total))
         yield points
 
 
-def _copy_rows(block: Value, args: Move, lanes: int, count: int) -> None:
+def _copy_rows(block: Value, args: Move, lanes: int) -> None:
     fn = block.fn
-    with _points(block, args, count) as points:
+    with _points(block, args) as points:
         values = [fn.variable(fn.constant(0, storage(args.table.dtype), lanes)) for _ in points]
         for point, value in zip(points, values):
             row, found = locate(args.ids, point.token)
@@ -105,8 +108,8 @@ def _generic(text: Pointer) -> Pointer:
     return Pointer(text.fn, text.fn.assign(f"addrspacecast {text} to ptr"), text.dtype)
 
 
-def _add_rows(block: Value, args: Move, count: int) -> None:
-    with _points(block, args, count) as points:
+def _add_rows(block: Value, args: Move) -> None:
+    with _points(block, args) as points:
         terms = [vectors.load(args.batch, point.position, point.vector, 1) for point in points]
         for point, term in zip(points, terms):
             row, found = locate(args.ids, point.token)

@@ -2,48 +2,51 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Module
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import int64, uint32
 from fuselet.ir.sizes import Size
 from fuselet.schedule.plan import Kernel, Launch
 from fuselet.targets.cuda import threads
 
+_RESIDENT_BLOCKS = 0
+
 
 class Role(NamedTuple):
-    """`blocks` blocks run `emit(block, args, *constants)`, where `block` counts from 0 within the role."""
+    """`blocks` blocks run `emit(block, *args, *constants)`, where `block` counts from 0 within the role."""
 
     emit: Callable[..., None]
-    args: Any
+    args: tuple[Any, ...]
     blocks: Size
     constants: tuple[object, ...] = ()
 
 
+class Stage(NamedTuple):
+    name: str
+    roles: list[Role]
+
+
 def launch(name: str, roles: Sequence[Role], features: frozenset[str]) -> Launch:
     """Blocks start in the order of `roles`."""
-    stops: list[Size] = [0]
-    for role in roles:
-        stops.append(stops[-1] + role.blocks)
-    form, params = arguments.split(tuple((role.args, stop) for role, stop in zip(roles, stops[1:])))
+    stops: list[Any] = [*itertools.accumulate(role.blocks for role in roles)]
+    form, params = arguments.split(tuple(zip((role.args for role in roles), stops)))
     bodies = [(role.emit, role.constants) for role in roles]
+    directives = {"minctasm": _RESIDENT_BLOCKS} if _RESIDENT_BLOCKS and name == "embedding_sums" else {}
 
     def emit() -> Module:
-        fn = threads.entry_point(name, features, threads.BLOCK)
-        block = threads.block_index(fn)
-        start: Value = block.like(0)
-        for (body, constants), (args, stop) in zip(
-            bodies, arguments.replace(form, lambda _: fn.parameter(int64))
-        ):
-            end = stop.cast(uint32)  # type: ignore[union-attr]
-            with fn.when((block >= start) & (block < end)):
-                body(block - start, args, *constants)
-            start = end
+        fn = threads.entry_point(name, features, threads.BLOCK, **directives)
+        block, start = threads.block_index(fn), fn.constant(0, uint32)
+        values = arguments.replace(form, lambda _: fn.parameter(int64))
+        for (body, constants), (args, stop) in zip(bodies, values):
+            with fn.when((block >= start) & (block < stop.cast(uint32))):
+                body(block - start, *args, *constants)
+            start = stop.cast(uint32)
         fn.finish()
         return fn.module
 
-    key = form, [(body.__name__, constants) for body, constants in bodies]
+    key = form, [(body.__name__, constants) for body, constants in bodies], directives
     return Launch(Kernel(name, key, emit), params, stops[-1], threads.BLOCK)

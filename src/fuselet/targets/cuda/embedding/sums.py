@@ -7,7 +7,6 @@ them up. Who that is varies, but the order of the additions does not.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,10 +25,13 @@ from fuselet.codegen.embedding import (
     widen,
 )
 from fuselet.codegen.values import Pointer, Value
-from fuselet.ir.dtypes import uint32, uint64
-from fuselet.schedule.embedding import GROUP, GROUP_BITS, Matrix
-from fuselet.targets.cuda.embedding import atomics, vectors
+from fuselet.ir.dtypes import DType, uint32, uint64
+from fuselet.schedule.embedding import GROUP, GROUP_BITS, Ids, Matrix
+from fuselet.targets.cuda.embedding import atomics, ranking, vectors
 from fuselet.targets.cuda.embedding.vectors import Columns
+
+# The rows that a thread asks for before it waits for any.
+_LOADS = 8
 
 
 class Entries(NamedTuple):
@@ -46,131 +48,151 @@ class Entries(NamedTuple):
         return row_of(self.at(place))
 
 
-class Sums(NamedTuple):
-    """`partials` has a row, and `arrivals` a zero for each vector of it, for every `GROUP` entries."""
-
-    entries: Entries
+class Operands(NamedTuple):
     grad: Matrix
     table: Matrix
     columns: Columns
     accumulate: bool
-    window: Word | None = None
-    partials: Matrix | None = None
-    arrivals: Word | None = None
 
 
-def short_runs(block: Value, args: Sums, lanes: int, loads: int) -> None:
-    """A window has `GROUP` entries at most, so only the last run that starts in it can be long."""
-    fn, entries, length = block.fn, args.entries, args.entries.length()
-    assert args.window is not None
-    window, vector = (part.cast(uint32) for part in args.columns.place(vectors.thread_number(block)))
-    start = window * args.window.cast(uint32)
+class Partials(NamedTuple):
+    """For every `GROUP` entries: a row of `sums`, and a counter in `arrivals` for each vector, at first 0."""
+
+    sums: Matrix
+    arrivals: Word
+
+
+class _Thread:
+    """`item` says which of the entries this thread is for, and `vector` which of the columns."""
+
+    def __init__(self, block: Value, operands: Operands, lanes: int) -> None:
+        self.grad, self.table, self.columns, self.accumulate = operands
+        self.fn, self.lanes, self.wide = block.fn, lanes, self.table.dtype.compute
+        self.item, self.vector = (x.cast(uint32) for x in self.columns.place(vectors.thread_number(block)))
+        self.zero = self.fn.constant(0, self.wide, lanes)
+
+    def term(self, entry: Value) -> Value:
+        return vectors.load(self.grad, position_of(entry), self.vector, self.lanes)
+
+    def sum_group(
+        self, entry_at: Callable[[Value], Value], start: Value, group: Value, terms: Value
+    ) -> Value:
+        first, size = start + group * GROUP, group_size(group, terms)
+        return self.add_up(lambda place: self.term(entry_at(place)), self.grad.dtype, first, size)
+
+    def add_up(self, read: Callable[[Value], Value], dtype: DType, start: Value, size: Value) -> Value:
+        """Padding with zeros changes no bit, since a sum that starts from +0 is never -0."""
+        stop, total = start + size, Variable(self.zero)
+        loads = _LOADS // max(self.lanes * dtype.itemsize // vectors.VECTOR_BYTES, 1)
+        with self.fn.loop(start, stop, loads, carry=[total]) as first:
+            indices = [first + step for step in range(loads)]
+            for index, term in zip(indices, [read(index.min(stop - 1)) for index in indices]):
+                total.value += widen(vectors.zero_unless(index < stop, term), dtype, self.wide)
+        return total.value
+
+    def old(self, row: Value) -> Value | None:
+        return (
+            vectors.load(self.table, row, self.vector, self.lanes, invariant=False)
+            if self.accumulate
+            else None
+        )
+
+    def finish(self, row: Value, total: Value, old: Value | None) -> None:
+        if old is not None:
+            total = widen(old, self.table.dtype, self.wide) + total
+        vectors.store(self.table, row, self.vector, narrow(total, self.table.dtype))
+
+
+def few_runs(block: Value, ids: Ids, operands: Operands, lanes: int) -> None:
+    """With so few ids that each block sorts them for itself, a run has one thread."""
+    entries, length = ranking.rank_in_block(ids), ids.length.cast(uint32)
+    thread = _Thread(block, operands, lanes)
+    fn, start = thread.fn, thread.item
+
+    def row_at(place: Value) -> Value:
+        return row_of((entries + place).load())
+
     with fn.when(start < length):
-        end = (start + args.window.cast(uint32)).min(length)
+        row = row_at(start)
+        with fn.when(row.ne(ranking.ABSENT) & (start.eq(0) | row_at(start.max(1) - 1).ne(row))):
+            old, total = thread.old(row), Variable(thread.zero)
+            terms = first_at_least(row_at, [row + 1], start, length)[0] - start
+            with fn.loop(0, group_count(terms), carry=[total]) as group:
+                total.value += thread.sum_group(lambda place: (entries + place).load(), start, group, terms)
+            thread.finish(row, total.value, old)
+
+
+def short_runs(block: Value, entries: Entries, operands: Operands, window: Value, lanes: int) -> None:
+    """A window has `GROUP` entries at most, so only the last run that starts in it can be long."""
+    thread, length, window = _Thread(block, operands, lanes), entries.length(), window.cast(uint32)
+    start = thread.item * window
+    with thread.fn.when(start < length):
+        end = (start + window).min(length)
         lowest, last = (
             start.eq(0).select(start, entries.row_at(start.max(1) - 1) + 1),
             entries.row_at(end - 1),
         )
-        nearby = (end + GROUP).min(length)
-        with fn.when(lowest <= last):
-            first, last_start, last_end = first_at_least(
-                entries.row_at, [lowest, last, last + 1], start, nearby
-            )
-            stop = (last_end - last_start < GROUP).select(last_end, last_start)
-            _stream(args, first, stop, vector, lanes, loads)
+        with thread.fn.when(lowest <= last):
+            rows, nearby = [lowest, last, last + 1], (end + GROUP).min(length)
+            first, last_start, last_end = first_at_least(entries.row_at, rows, start, nearby)
+            _stream(thread, entries, first, (last_end - last_start < GROUP).select(last_end, last_start))
 
 
-def _stream(args: Sums, start: Value, stop: Value, vector: Value, lanes: int, loads: int) -> None:
-    fn, wide = start.fn, args.table.dtype.compute
-    total = fn.variable(fn.constant(0, wide, lanes))
+def _stream(thread: _Thread, entries: Entries, start: Value, stop: Value) -> None:
+    total, loads = thread.fn.variable(thread.zero), _LOADS // 2 if thread.accumulate else _LOADS
     with each(start, stop, loads, [total]) as first:
-        found = [args.entries.at((first + step).min(stop - 1)) for step in range(loads + 1)]
+        found = [entries.at((first + step).min(stop - 1)) for step in range(loads + 1)]
         rows = [row_of(entry) for entry in found]
-        terms = [vectors.load(args.grad, position_of(entry), vector, lanes) for entry in found[:-1]]
-        olds = [_old(args, row, vector, lanes) for row in rows[:-1]]
+        terms, olds = [thread.term(entry) for entry in found[:-1]], [thread.old(row) for row in rows[:-1]]
         for step in range(loads):
-            total.value += widen(terms[step], args.grad.dtype, wide)
-            with fn.when(rows[step].ne(rows[step + 1]) | (first + (step + 1)).eq(stop)):
-                _finish(args, rows[step], vector, total.value, olds[step])
-                total.value = total.value.like(0)
+            total.value += widen(terms[step], thread.grad.dtype, thread.wide)
+            with thread.fn.when(rows[step].ne(rows[step + 1]) | (first + (step + 1)).eq(stop)):
+                thread.finish(rows[step], total.value, olds[step])
+                total.value = thread.zero
 
 
-def long_runs(block: Value, args: Sums, lanes: int, loads: int) -> None:
-    """A group belongs to the first multiple of `GROUP` among its places, which also numbers its partial sum."""
-    fn, entries, length = block.fn, args.entries, args.entries.length()
-    slot, vector = (part.cast(uint32) for part in args.columns.place(vectors.thread_number(block)))
-    place = slot * GROUP
+def long_runs(block: Value, entries: Entries, operands: Operands, partials: Partials, lanes: int) -> None:
+    """A group belongs to the first multiple of `GROUP` among its places, which also gives its sum a slot."""
+    thread, length = _Thread(block, operands, lanes), entries.length()
+    fn, place, half = thread.fn, thread.item * GROUP, GROUP // 2
     with fn.when(place < length):
-        row, half = entries.row_at(place), GROUP // 2
-        before, after = entries.row_at(place.max(half) - half), entries.row_at((place + half).min(length - 1))
+        around = place.max(half) - half, place, (place + half).min(length - 1)
+        before, row, after = map(entries.row_at, around)
         with fn.when(before.eq(row) | after.eq(row)):
             start, stop = first_at_least(entries.row_at, [row, row + 1], place.like(0), length)
             group, terms = (place - start) >> GROUP_BITS, stop - start
             with fn.when(group < terms >> GROUP_BITS):
-
-                def read(index: Value) -> Value:
-                    return vectors.load(args.grad, position_of(entries.at(index)), vector, lanes)
-
-                convert = functools.partial(widen, dtype=args.grad.dtype, wide=args.table.dtype.compute)
-                first = start + group * GROUP
-                total = _add_up(args, read, convert, first, group_size(group, terms), lanes, loads)
-                _climb(args, row, vector, total, slot - group, group, group_count(terms))
+                total = fn.variable(thread.sum_group(entries.at, start, group, terms))
+                with fn.when(_climb(thread, partials, total, group, group_count(terms))):
+                    thread.finish(row, total.value, thread.old(row))
 
 
-def _climb(args: Sums, row: Value, vector: Value, first: Value, base: Value, *start: Value) -> None:
-    """Takes the sum numbered `index` of `count` up the tree. Sum i of a level is at slot `base + i * spacing`."""
-    fn, lanes, partials = row.fn, first.lanes, args.partials
-    assert partials is not None
-    state = total, index, count, spacing = [fn.variable(value) for value in (first, *start, row.like(1))]
-    with fn.when(count.value > 1), fn.repeat(lambda: count.value > 1, *state):
-        step, terms = spacing.value, count.value
-        group = group_of(index.value, terms)
-        size, lowest = group_size(group, terms), group * GROUP
-        vectors.store(partials, base + index.value * step, vector, total.value)
-        # The slot of a group's second term is second in no other group, on any level.
-        counter = _counter(args, base + (lowest + 1) * step, vector)
+def _climb(thread: _Thread, partials: Partials, total: Variable, group: Value, groups: Value) -> Value:
+    """Takes a group's sum up the tree for as long as this thread is the last to arrive. True at the root."""
+    fn, vector, base = thread.fn, thread.vector, thread.item - group
+    state = index, count, spacing = [fn.variable(value) for value in (group, groups, group.like(1))]
+
+    def slot(term: Value) -> Value:
+        return base + term * spacing.value
+
+    def read(term: Value) -> Value:
+        return vectors.load(partials.sums, slot(term), vector, thread.lanes, invariant=False)
+
+    with fn.when(count.value > 1), fn.repeat(lambda: count.value > 1, total, *state):
+        terms, parent = count.value, group_of(index.value, count.value)
+        first, size = parent * GROUP, group_size(parent, terms)
+        vectors.store(partials.sums, slot(index.value), vector, total.value)
         atomics.fence(fn)
-        arrived = atomics.add(counter, row.like(1)) + 1
-        count.value = row.like(0)
+        # The slot of a group's second term is second in no other group, on any level.
+        arrived = atomics.add(_counter(thread, partials, slot(first + 1)), size.like(1)) + 1
+        count.value = size.like(0)
         with fn.when(arrived.eq(size)):
             atomics.fence(fn)
-
-            def read(term: Value) -> Value:
-                return vectors.load(partials, base + term * step, vector, lanes, invariant=False)
-
-            total.value = _add_up(args, read, lambda term: term, lowest, size, lanes, 4)
-            index.value, count.value, spacing.value = group, group_count(terms), step * GROUP
-    with fn.when(count.value.eq(1)):
-        _finish(args, row, vector, total.value, _old(args, row, vector, lanes))
+            total.value = thread.add_up(read, thread.wide, first, size)
+            index.value, count.value, spacing.value = parent, group_count(terms), spacing.value * GROUP
+    return count.value.eq(1)
 
 
-def _counter(args: Sums, slot: Value, vector: Value) -> Pointer:
-    assert args.arrivals is not None
-    offset = slot.cast(uint64) * args.columns.vectors.cast(uint64) + vector.cast(uint64)
-    return pointer(args.arrivals, uint32) + offset
-
-
-Convert = Callable[[Value], Value]
-
-
-def _add_up(
-    args: Sums, read: Convert, convert: Convert, start: Value, size: Value, lanes: int, loads: int
-) -> Value:
-    """Padding with zeros changes no bit, since a sum that starts from +0 is never -0."""
-    fn, stop = start.fn, start + size
-    total = Variable(fn.constant(0, args.table.dtype.compute, lanes))
-    with fn.loop(start, stop, loads, carry=[total]) as first:
-        indices = [first + step for step in range(loads)]
-        for index, term in zip(indices, [read(index.min(stop - 1)) for index in indices]):
-            total.value += convert(vectors.zero_unless(index < stop, term))
-    return total.value
-
-
-def _old(args: Sums, row: Value, vector: Value, lanes: int) -> Value | None:
-    return vectors.load(args.table, row, vector, lanes, invariant=False) if args.accumulate else None
-
-
-def _finish(args: Sums, row: Value, vector: Value, total: Value, old: Value | None) -> None:
-    if old is not None:
-        total = widen(old, args.table.dtype, total.dtype) + total
-    vectors.store(args.table, row, vector, narrow(total, args.table.dtype))
+def _counter(thread: _Thread, partials: Partials, slot: Value) -> Pointer:
+    offset: Value = slot.cast(uint64) * thread.columns.vectors.cast(uint64) + thread.vector.cast(uint64)
+    return pointer(partials.arrivals, uint32) + offset

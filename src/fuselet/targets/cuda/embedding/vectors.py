@@ -14,11 +14,16 @@ from fuselet.schedule.embedding import Matrix
 from fuselet.targets.cuda import division, threads
 
 VECTOR_BYTES = 16
+QUAD = VECTOR_BYTES // uint32.itemsize
 
 
 class Columns(NamedTuple):
     vectors: Word
     reciprocal: Word
+
+    @staticmethod
+    def of(vectors: Size) -> Columns:
+        return Columns(vectors, division.reciprocal(vectors))
 
     def place(self, number: Value) -> tuple[Value, Value]:
         """The row that has the vector `number`, and the vector's place in it."""
@@ -32,7 +37,7 @@ def cut(shapes: Shapes, width: Size, dtype: DType) -> tuple[Columns, int]:
     lanes = VECTOR_BYTES // dtype.itemsize
     while lanes > 1 and not shapes.divisible(width, lanes):
         lanes //= 2
-    return Columns(width // lanes, division.reciprocal(width // lanes)), lanes
+    return Columns.of(width // lanes), lanes
 
 
 def thread_number(block: Value, per_thread: int = 1) -> Value:
@@ -42,7 +47,7 @@ def thread_number(block: Value, per_thread: int = 1) -> Value:
 def load(matrix: Matrix, row: Value, vector: Value, lanes: int, *, invariant: bool = True) -> Value:
     start = row_pointer(matrix, row, vector * lanes)
     if matrix.column_stride is None:
-        return start.load(lanes, align=alignment(start, lanes), invariant=invariant)
+        return start.load(lanes, align=_alignment(start, lanes), invariant=invariant)
     places = (start + matrix.column_stride * lane for lane in range(lanes))
     return row.fn.pack([place.load(invariant=invariant) for place in places])
 
@@ -50,7 +55,7 @@ def load(matrix: Matrix, row: Value, vector: Value, lanes: int, *, invariant: bo
 def store(matrix: Matrix, row: Value, vector: Value, value: Value) -> None:
     start = row_pointer(matrix, row, vector * value.lanes)
     if matrix.column_stride is None:
-        start.store(value, align=alignment(start, value.lanes))
+        start.store(value, align=_alignment(start, value.lanes))
     else:
         for lane in range(value.lanes):
             (start + matrix.column_stride * lane).store(value.lane(lane))
@@ -62,5 +67,9 @@ def zero_unless(condition: Value, value: Value) -> Value:
     return condition.select(words, 0).bitcast(value.dtype)
 
 
-def alignment(start: Pointer, lanes: int) -> int:
+def sum_lanes(value: Value) -> Value:
+    return sum((value.lane(lane) for lane in range(1, value.lanes)), value.lane(0))
+
+
+def _alignment(start: Pointer, lanes: int) -> int:
     return min(lanes * start.dtype.itemsize, VECTOR_BYTES)
