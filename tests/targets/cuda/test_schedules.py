@@ -1,26 +1,40 @@
-"""Sizes on both sides of every threshold of the CUDA schedules."""
+"""Sizes on both sides of every threshold of the CUDA schedules, on a GPU and in the emulator."""
+
+import contextlib
+import functools
 
 import pytest
 import torch
-from checks import assert_matches_eager
+import torch.nn.functional as F
 
 import fuselet
+from checks import assert_call_matches
+from gpu_emulator import emulated
+from random_graphs import RandomGraph
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+DTYPES = [torch.float32, torch.bfloat16]
+SHORT_ROWS = [2, 4, 5, 8, 9, 16, 17, 24, 77, 136, 257, 264, 768, 1504, 4095, 4096]
+LONG_ROWS = [4097, 4104, 8191, 8193, 16383, 16384, 16385, 16392, 32768, 32776, 65535, 65537]
+LONGEST_ROWS = [131071, 131072, 131073, 131080, 262144, 262145, 262152]
+COLUMN_SHAPES = [(2, 64), (9, 3), (37, 24), (300, 7), (1024, 72), (1025, 40), (1300, 264), (270000, 3)]
 
-DEVICE = "cuda"
-DTYPES = [torch.float32, torch.bfloat16, torch.float64]
-ROW_LENGTHS = [2, 4, 5, 16, 24, 77, 512, 520, 1504, 4099, 8192, 8200, 32768, 32776, 50257, 131080, 140001]
-COLUMN_SHAPES = [(2, 64), (9, 3), (37, 24), (300, 7), (1024, 72), (1025, 40), (270000, 3), (270000, 8)]
+
+@pytest.fixture
+def gpu(device):
+    """A device whose kernels are CUDA's."""
+    with emulated() if device == "cpu" else contextlib.nullcontext():
+        yield device
+
+
+@pytest.fixture
+def check(gpu):
+    fuse = functools.cache(lambda fn: fuselet.fuse(fn, strict=True))
+    return lambda fn, *args: assert_call_matches(fuse(fn), fn, args, device=gpu, exact=True)
 
 
 def whole_numbers(*shape, dtype=torch.float32):
     """Small enough for their sums to be exact in any order."""
     return torch.randint(-3, 4, shape).to(dtype)
-
-
-def check(fn, *args):
-    assert_matches_eager(fn, *args, device=DEVICE, exact=True)
 
 
 def centred(dims):
@@ -38,20 +52,20 @@ def misaligned(x):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int8, torch.bool])
-def test_flat_maps_write_every_element_and_no_other(dtype):
+def test_flat_maps_write_every_element_and_no_other(dtype, gpu):
     fused = fuselet.fuse(lambda x, y: x.copy_(x * y), strict=True)
     for length in [*range(2, 18), 2047, 2048, 2049, 4095, 4096, 4107]:
         for start in (16, 17):
             padded, y = whole_numbers(length + 40, dtype=dtype), whole_numbers(length, dtype=dtype)
-            on_device = padded.to(DEVICE, copy=True)
-            fused(on_device[start : start + length], y.to(DEVICE))
+            on_device = padded.to(gpu, copy=True)
+            fused(on_device[start : start + length], y.to(gpu))
             padded[start : start + length] *= y
             assert torch.equal(on_device.cpu(), padded)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(37, 64), (37, 65), (5, 3), (3, 5, 7, 8)])
-def test_broadcasting_maps(dtype, shape):
+@pytest.mark.parametrize("shape", [(37, 64), (37, 65), (5, 3), (700, 7), (3, 5, 7, 8)])
+def test_broadcasting_maps(dtype, shape, check):
     x, row = whole_numbers(*shape, dtype=dtype), whole_numbers(shape[-1], dtype=dtype)
     column = whole_numbers(shape[-2], 1, dtype=dtype)
     check(lambda x, row, column: x * row + column, x, row, column)
@@ -60,51 +74,61 @@ def test_broadcasting_maps(dtype, shape):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(24, 24), (70, 136), (3, 65, 133), (5, 200)])
-def test_transposed_inputs(dtype, shape):
+def test_transposed_inputs(dtype, shape, check):
     x, y = whole_numbers(*shape, dtype=dtype), whole_numbers(*shape, dtype=dtype).mT.contiguous().mT
     check(lambda x, y: x - y, x, y)
     check(lambda x, y: x.sub_(y), x, y)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("length", ROW_LENGTHS)
-def test_rows(dtype, length):
-    check(centred(1), whole_numbers(3 if length > 2000 else 131, length, dtype=dtype))
+@pytest.mark.parametrize("shape", [(300, 64), (37, 65), (5, 6, 3), (9000, 512)])
+def test_maps_with_costly_columns(dtype, shape, check):
+    scale = 4.0 ** whole_numbers(shape[-1], dtype=dtype)
+    check(lambda x, scale: x.mul_(scale.sqrt()), whole_numbers(*shape, dtype=dtype), scale)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", COLUMN_SHAPES)
-def test_columns(dtype, shape):
-    check(centred(0), whole_numbers(*shape, dtype=dtype))
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+@pytest.mark.parametrize("lengths", [SHORT_ROWS, LONG_ROWS, LONGEST_ROWS], ids=["short", "long", "longest"])
+def test_rows(dtype, lengths, check):
+    fn = centred(1)
+    for length in lengths[:: 3 if dtype is torch.float64 else 1]:
+        check(fn, whole_numbers(3 if length > 2000 else 131, length, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+def test_columns(dtype, check):
+    fn = centred(0)
+    for shape in COLUMN_SHAPES:
+        check(fn, whole_numbers(*shape, dtype=dtype))
 
 
 @pytest.mark.parametrize("dims", [(0, 2), (1,), (0, 1), (1, 2)])
 @pytest.mark.parametrize("shape", [(5, 6, 24), (40, 50, 7)])
-def test_several_axes(dims, shape):
+def test_several_axes(dims, shape, check):
     check(centred(dims), whole_numbers(*shape))
     check(centred(dims), whole_numbers(*shape).transpose(0, 1))
 
 
 @pytest.mark.parametrize("dim", [0, 1])
-def test_integer_and_boolean_reductions(dim):
+def test_integer_and_boolean_reductions(dim, check):
     def fn(k):
         return k.sum(dim), k.amax(dim), k.to(torch.int8).amin(dim), (k > 2).any(dim), (k > -3).all(dim)
 
     check(fn, whole_numbers(70, 600, dtype=torch.int64) * 3**30)
 
 
-@pytest.mark.parametrize("dim", [0, 1])
-def test_reductions_in_place(dim):
+@pytest.mark.parametrize(("dim", "shape"), [(0, (600, 600)), (1, (600, 600)), (1, (5, 40000))])
+def test_reductions_in_place(dim, shape, check):
     def fn(x, running):
         x.sub_(x.amax(dim, keepdim=True) + running)
         running.add_(x.sum(dim, keepdim=True))
 
-    x = whole_numbers(600, 600)
+    x = whole_numbers(*shape)
     check(fn, x, x.amin(dim, keepdim=True))
 
 
 @pytest.mark.parametrize("shape", [(5, 8), (37, 64), (3000, 24), (9, 1504), (70, 1001), (6, 8192), (3, 8200)])
-def test_column_sums_beside_rows(shape):
+def test_column_sums_beside_rows(shape, check):
     def fn(x, y):
         scaled = x * (x * y).amax(1, keepdim=True)
         return scaled + 0.5, (scaled * y).sum(0) + 0.5, y.sum(0) + 0.5
@@ -112,10 +136,10 @@ def test_column_sums_beside_rows(shape):
     check(fn, whole_numbers(*shape), whole_numbers(*shape))
 
 
-@pytest.mark.parametrize("length", [4, 24, 77, 4096, 20000, 40000, 140000])
-def test_a_row_has_the_same_bits_in_any_batch_and_at_any_address(length):
+@pytest.mark.parametrize("length", [4, 24, 77, 4096, 20000, 40001, 270000])
+def test_a_row_has_the_same_bits_in_any_batch_and_at_any_address(length, gpu):
     fused = fuselet.fuse(lambda x: x.sum(1), strict=True)
-    x = torch.randn(9, length, device=DEVICE)
+    x = torch.randn(9, length, device=gpu)
     sums = fused(x)
     assert torch.equal(fused(misaligned(x)), sums)
     assert torch.equal(fused(x[3:5]), sums[3:5])
@@ -123,9 +147,9 @@ def test_a_row_has_the_same_bits_in_any_batch_and_at_any_address(length):
 
 
 @pytest.mark.parametrize("length", [5, 300, 5000, 270000])
-def test_a_column_has_the_same_bits_beside_any_others(length):
+def test_a_column_has_the_same_bits_beside_any_others(length, gpu):
     fused = fuselet.fuse(lambda x: x.sum(0), strict=True)
-    x = torch.randn(length, 12, device=DEVICE)
+    x = torch.randn(length, 12, device=gpu)
     sums = fused(x)
     assert torch.equal(fused(misaligned(x)), sums)
     assert torch.equal(fused(x[:, 3:8]), sums[3:8])
@@ -133,14 +157,68 @@ def test_a_column_has_the_same_bits_beside_any_others(length):
 
 
 @pytest.mark.parametrize("shape", [(2**32 + 11,), (3, 2**31 + 8), (2**28 + 1, 24)])
-def test_more_than_two_billion_elements(shape):
-    if torch.cuda.mem_get_info()[0] < 2**34:
+def test_more_than_two_billion_elements(shape, gpu):
+    if gpu == "cpu" or torch.cuda.mem_get_info()[0] < 2**34:
         pytest.skip("needs 16 GB of free GPU memory")
-    x = torch.zeros(shape, dtype=torch.int8, device=DEVICE)
+    x = torch.zeros(shape, dtype=torch.int8, device=gpu)
     x.view(-1)[-1] = 5
-    step = torch.ones((*shape[:-1], 1), dtype=torch.int8, device=DEVICE)
+    step = torch.ones((*shape[:-1], 1), dtype=torch.int8, device=gpu)
     y = fuselet.fuse(lambda x, step: x + step, strict=True)(x, step)
     assert (y.view(-1)[-1], y.view(-1)[:-1].amin(), y.view(-1)[:-1].amax()) == (6, 1, 1)
     del x
     for dim in (0, -1) if shape[0] != 3 else (-1,):
         assert torch.equal(fuselet.fuse(lambda y, dim: y.amax(dim), strict=True)(y, dim), y.amax(dim))
+
+
+def test_strides_of_more_than_two_gigabytes(gpu):
+    x = torch.empty(2**32 + 64, dtype=torch.int8, device=gpu).as_strided((3, 64), (2**31, 1))
+    x.copy_(whole_numbers(3, 64))
+    for fn in (lambda x: x.flip(0) + 1, lambda x: x.amax(0), lambda x: x.amax(1)):
+        assert torch.equal(fuselet.fuse(fn, strict=True)(x), fn(x.clone()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_exp_below_a_maximum_has_the_bits_of_any_exp(dtype, gpu):
+    x = -torch.cat([torch.rand(40, 64, dtype=dtype) * reach for reach in (1, 110, 800)]).to(gpu)
+    x[:, 0], x[0, 1], x[1, 1], x[2, 1] = 0, -torch.inf, torch.nan, torch.inf
+    got = fuselet.fuse(lambda x: (x - x.amax(1, keepdim=True)).exp(), strict=True)(x)
+    wanted = fuselet.fuse(torch.exp, strict=True)(x - x.amax(1, keepdim=True))
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(6, 64), (6, 63), (7, 3)])
+def test_a_dropout_mask_is_the_same_in_every_schedule(shape, gpu):
+    def masks(fn, x):
+        torch.manual_seed(1)
+        return fuselet.fuse(fn, strict=True)(x)[0] > 0
+
+    x = torch.ones(shape, device=gpu)
+    wanted = masks(lambda x: (F.dropout(x),), x)
+    assert 0 < wanted.sum() < wanted.numel()
+    assert torch.equal(masks(lambda x: (F.dropout(x),), x.T.contiguous().T), wanted)
+    for dim in (0, 1):
+        assert torch.equal(masks(lambda x, dim=dim: ((y := F.dropout(x)), y.sum(dim)), x), wanted)
+
+
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_random_graphs(first, gpu):
+    for seed in range(first, first + 10):
+        drawn = RandomGraph(seed)
+        drawn.example.check(drawn.graph, gpu, tolerance=0)
+
+
+def test_a_graph_captured_on_a_side_stream_replays_on_new_values(device):
+    if device == "cpu":
+        pytest.skip("needs CUDA graphs")
+    fn, x = centred(0), whole_numbers(3000, 40).to(device)
+    fused, side, graph = fuselet.fuse(fn, strict=True), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**7)
+        x.neg_()
+        torch.testing.assert_close(fused(x), fn(x), rtol=0, atol=0)
+    with torch.cuda.graph(graph, stream=side):
+        results = fused(x)
+    x.copy_(whole_numbers(3000, 40))
+    graph.replay()
+    torch.testing.assert_close(results, fn(x), rtol=0, atol=0)

@@ -38,6 +38,7 @@ _ROWS_A_THREAD = 8
 _TEAM = 32
 _PIECE_TEAM = 32
 _POINTS = 4
+_HEAVY_POINTS = 2
 _SCALAR_BLOCK = 512
 
 
@@ -70,7 +71,7 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     across = layout.named("across", ceil_div(vectors, tiles))
     layers = layout.named("layers", block_threads // (team * across))
     light = len(loads(nest)) <= 2 and not any(step.op in COSTLY for step in nest.steps)
-    points = (_POINTS if light else _POINTS // 2) * (2 if lanes == 1 else 1)
+    points = (_POINTS if light else _HEAVY_POINTS) * (2 if lanes == 1 else 1)
     spaces = layout.space(nest.kept), layout.space(nest.reduced)
     shape = *map(layout.divisor, (across, team, tiles)), layout.param(layers), layout.param(count)
     work = Columns(layout.code(lanes), *spaces, *shape, points)

@@ -6,6 +6,8 @@ a team's size, stays a formula for the launcher, so it needs neither a guard nor
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
@@ -95,10 +97,17 @@ def streams(nest: Nest) -> list[Access]:
 
 
 def natural_lanes(nest: Nest) -> int:
-    """How many elements of the widest type fill a vector. Only dtypes decide it, never sizes or addresses."""
+    """How many elements of the widest type fill a vector. Only dtypes decide it, never sizes or addresses.
+
+    What is broadcast does not count, unless everything is: float64 statistics must not narrow the data.
+    """
     accesses = loads(nest) + [store.access for store in nest.stores]
-    widths = [access.dtype.itemsize for access in accesses if access.strides[lane_axis(nest)] != 0]
-    return min(VECTOR_BYTES // max(widths, default=4), _MOST_LANES)
+    moving = [access for access in accesses if access.strides[lane_axis(nest)] != 0]
+    axes = functools.reduce(operator.or_, (access.axes for access in accesses), 0)
+    large = [access for access in moving if access.axes == axes] if not nest.kind.startswith("row") else ()
+    return min(
+        VECTOR_BYTES // max((access.dtype.itemsize for access in large or moving), default=4), _MOST_LANES
+    )
 
 
 def alignment(access: Access, lanes: int) -> int:

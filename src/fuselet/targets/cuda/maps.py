@@ -7,15 +7,30 @@ from typing import NamedTuple
 
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
+from fuselet.ir.ops import COSTLY
 from fuselet.ir.sizes import Size, ceil_div, product
-from fuselet.schedule.nest import Param
+from fuselet.schedule.nest import Nest, Param
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.body import Body, Point, Straddle
-from fuselet.targets.cuda.layout import BlockSize, Code, Layout, Space, Task, loads, natural_lanes, streams
+from fuselet.targets.cuda.layout import (
+    BlockSize,
+    Code,
+    Divisor,
+    Layout,
+    Space,
+    Task,
+    lane_axis,
+    loads,
+    natural_lanes,
+    streams,
+)
 
 # So many loads of a thread keep the memory busy. More only make more code to compile.
 _VECTORS_IN_FLIGHT = 2
 _ELEMENTS_IN_FLIGHT = 8
+
+# Enough threads to fill a large GPU a few times over.
+_STRIP_THREADS = 2**19
 
 # Where an input is transposed, a block covers a tile of this many rows and `_TILE_RUNS` runs of columns.
 _TILE_ROWS = 64
@@ -36,12 +51,30 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     lanes = lanes if by_rows or straddles else 1
     points = -(-(_VECTORS_IN_FLIGHT if lanes > 1 else _ELEMENTS_IN_FLIGHT) // max(len(streams(nest)), 1))
     extents = [layout.size(extent) for extent in nest.kept]
+    if across is None and _has_costly_columns(nest):
+        return _lay_out_strips(layout, lanes if by_rows else 1, points if by_rows else 4, block_threads)
     if across is not None:
         extents[across] = ceil_div(extents[across], _TILE_ROWS)
         extents[-1] = ceil_div(extents[-1], _TILE_RUNS * _run(lanes) * lanes)
     work = Map(layout.code(lanes, flat=straddles), layout.space(extents), points, across, straddles)
     elements = product(extents) * (1 if across is None else _tile_points(lanes) * lanes)
     return Task(work, layout.params, ceil_div(elements, block_threads * points * lanes))
+
+
+def _has_costly_columns(nest: Nest) -> bool:
+    last = 1 << lane_axis(nest)
+    return len(nest.kept) > 1 and any(step.op in COSTLY and step.axes == last for step in nest.steps)
+
+
+def _lay_out_strips(layout: Layout, lanes: int, points: int, block_threads: Size) -> Task:
+    rows = layout.count(layout.nest.kept[:-1])
+    vectors = layout.named("vectors", layout.size(layout.nest.kept[-1]) // lanes)
+    turns = layout.named("turns", ceil_div(rows * vectors, _STRIP_THREADS * points))
+    strips = layout.named("strips", ceil_div(rows, turns * points))
+    spaces = layout.space(layout.nest.kept[:-1]), layout.divisor(vectors), layout.param(strips)
+    return Task(
+        Strips(layout.code(lanes), *spaces, points), layout.params, ceil_div(strips * vectors, block_threads)
+    )
 
 
 def _transposed_axis(layout: Layout) -> int | None:
@@ -75,23 +108,20 @@ class Map(NamedTuple):
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body = Body(fn, self.code, params)
-        thread = threads.thread_index(fn).cast(body.index_type)
         step = threads.block_size(fn).cast(body.index_type)
-        first = block.cast(body.index_type) * step * self.points + thread
+        first = _thread_number(body, block, self.points)
         numbers = [first + step * point for point in range(self.points)]
         if self.across is not None:
-            run_points(body, [self._in_tile(body, number, self.across) for number in numbers])
+            _run_points([self._in_tile(body, number, self.across) for number in numbers])
             return
         lanes, count = self.code.lanes, body.count(self.space.count)
         whole = count & -lanes
         starts = [number * lanes for number in numbers]
         with fn.when(starts[0] < whole):
-            # Past the end a thread repeats its first point, which costs less than a branch around stores.
-            starts[1:] = [(start < whole).select(start, starts[0]) for start in starts[1:]]
-            run_points(body, [self._point(body, start) for start in starts])
+            _run_points([self._point(body, start) for start in _or_first(starts, whole)])
         if self.straddles or (lanes > 1 and not self.space.inner):
             with fn.when(whole + first < count):
-                run_points(body, [Point(body, body.unflatten(whole + first, self.space), 1)])
+                _run_points([Point(body, body.unflatten(whole + first, self.space), 1)])
 
     def _point(self, body: Body, start: Value) -> Point:
         if self.straddles:
@@ -114,13 +144,49 @@ class Map(NamedTuple):
         return Point(body, indices, lanes, valid)
 
 
-def run_points(body: Body, points: Sequence[Point]) -> None:
-    """All of a map's loads at `points`, then its stores."""
+class Strips(NamedTuple):
+    """A thread keeps to one column and takes every `strips`th row: what the rows share, it computes once."""
+
+    code: Code
+    rows: Space
+    vectors: Divisor
+    strips: Param
+    points: int
+
+    def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
+        body, lanes = Body(fn, self.code, params), self.code.lanes
+        first, vector = body.divmod(_thread_number(body, block, 1), self.vectors)
+        count, step, last = body.count(self.rows.count), body.count(self.strips), lane_axis(body.nest)
+        with fn.when(first < step):
+            home = Point(body, [*[first.like(0)] * last, vector * lanes], lanes)
+            home.hoist([store.value for store in body.nest.stores], axes=(1 << last) - 1)
+            with fn.loop(first, count, step * self.points) as row:
+                rows = _or_first([row + step * point for point in range(self.points)], count)
+                places = ([*body.unflatten(each, self.rows), home.indices[-1]] for each in rows)
+                _run_points([Point(body, place, lanes) for place in places], home)
+
+
+def _thread_number(body: Body, block: Value, points: int) -> Value:
+    """Of a thread's first point among all the points."""
+    thread, size = (
+        each(body.fn).cast(body.index_type) for each in (threads.thread_index, threads.block_size)
+    )
+    return block.cast(body.index_type) * size * points + thread
+
+
+def _or_first(indices: Sequence[Value], stop: Value) -> list[Value]:
+    """Past the end a thread repeats its first point, which costs less than a branch around stores."""
+    return [indices[0], *((index < stop).select(index, indices[0]) for index in indices[1:])]
+
+
+def _run_points(points: Sequence[Point], home: Point | None = None) -> None:
+    """All of a map's loads at `points`, then its stores. `home` has the values that they share."""
+    body = points[0].body
     wanted = [store.value for store in body.nest.stores]
-    shared = Point(body, [], 1)
-    shared.hoist(wanted, axes=-1)
+    home = home or Point(body, [], 1)
+    home.hoist(wanted, axes=-1)
     for point in points:
-        point.values.update(shared.values)
-        point.preload(body.nest.needed(wanted))
+        point.values.update(home.values)
+        point.preload(body.nest.needed(wanted, point.values))
     for point in points:
         point.store(body.nest.stores)

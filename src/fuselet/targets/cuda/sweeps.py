@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 
+from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
 from fuselet.schedule.nest import Partial, Store
@@ -33,9 +33,8 @@ class Sweep:
     ) -> None:
         self.home, self.body, self._space, self._points = home, home.body, space, points
         self._first, self._stop, self._step = span
-        self._sure = sure
         self._inside: dict[Point, Value | None] = {}
-        self.resident = self._points_from(self._first) if stay else None
+        self.resident = self._points_from(self._first, points, sure) if stay else None
 
     def run(self, inputs: Sequence[tuple[Total, int]], stores: Sequence[Store]) -> None:
         """Takes a step into each total of `inputs`, and makes `stores`, at every index."""
@@ -44,7 +43,8 @@ class Sweep:
         if not wanted:
             return
         self.home.hoist(wanted, nest.reduced_axes)
-        with self._batches([total for total, _ in inputs]) as points:
+
+        def take(points: Sequence[Point]) -> None:
             for point in points:
                 point.values.update(self.home.values)
                 point.preload(nest.needed(wanted, point.values))
@@ -54,6 +54,17 @@ class Sweep:
                     total.include(point.values[number].splat(point.lanes), self._inside[point])
                 point.store(stores)
 
+        carried = [total.variable for total, _ in inputs]
+        if self.resident is not None:
+            take(self.resident)
+        elif nest.partials:
+            self._loop_without_masks(take, carried)
+        else:
+            with self.body.fn.loop(
+                self._first, self._stop, self._step * self._points, carry=carried
+            ) as first:
+                take(self._points_from(first, self._points, 0))
+
     def values(self, number: int) -> Iterator[Value]:
         """A step at each of the points that stay."""
         self.home.hoist([number], self.body.nest.reduced_axes)
@@ -62,21 +73,26 @@ class Sweep:
             point.evaluate([number])
             yield point.values[number].splat(point.lanes)
 
-    @contextmanager
-    def _batches(self, totals: Sequence[Total]) -> Iterator[list[Point]]:
-        if self.resident is not None:
-            yield self.resident
-            return
-        carried = [total.variable for total in totals]
-        with self.body.fn.loop(self._first, self._stop, self._step * self._points, carry=carried) as first:
-            yield self._points_from(first)
+    def _loop_without_masks(
+        self, take: Callable[[Sequence[Point]], None], carried: Sequence[Variable]
+    ) -> None:
+        """Whole batches, and then what is left one point at a time. Nearly every piece is all whole batches."""
+        fn = self.body.fn
+        first = fn.variable(self._first)
+        for count in dict.fromkeys((self._points, 1)):
 
-    def _points_from(self, first: Value) -> list[Point]:
+            def fits(reach: Value = self._step * (count - 1)) -> Value:
+                return first.value + reach < self._stop
+
+            with fn.when(fits()), fn.repeat(fits, first, *carried):
+                take(self._points_from(first.value, count, count))
+                first.value += self._step * count
+
+    def _points_from(self, first: Value, count: int, sure: int) -> list[Point]:
         points = []
-        for number in range(self._points):
-            index = first + self._step * number
-            inside = None if number < self._sure else index < self._stop
-            valid = self.home.valid
+        for number in range(count):
+            index, valid = first + self._step * number, self.home.valid
+            inside = None if number < sure else index < self._stop
             if inside is not None:
                 index, valid = inside.select(index, 0), inside if valid is None else inside & valid
             indices = [*self.home.indices, *self.body.unflatten(index, self._space)]

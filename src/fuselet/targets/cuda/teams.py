@@ -60,6 +60,7 @@ class RowTeam:
     """`size` consecutive threads: a power of two of them below `group`, or up to `group` whole groups.
 
     A group is a warp or half of one. Halves fit a row's length more closely, and take fewer shuffles.
+    A group of 1 is a thread that works alone.
     """
 
     def __init__(self, size: Value, member: Value, group: int = WARP) -> None:
@@ -78,6 +79,8 @@ class RowTeam:
 
     def _combine(self, totals: Sequence[Total]) -> None:
         fn, group = self.size.fn, self._group
+        if group == 1:
+            return
         with fn.when(self.size > 1):
             _butterfly(totals, group, self.size)
         with fn.when(self.size > group):
