@@ -142,9 +142,7 @@ class Symbolic:
     def __bool__(self) -> bool:
         return not _calculate("eq", self, 0)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*concrete(args), **concrete(kwargs or {}))
+    # No `__torch_function__`: torch's parser would take such a number for the whole list in `expand(n, 4)`.
 
 
 def concrete(value: Any) -> Any:
