@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench ops
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -23,6 +23,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/fuselet bench $(ARGS)
+
+ops: $(INSTALLED)
+	$(BIN)/python tests/opinfo.py $(ARGS)
 
 # torch goes in first, or the packages that depend on it would choose its version.
 $(INSTALLED): pyproject.toml

@@ -9,36 +9,51 @@ from fuselet.counters import stats
 from fuselet.errors import FallbackWarning, NotFusable
 
 if TYPE_CHECKING:
+    from fuselet.amp import GradScaler
     from fuselet.capture.explain import explain
+    from fuselet.capture.foreach import foreach
     from fuselet.capture.fuse import fuse
+    from fuselet.ops.clip import clip_grad_norm_
     from fuselet.ops.embedding import embedding, embedding_backward
     from fuselet.ops.lora import lora
     from fuselet.ops.matmul import linear, matmul
+    from fuselet.ops.unscale import unscale
+    from fuselet.ops.weight_norm import weight_norm
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "GradScaler",
     "NotFusable",
+    "clip_grad_norm_",
     "embedding",
     "embedding_backward",
     "explain",
+    "foreach",
     "fuse",
     "linear",
     "lora",
     "matmul",
     "stats",
+    "unscale",
+    "weight_norm",
 ]
 
 # A name's module is imported when the name is first used, which keeps `import fuselet` light.
 _HOMES = {
+    "GradScaler": "amp",
+    "clip_grad_norm_": "ops.clip",
     "embedding": "ops.embedding",
     "embedding_backward": "ops.embedding",
     "explain": "capture.explain",
+    "foreach": "capture.foreach",
     "fuse": "capture.fuse",
     "linear": "ops.matmul",
     "lora": "ops.lora",
     "matmul": "ops.matmul",
+    "unscale": "ops.unscale",
+    "weight_norm": "ops.weight_norm",
 }
 
 

@@ -8,6 +8,7 @@ does or that eager might refuse; torch then gives its own answer or its own erro
 from fuselet.capture.rules import (  # noqa: F401  (importing a family registers its rules)
     activations,
     arithmetic,
+    channel_norms,
     comparisons,
     conversions,
     creation,

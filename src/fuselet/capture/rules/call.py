@@ -49,9 +49,7 @@ class Call:
 
     @property
     def device(self) -> torch.device:
-        devices = {tensor.device for tensor in self.tensors} or {self.scope.default_device}
-        require(len(devices) == 1, "tensors on different devices")
-        return devices.pop()
+        return _common_device(self.tensors) if self.tensors else self.scope.default_device
 
     def probe(self, func: Function, *args: Any, **kwargs: Any) -> DType:
         self.dtypes = standins.result_dtypes(func, args, kwargs, self.shapes)
@@ -116,9 +114,11 @@ class Call:
         """The result of an elementwise op, rounded to its dtype and laid out after its `operands`."""
         shape = arguments.broadcast(self.shapes, [node.shape, *(x.shape for x in tensors_in(operands))])
         layouts = [self._layout(operand, common or self.dtype) for operand in operands]
-        return self.fresh(
-            self.expand(node.cast(self.dtype), shape), strides.pointwise(self.shapes, shape, layouts)
-        )
+        placed = [x for x in self.tensors if x.device.type != "cpu"]
+        if not placed or not all(_is_made_of_numbers(x) for x in self.tensors if x not in placed):
+            placed = list(self.tensors)
+        steps = strides.pointwise(self.shapes, shape, layouts)
+        return self.fresh(self.expand(node.cast(self.dtype), shape), steps, _common_device(placed))
 
     def like(self, node: Node, x: Traced, memory_format: torch.memory_format | None = None) -> Traced:
         """A new tensor with the shape and strides of `torch.empty_like(x)`."""
@@ -131,6 +131,16 @@ class Call:
         if operand.device.type == "cpu" and operand.dtype is not common and operand.dtype.kind != "bool":
             return Layout(operand.shape, strides.like(self.shapes, layout(operand)))
         return layout(operand)
+
+
+def _common_device(tensors: Sequence[Traced]) -> torch.device:
+    require(len({x.device for x in tensors}) == 1, "tensors on different devices")
+    return tensors[0].device
+
+
+def _is_made_of_numbers(x: Traced) -> bool:
+    """Such as `torch.tensor(0.5)`: a CPU scalar, which joins an op on any device, and reads no CPU memory."""
+    return x.ndim == 0 and all(node.op != "input" for node in graph.in_order([x.storage.value]))
 
 
 def layout(x: Traced) -> Layout:

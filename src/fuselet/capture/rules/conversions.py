@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fuselet.capture.rules import strides
-from fuselet.capture.rules.arguments import require
+from fuselet.capture.rules.arguments import constant, require
 from fuselet.capture.rules.call import Call, layout, store
 from fuselet.capture.rules.registry import view_rule
 from fuselet.capture.traced import Traced, to_ir, to_torch
@@ -82,6 +82,11 @@ def type_(call: Call, x: Traced, dtype: Any, non_blocking: bool = False) -> Trac
 @view_rule("Tensor.cpu")
 def cpu(call: Call, x: Traced, memory_format: Any = None) -> Traced:
     return to(call, x, "cpu", memory_format=memory_format)
+
+
+@view_rule("sym_float")
+def sym_float(call: Call, a: Any) -> float:
+    return float(constant(call.shapes, a))
 
 
 @view_rule("clone")

@@ -15,7 +15,7 @@ from fuselet.capture.rules.comparisons import is_infinite
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.selection import clamped
 from fuselet.capture.traced import Traced
-from fuselet.ir.dtypes import float64
+from fuselet.ir.dtypes import float32, float64
 from fuselet.ir.graph import Node, const, where
 from fuselet.passes import derivatives
 from fuselet.passes.autodiff import with_gradient, with_zero_gradient
@@ -163,7 +163,9 @@ rule("special_xlog1py")(partial(_times_log, "log1p"))
 @rule("ldexp")
 def ldexp(call: Call, x: Traced, other: Traced) -> Any:
     if other.dtype.is_float:
-        return call.run(torch.mul, x, call.run(torch.pow, 2.0, other))
+        takes_own_type = x.dtype.is_float and x.dtype is not float32
+        two = call.run(torch.Tensor.new_full, x, (), 2.0) if takes_own_type else 2.0
+        return call.run(torch.mul, x, call.run(torch.pow, two, other))
     require(not x.requires_grad, "torch raises 2 to an integer power in the gradient")
     wide, exponent = call.align(call.load(x).cast(float64), call.load(other, float64))
     return call.pointwise(times_power_of_two(wide, exponent).cast(call.dtype.compute), x, other)

@@ -78,7 +78,7 @@ for _name in ("var", "std"):
 
 
 def _length_in_three_ranges(x: Node, dims: list[int]) -> Node:
-    """Blue's norm, for float64: one pass sums the large, middling and small squares, each at its own scale."""
+    """Blue's norm, for float64: one pass sums large, middling and small squares, each at its own scale."""
     up, down = 2.0**600, 2.0**-600
     is_large, is_small = abs(x) > 2.0**480, abs(x) < 2.0**-480
     scaled = x * where(is_large, down, where(is_small, up, const(1, float64)))

@@ -1,4 +1,4 @@
-"""Softmax and the normalisation layers. Each takes one reciprocal a row, and rounds once at its end."""
+"""Softmax, and the norms over trailing dims. Each takes one reciprocal a row, and rounds once at its end."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from fuselet.capture.rules.call import Call, layout
 from fuselet.capture.rules.functions import rsqrt
 from fuselet.capture.rules.reductions import reduced_dims
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.rules.reshapes import exact_quotient
 from fuselet.capture.traced import Traced
-from fuselet.ir.graph import Node, const, resized
-from fuselet.ir.sizes import Shape, product
+from fuselet.ir.graph import Node, const
+from fuselet.ir.sizes import Shape
 from fuselet.passes.autodiff import with_gradient
 
 
@@ -46,10 +45,14 @@ def _along_dim(
 
 rule("softmax special_softmax", probed=False)(partial(_along_dim, softmax))
 rule("log_softmax special_log_softmax", probed=False)(partial(_along_dim, log_softmax))
-rule("softmin", probed=False)(partial(_along_dim, lambda x, dims: softmax(-x, dims)))
 
 
-def _standardise(x: Node, dims: list[int], eps: Node, centred: bool = True) -> Node:
+@rule("softmin", probed=False)
+def softmin(call: Call, x: Traced, dim: Any, _stacklevel: int = 3, dtype: Any = None) -> Any:
+    return call.run(torch.softmax, call.run(torch.neg, x), dim, dtype=dtype)
+
+
+def standardise(x: Node, dims: list[int], eps: Node, centred: bool = True) -> Node:
     """Its derivative takes two independent row sums, or one when not `centred`."""
 
     def derivative(g: Node, y: Node, x: Node, scale: Node) -> list[Node]:
@@ -61,7 +64,7 @@ def _standardise(x: Node, dims: list[int], eps: Node, centred: bool = True) -> N
     return with_gradient(offset * scale, derivative, x, scale)
 
 
-def _affine(call: Call, y: Node, weight: Traced | None, bias: Traced | None, shape: Shape) -> Node:
+def affine(call: Call, y: Node, weight: Traced | None, bias: Traced | None, shape: Shape) -> Node:
     scale, shift = (
         None if tensor is None else call.respell(call.load(tensor, y.dtype).reshape(shape), y.shape)
         for tensor in (weight, bias)
@@ -97,7 +100,7 @@ def layer_norm(
     call.probe(torch.layer_norm, x, _tiny(row), weight, bias)
     source = call.load(x)
     return call.fresh(
-        _affine(call, _standardise(source, dims, call.load(eps, source.dtype)), weight, bias, row)
+        affine(call, standardise(source, dims, call.load(eps, source.dtype)), weight, bias, row)
     )
 
 
@@ -112,96 +115,5 @@ def rms_norm(
     floor = (
         const(2.0**-source.dtype.mantissa_bits, source.dtype) if eps is None else call.load(eps, source.dtype)
     )
-    value = _affine(call, _standardise(source, dims, floor, centred=False), weight, None, row)
+    value = affine(call, standardise(source, dims, floor, centred=False), weight, None, row)
     return call.like(value, x, strides.suggested_format(call.shapes, layout(x)))
-
-
-def _per_channel(call: Call, x: Traced, *tensors: Traced | None) -> Shape:
-    require(x.ndim >= 2 and 0 not in x.shape, "no channels to normalise")
-    shapes = (tensor.shape for tensor in tensors if tensor is not None)
-    require(all(same_shape(call.shapes, shape, x.shape[1:2]) for shape in shapes), "sizes that do not match")
-    return resized((1,) * x.ndim, 1, x.shape[1])
-
-
-@rule("group_norm", probed=False)
-def group_norm(
-    call: Call,
-    x: Traced,
-    num_groups: Any,
-    weight: Traced | None = None,
-    bias: Traced | None = None,
-    eps: Any = 1e-5,
-    cudnn_enabled: bool = True,
-) -> Traced:
-    channels = _per_channel(call, x, weight, bias)
-    require(call.shapes.at_least(integer(num_groups), 1), "no groups")
-    groups = call.shapes.dimension(num_groups)
-    shape = (x.shape[0], groups, exact_quotient(call, x.shape[1], groups), *x.shape[2:])
-    call.probe(call.func, x, 1, weight, bias)
-    require(product(shape[2:]) != 1 or x.shape[0] != 1, "one value in a group")
-    source = call.load(x)
-    value = _standardise(source.reshape(shape), list(range(2, len(shape))), call.load(eps, source.dtype))
-    on_cpu = x.device.type == "cpu"
-    memory_format = strides.suggested_format(call.shapes, layout(x)) if on_cpu else torch.contiguous_format
-    require(
-        on_cpu or strides.has_format(call.shapes, layout(x), memory_format), "its layout varies by version"
-    )
-    return call.like(_affine(call, value.reshape(x.shape), weight, bias, channels), x, memory_format)
-
-
-@rule("F.instance_norm", probed=False)
-def instance_norm(
-    call: Call,
-    x: Traced,
-    running_mean: Traced | None = None,
-    running_var: Traced | None = None,
-    weight: Traced | None = None,
-    bias: Traced | None = None,
-    use_input_stats: bool = True,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> Traced:
-    require(use_input_stats and running_mean is None and running_var is None, "running statistics")
-    channels = _per_channel(call, x, weight, bias)
-    call.probe(call.func, x, weight=weight, bias=bias)
-    source = call.load(x)
-    value = _standardise(source, list(range(2, x.ndim)), call.load(eps, source.dtype))
-    return call.fresh(_affine(call, value, weight, bias, channels))
-
-
-@rule("F.batch_norm", probed=False)
-def batch_norm(
-    call: Call,
-    x: Traced,
-    running_mean: Traced | None,
-    running_var: Traced | None,
-    weight: Traced | None = None,
-    bias: Traced | None = None,
-    training: bool = False,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> Traced:
-    running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
-    require(not (training and running), "an update of running statistics")
-    require(
-        call.compare("lt", 0, eps) and not any(tensor.requires_grad for tensor in running), "bad arguments"
-    )
-    channels = _per_channel(call, x, weight, bias, *running)
-    call.probe(call.func, x, running_mean, running_var, weight, bias, training)
-    source = call.load(x)
-    floor = call.load(eps, source.dtype)
-    if training:
-        value = _standardise(source, [0, *range(2, x.ndim)], floor)
-    else:
-        mean, variance = (
-            call.respell(call.load(t, source.dtype).reshape(channels), x.shape) for t in running
-        )
-        value = (source - mean) * rsqrt(variance + floor)
-    is_contiguous = strides.has_format(call.shapes, layout(x), torch.contiguous_format)
-    memory_format = (
-        torch.contiguous_format if is_contiguous else strides.suggested_format(call.shapes, layout(x))
-    )
-    require(
-        x.device.type == "cpu" or strides.has_format(call.shapes, layout(x), memory_format), "a sparse layout"
-    )
-    return call.like(_affine(call, value, weight, bias, channels), x, memory_format)

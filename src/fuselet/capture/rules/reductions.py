@@ -133,7 +133,7 @@ def aminmax(call: Call, x: Traced, *, dim: Any = None, keepdim: bool = False) ->
 
 @rule("logsumexp special_logsumexp")
 def logsumexp(call: Call, x: Traced, dim: Any, keepdim: bool = False) -> Traced:
-    require(dim not in ((), []), "logsumexp over no dims")
+    require(x.ndim == 0 or dim not in ((), []), "logsumexp over no dims")
     dims, source = reduced_dims(call, x, dim), call.load(x)
     top = source.detach().reduce("maximum", dims)
     shift = where(is_infinite(top), 0, top)

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+import fuselet
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales"),
+    [
+        (torch.float16, [2.0**-20, 1, 2.0**12]),
+        (torch.bfloat16, [2.0**-125, 1, 2.0**120]),
+        (torch.float32, [2.0**-145, 2.0**-80, 1, 2.0**80, 2.0**124]),
+        (torch.float64, [2.0**-1070, 2.0**-600, 2.0**-482, 1, 2.0**478, 2.0**600, 2.0**1020]),
+    ],
+)
+def test_a_norm_and_its_gradient_hold_at_any_scale(dtype, scales, device):
+    scale = torch.tensor(scales, dtype=dtype, device=device)[:, None]
+    x = (torch.tensor([3, 0, -4], dtype=dtype, device=device) * scale).requires_grad_()
+    norm = fuselet.fuse(lambda x: x.norm(dim=1, keepdim=True), strict=True)(x)
+    assert torch.equal(norm, 5 * scale)
+    norm.backward(torch.ones_like(norm))
+    torch.testing.assert_close(x.grad, x.new_tensor([0.6, 0, -0.8]).expand_as(x))
+
+
+def test_a_float64_norm_keeps_infinities_and_nans(device):
+    inf, nan = torch.inf, torch.nan
+    x = torch.tensor([[inf, 1], [nan, 1e300], [nan, 1e-300], [inf, nan], [0, 0]], dtype=torch.float64)
+    norm = fuselet.fuse(lambda x: x.norm(dim=1), strict=True)(x.to(device))
+    torch.testing.assert_close(norm.cpu(), x.norm(dim=1), equal_nan=True)
+
+
+def test_a_variance_is_not_lost_beside_a_large_mean(device):
+    x = torch.randn(4, 1000, device=device) + 1e4
+    variance = fuselet.fuse(lambda x: x.var(1), strict=True)(x)
+    torch.testing.assert_close(variance, x.double().var(1).float())
