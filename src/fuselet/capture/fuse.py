@@ -113,7 +113,7 @@ class _Variants:
         self._name = getattr(fn, "__qualname__", type(fn).__name__)
         self.launcher = Launcher(self._miss, MOST_VARIANTS)
         self._history = History()
-        self._failures: dict[Hashable, _Failure] = {}
+        self._failures: dict[Hashable, Failure] = {}
         self.has_warned = self._draws_seeds = False
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -124,7 +124,7 @@ class _Variants:
             with without_top_mode():
                 return self.launcher.call(args, kwargs)
 
-        signature = _signature(args, kwargs)
+        signature = signature_of(args, kwargs)
         failure = self._failures.get(signature)
         if failure and not failure.is_due() and not self._must_trace(failure):
             return self._run_plain(args, kwargs)
@@ -139,7 +139,7 @@ class _Variants:
             self._fail(signature)
         return self._trace(state, signature, args, kwargs)
 
-    def _must_trace(self, failure: _Failure) -> bool:
+    def _must_trace(self, failure: Failure) -> bool:
         """Checkpointing runs a function twice, and needs the same random numbers and saved tensors."""
         return (
             self._draws_seeds
@@ -171,10 +171,10 @@ class _Variants:
             tracer.close()
         return result
 
-    def _fail(self, signature: Hashable, grace: int = 0) -> _Failure:
+    def _fail(self, signature: Hashable, grace: int = 0) -> Failure:
         if len(self._failures) >= MOST_VARIANTS and signature not in self._failures:
             self._failures.clear()
-        return self._failures.setdefault(signature, _Failure(grace))
+        return self._failures.setdefault(signature, Failure(grace))
 
     def _run_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         counters.count("fallbacks")
@@ -208,7 +208,7 @@ class _Variants:
         return self._run_plain(args, kwargs)
 
 
-class _Failure:
+class Failure:
     """Calls of one signature that have no program. Ever fewer of them are traced, in case that has changed."""
 
     def __init__(self, grace: int) -> None:
@@ -219,7 +219,7 @@ class _Failure:
         return self.calls <= 0 or (self.calls >= 16 and self.calls.bit_count() == 1)
 
 
-def _signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     with private.without_function_modes():
         return tuple(
             (type(x), x.dtype, x.device, x.layout)

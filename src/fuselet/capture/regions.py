@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from fuselet.ir import graph, rewrite, sizes
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.runtime.private import tensors as private
+from fuselet.runtime.region import Region
 
 Inputs = Mapping[Memory, Sequence[Node]]
 
@@ -56,6 +57,8 @@ class Regions:
     def __init__(self, tape: Tape, ledger: Ledger, *, recompute: bool) -> None:
         self._tape, self._ledger, self._shapes, self._recompute = tape, ledger, tape.shapes, recompute
         self._saved: list[_Saved] = []
+        self.launch: Callable[[Region, Graph], list[torch.Tensor]] = lambda r, _: r.run(tape.shapes.hints)
+        """Gives a region's outputs. `foreach` puts its last region off."""
 
     def run(self, outputs: Sequence[Output], writes: Sequence[Write], device: torch.device) -> list[Memory]:
         """A new tensor for each output. There may be writes only if no output needs a gradient."""
@@ -90,7 +93,7 @@ class Regions:
         if self._tape.graphs is not None:
             self._tape.graphs.append((whole, shapes.hints, device))
         region = compiler.compile_graph(whole, device)
-        memories = self._adopt(region.run(shapes.hints), outputs)
+        memories = self._adopt(self.launch(region, whole), outputs)
         operands = [memory.known for memory in (*inputs, *(write.memory for write in writes))]
         results = [memory.known for memory in memories]
         self._tape.add(RegionStep(region, operands, results, Effect.WRITE if writes else Effect.NONE))
