@@ -22,7 +22,8 @@ from fuselet.schedule.lists import ListPlan
 from fuselet.targets.table import WORD, Header
 
 
-class Column(NamedTuple):
+@dataclass(frozen=True)
+class Column:
     """The address of an item's entry in a list, that of an output, or one of its answer's `own` words."""
 
     source: Literal["list", "output", "own"]
@@ -140,7 +141,8 @@ class Batch:
         indices = array("q", Header(KEEP, KEEP, self._outputs_start + len(self._outputs) * len(self.members)))
         indices.extend(range(self._answer_starts[leader], self._answer_starts[leader] + plan.shared))
         indices.extend([KEEP] * (len(template) - len(indices)))
-        for source, position in kernels.columns:
+        for column in kernels.columns:
+            source, position = column.source, column.position
             if source == "list":
                 indices.extend([item * self._lists + position for item in items])
             elif source == "output":

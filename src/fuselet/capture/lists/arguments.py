@@ -1,0 +1,97 @@
+"""Tells a call's lists from its shared arguments, and puts the results of single items back together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fuselet.capture import trees
+from fuselet.runtime.lists.walking import Lists
+
+Place = int | str
+"""An argument's position or keyword."""
+
+Item = tuple[tuple[Any, ...], dict[str, Any]]
+
+_MAY_BE_LISTS = (list, tuple, Iterator, torch.nn.ParameterList)
+_NEVER_LISTS = frozenset({float, int, bool, type(None), torch.Tensor, torch.dtype})
+
+
+class ListCall(NamedTuple):
+    """`lists` are the arguments at `places`."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    places: tuple[Place, ...]
+    lists: Lists
+
+    @staticmethod
+    def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ListCall:
+        found: dict[Place, tuple[Any, ...]] = {}
+        for place, value in (*enumerate(args), *kwargs.items()):
+            if type(value) not in _NEVER_LISTS and isinstance(value, _MAY_BE_LISTS):
+                # Other tuples are dims, betas and the like.
+                if not isinstance(value, tuple) or (
+                    isinstance(value[0], torch.Tensor) if value else not found
+                ):
+                    found[place] = tuple(value)
+        if not found:
+            raise TypeError(f"foreach: {name} was given no list but needs at least one")
+        call = ListCall(args, kwargs, tuple(found), tuple(found.values()))
+        for place, entries in found.items():
+            if len(entries) != call.length:
+                raise ValueError(
+                    f"foreach: in {name}, {_named(place)} has length {len(entries)} "
+                    f"but {_named(call.places[0])} has length {call.length}"
+                )
+        return call
+
+    @property
+    def length(self) -> int:
+        return len(self.lists[0])
+
+    def item(self, index: int) -> Item:
+        args, kwargs = list(self.args), self.kwargs.copy()
+        for place, entries in zip(self.places, self.lists):
+            if isinstance(place, int):
+                args[place] = entries[index]
+            else:
+                kwargs[place] = entries[index]
+        return tuple(args), kwargs
+
+    def part(self, start: int, stop: int | None = None) -> ListCall:
+        return self._replace(lists=tuple(entries[start:stop] for entries in self.lists))
+
+    def check_item(self, name: str, index: int) -> None:
+        """An item's tensors have one shape and one device. As in torch, those with no dims go with any shape."""
+        entries = [(place, each[index]) for place, each in zip(self.places, self.lists)]
+        tensors = [(place, x) for place, x in entries if isinstance(x, torch.Tensor)]
+        shapes = [(place, tuple(x.shape)) for place, x in tensors if x.dim()]
+        devices = [(place, x.device) for place, x in tensors if x.dim() or x.device.type != "cpu"]
+        for what, found in (("shape", shapes), ("device", devices)):
+            for place, value in found[1:]:
+                if value != found[0][1]:
+                    raise ValueError(
+                        f"foreach: in {name}, item {index} of {_named(place)} has the {what} {value} "
+                        f"but that of {_named(found[0][0])} has {found[0][1]}"
+                    )
+
+
+def _named(place: Place) -> str:
+    return f"argument {place}"
+
+
+def transposed(rows: Sequence[Any]) -> Any:
+    """From each item's result to a list for each output, in the tuples and dicts that the results have."""
+    first = rows[0]
+    if all(row is None for row in rows):
+        return None
+    if all(type(row) is type(first) for row in rows):
+        if isinstance(first, tuple | list) and not isinstance(first, torch.Size):
+            if all(len(row) == len(first) for row in rows):
+                return trees.like(first, [transposed(column) for column in zip(*rows)])
+        elif type(first) is dict and all(row.keys() == first.keys() for row in rows):
+            return {key: transposed([row[key] for row in rows]) for key in first}
+    return list(rows)

@@ -1,0 +1,276 @@
+"""What the optimizers share: the first pass over the gradients, master weights, and their saved state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuselet.capture.foreach import Foreach
+from fuselet.ops import clip, gradients
+from fuselet.ops.gradients import HALVES, Survey, scaled, widened
+
+MASTER, STEP = "master", "step"
+_OPTIONS = ("max_grad_norm", "master_weights")
+
+State = dict[str, Any]
+
+
+class Verdict(NamedTuple):
+    """Gradients are multiplied by `factor`, and nothing changes if `skip` is not zero. None does neither."""
+
+    factor: Tensor | None
+    skip: Tensor | None
+
+
+class Members(NamedTuple):
+    """The parameters of one group that have gradients."""
+
+    group: dict[str, Any]
+    params: list[Tensor]
+    grads: list[Tensor]
+    found: Survey
+
+
+class TwoPassOptimizer(torch.optim.Optimizer):
+    """Goes before one of torch's optimizers among a class's bases, and replaces its step."""
+
+    # With this, torch's scaler sets `grad_scale` and `found_inf` during a step, and does not wait for the flag.
+    _step_supports_amp_scaling = True
+
+    max_grad_norm: float | None
+    master_weights: bool
+    grad_norm: Tensor | None = None
+    """With `max_grad_norm`, the last step's unscaled gradient norm before clipping, as a float64 tensor."""
+
+    def _set_options(self, max_grad_norm: float | None, master_weights: bool) -> None:
+        if max_grad_norm is not None and not max_grad_norm >= 0:
+            raise ValueError(
+                f"{type(self).__name__}: max_grad_norm is {max_grad_norm} but must be at least 0"
+            )
+        self.max_grad_norm, self.master_weights = max_grad_norm, master_weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in _OPTIONS}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        name = type(self).__name__
+        if isinstance(param_group, dict):
+            for option in param_group.keys() & _OPTIONS:
+                raise ValueError(f"{name}: {option} is in a param group but must be given to the optimizer")
+            if param_group.get("differentiable", self.defaults["differentiable"]):
+                raise ValueError(f"{name}: differentiable is True but must be False; torch's {name} has it")
+        super().add_param_group(param_group)
+
+    # Stepping
+
+    def check_next_step(self, found_inf: Tensor) -> None:
+        """Has the next step look for overflow itself, and set this flag."""
+        self._own_flag = found_inf
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        own_flag, loss = vars(self).pop("_own_flag", None), None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            if members := [found for group in self.param_groups if (found := self._members(group)).params]:
+                verdict = self._first_pass(members, own_flag)
+                for each in members:
+                    self._update(each, verdict)
+        return loss
+
+    def _members(self, group: dict[str, Any]) -> Members:
+        params = group["params"]
+        grads = [p.grad for p in params]
+        if len(present := [grad for grad in grads if grad is not None]) < len(grads):
+            params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
+        return Members(group, params, present, gradients.survey(type(self).__name__, "gradients", present))
+
+    def _first_pass(self, members: Sequence[Members], own_flag: Tensor | None) -> Verdict:
+        scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if own_flag is None and self.max_grad_norm is None:
+            return Verdict(None if scale is None else scale.double().reciprocal().view(()), _single(skip))
+        _, _, grads, found = members[0]
+        if len(members) > 1:
+            grads = [grad for each in members for grad in each.grads]
+            found = gradients.survey(type(self).__name__, "gradients", grads)
+        scale, skip = _single(scale), _single(skip if own_flag is None else own_flag)
+        home = found.devices[0] if skip is None else skip.device
+        limit = None if self.max_grad_norm is None else float(self.max_grad_norm)
+        careful = clip.needs_care(found, 2)
+        parts = gradients.groups(grads, found, summed=True)
+        finite, *norms = gradients.measure(_inspect, parts, home, scale, limit is not None, careful)
+        (factor,), *total = _decide([finite], norms or None, [skip], scale, limit, careful)
+        self.grad_norm = total[0][0] if total else None
+        return Verdict(factor, skip)
+
+    def _update(self, members: Members, verdict: Verdict) -> None:
+        raise NotImplementedError
+
+    def _apply(
+        self,
+        fn: Foreach,
+        members: Members,
+        state: Sequence[list[Any] | None],
+        verdict: Verdict,
+        *options: Any,
+    ) -> None:
+        """Calls `fn(param, grad, master, *state, factor, skip, *options)` on each device."""
+        has_masters = self.master_weights and not members.found.dtypes.isdisjoint(HALVES)
+        masters = self._state(members, MASTER, _new_master)[0] if has_masters else None
+        lists = [members.params, members.grads, masters, *state]
+        for device, local in _by_device(lists, members.found):
+            fn(*local, *(_option(value, device) for value in (*verdict, *options)))
+
+    def _state(self, members: Members, *wanted: Any) -> list[list[Any]]:
+        """`wanted` is names, each followed by what makes it from a parameter. Gives a list for each."""
+        states = list(map(self.state.__getitem__, members.params))
+        lists = []
+        for name, make in zip(wanted[::2], wanted[1::2], strict=True):
+            try:
+                lists.append([state[name] for state in states])
+            except KeyError:
+                for p, state in zip(members.params, states, strict=True):
+                    if name not in state and (made := make(p)) is not None:
+                        state[name] = made
+                lists.append([state.get(name) for state in states])
+        return lists
+
+    def _zeros(self, p: Tensor) -> Tensor:
+        return torch.zeros_like(p, dtype=torch.float32 if self._has_master(p) else p.dtype)
+
+    def _has_master(self, p: Tensor) -> bool:
+        return self.master_weights and p.dtype in HALVES
+
+    # Saved state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Between the user's own hooks, which may change what is loaded and may look at the result.
+        loaded: list[dict[str, Any]] = []
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: loaded.append(final)),
+            self.register_load_state_dict_post_hook(lambda _: self._restore(loaded[0]), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _restore(self, state_dict: dict[str, Any]) -> None:
+        """Undoes torch's rounding of all state to its parameter's dtype."""
+        keys, params = (
+            itertools.chain.from_iterable(group["params"] for group in groups)
+            for groups in (state_dict["param_groups"], self.param_groups)
+        )
+        for key, p in zip(keys, params, strict=True):
+            if saved := state_dict["state"].get(key):
+                kept = {
+                    name: self._restored(p, name, saved[name], now) for name, now in self.state[p].items()
+                }
+                self.state[p] = {name: value for name, value in kept.items() if value is not None}
+
+    def _restored(self, p: Tensor, name: str, saved: Any, now: Any) -> Any:
+        if name == STEP:
+            return torch.as_tensor(saved, dtype=torch.float32, device=p.device)
+        # A master that has been through torch's optimizer is rounded, and no longer follows the parameter.
+        if name == MASTER and not (self._has_master(p) and saved.dtype == torch.float32):
+            return None
+        if not isinstance(saved, Tensor):
+            return now
+        value = (
+            saved.to(p.device, torch.float32) if self._has_master(p) and saved.is_floating_point() else now
+        )
+        return value.to_dense() if value.is_sparse else value
+
+
+def new_step(p: Tensor) -> Tensor:
+    return torch.zeros((), dtype=torch.float32, device=p.device)
+
+
+def _new_master(p: Tensor) -> Tensor | None:
+    return p.detach().float() if p.dtype in HALVES else None
+
+
+def _single(x: Tensor | None) -> Tensor | None:
+    return x.view(()) if x is not None and x.dim() else x
+
+
+def _option(value: Any, device: torch.device) -> Any:
+    """Numbers are floats, so that a schedule that starts at the int 0 needs no second kernel."""
+    if not isinstance(value, Tensor):
+        return value if value is None or isinstance(value, bool) else float(value)
+    return _single(value) if value.device == device else _single(gradients.moved(value, device))
+
+
+def _by_device(lists: Sequence[list[Any] | None], found: Survey) -> list[tuple[torch.device, Sequence[Any]]]:
+    """The lists as real, dense, local tensors. The first two are the parameters and their gradients."""
+    if found.is_simple and found.dtypes <= gradients.FLOATS:
+        return [(found.devices[0], lists)]
+    split: dict[torch.device, list[Any]] = {}
+    for position, p in enumerate(lists[0] or ()):
+        columns = split.setdefault(p.device, [None if each is None else [] for each in lists])
+        for column, each in zip(columns, lists, strict=True):
+            if each is not None:
+                column.append(_in_memory(each[position], p))
+    return list(split.items())
+
+
+def _in_memory(x: Any, p: Any) -> Any:
+    if gradients.is_sharded(x) and x.placements != p.placements:
+        x = x.redistribute(placements=p.placements)
+    x = gradients.local(x)
+    if x is None:
+        return None
+    x = x if x.layout == torch.strided else x.to_dense()
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+@Foreach
+def _inspect(grad: Tensor, scale: Tensor | None, wants_norm: bool, careful: bool) -> tuple[Tensor, ...]:
+    finite = (grad if scale is None else scaled(grad, 1 / scale)).isfinite().all()
+    return (finite, clip.norm(grad, 2, careful)) if wants_norm else (finite,)
+
+
+@Foreach
+def _decide(
+    finite: Tensor,
+    norms: Tensor | None,
+    skip: Tensor | None,
+    scale: Tensor | None,
+    limit: float | None,
+    careful: bool,
+) -> tuple[Tensor, ...]:
+    if skip is not None:
+        skip.masked_fill_(~finite.all(), 1)
+    factor = finite.new_ones((), dtype=torch.float64) if scale is None else 1 / scale.double()
+    if norms is None or limit is None:
+        return (factor,)
+    total = clip.norm(norms, 2, careful) * factor
+    return factor * clip.clipping_factor(total, limit), total
+
+
+# The pieces of an update
+
+
+def weight_of(param: Tensor, master: Tensor | None) -> Tensor:
+    """The master, unless something else has changed the parameter since the master was rounded into it."""
+    if master is None:
+        return widened(param)
+    return torch.where(master.to(param.dtype) == param, master, param.float())
+
+
+def gradient_of(grad: Tensor, factor: Tensor | None, maximize: bool) -> Tensor:
+    grad = widened(grad) if factor is None else scaled(grad, factor)
+    return -grad if maximize else grad
+
+
+def like(x: Tensor, value: Tensor | float) -> Tensor | float:
+    """A single value in `x`'s dtype, which torch would choose only if `x` had dims."""
+    return value.to(x.dtype) if isinstance(value, Tensor) else value
+
+
+def store(skip: Tensor | None, *updates: tuple[Tensor | None, Tensor]) -> None:
+    for target, value in updates:
+        if target is not None:
+            target.copy_(value if skip is None else torch.where(skip != 0, target, value.to(target.dtype)))
