@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from fuselet.codegen import halves, random
-from fuselet.codegen.math import division, floats, integers
+from fuselet.codegen.math import division, floats, integers, rounded
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint8
 
@@ -151,11 +151,12 @@ _INTEGER: dict[str, Emitter] = {
 _FLOAT: dict[str, Emitter] = {
     **_COMPARISONS,
     **_ARITHMETIC,
-    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma")},
+    **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "copysign", "fma")},
     **{name: halves.arithmetic(_ARITHMETIC[name]) for name in ("add", "sub", "mul")},
     "neg": halves.negate,
     "round": _intrinsic("roundeven"),
-    "div": operator.truediv,
+    "div": rounded.div,
+    "sqrt": rounded.sqrt,
     "signbit": floats.signbit,
     "maximum": lambda a, b: _extremum("maximum", a, b),
     "minimum": lambda a, b: _extremum("minimum", a, b),
