@@ -104,8 +104,8 @@ def test_dense_halves_are_unscaled_in_place_only_for_master_weights(device):
 def test_two_optimizers_keep_their_own_flags_and_a_disabled_scaler_just_steps(device):
     values = randoms(device, [(4,), (4,)])
     params, scaler = parameters(values, [values[0] / 0, values[1]]), started(device, init_scale=2.0)
-    for p in params:
-        scaler.step(fuselet.optim.SGD([p], lr=2))
+    for optimizer in [fuselet.optim.SGD([p], lr=2) for p in params]:
+        scaler.step(optimizer)
     assert_equal(params, [values[0], values[1] * 0])
     fuselet.GradScaler(device, enabled=False).step(fuselet.optim.SGD(params[1:], lr=1))
     assert_equal(params[1], -values[1])

@@ -145,8 +145,10 @@ class Foreach:
         Gives the results of those that have run, the call that is left, and its route if it has one.
         """
         state, rows = State.current(), list[Any]()
-        is_plain = not (state.intercepted or len(config.disabled_devices()) > 1)
-        if not self._check_items(call, walk if is_plain else None):
+        if state.intercepted:
+            for index in range(call.length):
+                call.check_item(self._name, index)
+        if state.intercepted or not call.check(self._name, walk) or len(config.disabled_devices()) > 1:
             return rows, call, None
         while True:
             try:
@@ -172,17 +174,6 @@ class Foreach:
         variants.routes.put(walk, [route, *(variants.routes.get(walk) or ())][:_ROUTES_PER_SIGNATURE])
         self._result, answers = route.result, route.confirm(call)
         return route, route.pool(walk, answers) if answers else None
-
-    def _check_items(self, call: ListCall, walk: Walk | None) -> bool:
-        """Raises unless each item's tensors belong together. Whether list kernels can read all of them."""
-        are_usable, seen = walk is not None, set()
-        for index, signature in enumerate(walk.item_signatures() if walk else range(call.length)):
-            if not are_usable or signature not in seen:
-                seen.add(signature)
-                call.check_item(self._name, index)
-                entries = (each[index] for each in call.lists)
-                are_usable = are_usable and all(is_usable(x) for x in entries if isinstance(x, torch.Tensor))
-        return are_usable
 
     def _trace(self, call: ListCall, state: State, variants: _Variants) -> list[Any]:
         """Adds a recipe for the first item. Failing that it runs the item, and gives its result in a list."""

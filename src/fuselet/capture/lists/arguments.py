@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuselet.capture import trees
-from fuselet.runtime.lists.walking import Lists
+from fuselet.runtime.lists.walking import Lists, Walk, is_usable, lacks_memory
 
 Place = int | str
 """An argument's position or keyword."""
@@ -63,6 +63,24 @@ class ListCall(NamedTuple):
 
     def part(self, start: int, stop: int | None = None) -> ListCall:
         return self._replace(lists=tuple(entries[start:stop] for entries in self.lists))
+
+    def check(self, name: str, walk: Walk) -> bool:
+        """Raises if an item is ill-formed. Whether list kernels can read every tensor."""
+        are_usable, seen = True, set()
+        for index, signature in enumerate(walk.item_signatures()):
+            if are_usable and signature in seen:
+                continue
+            seen.add(signature)
+            self.check_item(name, index)
+            for place, entries in zip(self.places, self.lists):
+                if isinstance(x := entries[index], torch.Tensor) and not is_usable(x):
+                    are_usable = False
+                    if lacks_memory(x):
+                        raise RuntimeError(
+                            f"foreach: in {name}, the storage of item {index} of {_named(place)} has "
+                            f"{x.untyped_storage().nbytes()} bytes, too few for its shape {tuple(x.shape)}"
+                        )
+        return are_usable
 
     def check_item(self, name: str, index: int) -> None:
         """An item's tensors have one shape and one device. As in torch, those with no dims go with any shape."""

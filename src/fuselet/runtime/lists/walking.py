@@ -43,11 +43,18 @@ class Walk(NamedTuple):
 
 def is_usable(entry: Any) -> bool:
     """Whether it is a tensor whose every value a kernel finds where the strides say."""
-    if type(entry) not in PLAIN_TYPES or entry.device.type not in ("cpu", "cuda") or not is_plain(entry):
-        return False
-    if not effects.covers(entry, entry.shape, entry.stride()):
+    if not _is_ordinary(entry) or lacks_memory(entry):
         return False
     return not entry.data_ptr() % entry.itemsize and bool(entry.data_ptr() or not entry.numel())
+
+
+def lacks_memory(entry: Any) -> bool:
+    """Torch's own ops would read past the end of such a tensor's storage."""
+    return _is_ordinary(entry) and not effects.covers(entry, entry.shape, entry.stride())
+
+
+def _is_ordinary(entry: Any) -> bool:
+    return type(entry) in PLAIN_TYPES and entry.device.type in ("cpu", "cuda") and is_plain(entry)
 
 
 class Walker:
