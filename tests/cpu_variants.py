@@ -16,6 +16,7 @@ AS_IF_LARGE = SPECIAL_KERNELS | {
         longest_row=20,
         row_piece=16,
         longest_column=4,
+        elements_for_reuse=0,
         column_piece=lambda length, shapes: 3,
         row_partial_piece=lambda length, shapes: 3,
     )

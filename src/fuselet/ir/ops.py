@@ -17,14 +17,14 @@ ARITY = {op: arity for arity, names in _ELEMENTWISE.items() for op in names.spli
 
 PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "signbit"})
 
-_DIVISIONS = "div sqrt floor_div trunc_div remainder fmod"
+DIVISIONS = frozenset({"div", "sqrt", "floor_div", "trunc_div", "remainder", "fmod"})
 _MATH_FUNCTIONS = (
     "pow gcd atan2 hypot random_bits random_uniform exp exp2 expm1 log log2 log10 log1p sin cos tan asin "
     "acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma"
 )
 
 # Worth keeping on chip between two passes over a row, rather than computing again.
-COSTLY = frozenset(_MATH_FUNCTIONS.split() + _DIVISIONS.split())
+COSTLY = DIVISIONS.union(_MATH_FUNCTIONS.split())
 
 # A reduction's kind is the elementwise op that combines two of its values.
 REDUCTIONS = frozenset({"add", "mul", "maximum", "minimum"})

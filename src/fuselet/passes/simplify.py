@@ -12,16 +12,22 @@ from typing import Any
 
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bool_, float32, float64
-from fuselet.ir.graph import Buffer, Graph, Node, const
+from fuselet.ir.graph import Buffer, Graph, Node, const, scalar
+from fuselet.ir.reals import Real, real
+from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Polynomial, Size
 
 Resolve = Callable[[Size], Size]
 
 _TRANSPARENT = frozenset({"copy", "detach", "with_gradient"})
+_DEEPEST_NUMBER = 6
 
 
-def simplify(graph: Graph, resolve: Resolve | None = None) -> Graph:
-    """The same values for the same buffers. `resolve` rewrites every size in the nodes."""
+def simplify(graph: Graph, resolve: Resolve | None = None, shapes: Shapes | None = None) -> Graph:
+    """The same values for the same buffers. `resolve` rewrites every size in the nodes.
+
+    With `shapes` to guard it, float64 arithmetic on scalars moves to the launcher, which does it only once.
+    """
     simpler: dict[Node, Node] = {}
     numbered: dict[Hashable, Node] = {}
     for node in graph.nodes():
@@ -33,6 +39,8 @@ def simplify(graph: Graph, resolve: Resolve | None = None) -> Graph:
         if resolve:
             shape, attr = tuple(map(resolve, shape)), _resolve_attr(node, resolve)
         folded = _fold(Node(node.op, args, node.dtype, shape, attr))
+        if shapes and (number := _as_number(folded, shapes)) is not None:
+            folded = scalar(number)
         simpler[node] = numbered.setdefault(_number(folded), folded)
     return Graph([(simpler[node], buffer) for node, buffer in graph.outputs])
 
@@ -85,6 +93,17 @@ def _fold(node: Node) -> Node:
     if node.op == "div" and _has_exact_reciprocal(divisor := node.args[1]):
         return first * const(1 / divisor.attr, node.dtype, divisor.shape)
     return node
+
+
+def _as_number(node: Node, shapes: Shapes) -> Real | None:
+    if node.op not in ("add", "sub", "mul", "div") or node.dtype is not float64 or node.shape:
+        return None
+    if {arg.op for arg in node.args} not in ({"scalar"}, {"scalar", "const"}):
+        return None
+    number = real(node.op, *(arg.attr for arg in node.args))
+    if number.depth > _DEEPEST_NUMBER or (node.op == "div" and shapes.holds(real("eq", number.args[1], 0.0))):
+        return None
+    return number
 
 
 def _unchanged_operand(node: Node) -> Node | None:

@@ -29,9 +29,11 @@ def bind(group: Group, loops: Loops) -> Part:
     terms = _in_order([write.term for write in group.writes])
     read = [term for term in terms if isinstance(term.attr, Affine)]
     locations = [term.attr for term in read] + [write.location for write in group.writes]
-    # A store counts for more than a load, since scattering costs more than gathering.
-    weights = [0 if term.op == "index" else 2 for term in read] + [3] * len(group.writes)
     strides = [dict(location.strides) for location in locations]
+    # What is broadcast stays in cache, and scattering costs more than gathering.
+    moving = max(map(len, strides))
+    weights = [0 if term.op == "index" else 8 if len(term.attr.strides) == moving else 1 for term in read]
+    weights += [12 if group.reduction or group.partials else 8 * len(read) + 1] * len(group.writes)
 
     def axes_of(variables: Sequence[Symbol]) -> list[_Axis]:
         axes = [_Axis(loops.extents[v], [each.get(v, 0) for each in strides]) for v in variables]

@@ -192,6 +192,7 @@ class Limits(NamedTuple):
     """How a target wants reductions cut. The piece sizes must follow from the length alone.
 
     Rows up to `partials_in_rows` long may carry column partials, in pieces of `row_partial_piece` rows.
+    From `elements_for_reuse` on, a result pays for a launch that computes its costly broadcast operands.
     """
 
     longest_row: int
@@ -200,3 +201,4 @@ class Limits(NamedTuple):
     column_piece: Callable[[Size, Shapes], Size]
     partials_in_rows: int
     row_partial_piece: Callable[[Size, Shapes], Size]
+    elements_for_reuse: int = 1 << 22

@@ -22,6 +22,9 @@ Order = Literal["row", "column"]
 # Each pass of a nest computes again what the one before did, so a long chain of norms is cut.
 _MOST_PASSES = 8
 
+_LONGEST_SHORT_RUN = 64
+_MANY_RUNS = 32
+
 
 class Reduce(NamedTuple):
     """The `attr` of a `reduce` node from here on, and of a `partials` node, whose last dim counts pieces."""
@@ -44,10 +47,8 @@ class Program:
 
 
 def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> Program:
-    nodes = graph.nodes()
-    paces: dict[Node, Pace] = {}
-    for node in nodes:
-        paces[node] = pace_of(node, paces, shapes)
+    outputs, paces = _split_short_runs(graph, shapes)
+    nodes = list(paces)
     orders = {node: _order(node, paces) for node in nodes if node.op == "reduce"}
     riders = {
         node
@@ -65,8 +66,37 @@ def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> Program:
             same = args == node.args
             copy = node if same else Node(node.op, args, node.dtype, node.shape, node.attr)
             rewritten[node] = rewriter.add(copy, paces[node])
-    rewriter.program.outputs = [rewritten[node] for node, _ in graph.outputs]
+    rewriter.program.outputs = [rewritten[node] for node in outputs]
     return rewriter.program
+
+
+def _split_short_runs(graph: Graph, shapes: Shapes) -> tuple[list[Node], dict[Node, Pace]]:
+    """The outputs and every node's pace, in order. Many short runs are first added up as columns."""
+    paces: dict[Node, Pace] = {}
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes():
+        args, attr = tuple(copies[arg] for arg in node.args), node.attr
+        if node.op == "reduce" and (run := _short_run(args[0], attr[1], paces[args[0]], shapes)):
+            columns = args[0].reduce(attr[0], set(attr[1]) - run)
+            paces[columns] = pace_of(columns, paces, shapes)
+            args, attr = (columns,), (attr[0], tuple(sorted(run)))
+        copy = copies[node] = node if args == node.args else Node(node.op, args, node.dtype, node.shape, attr)
+        paces[copy] = pace_of(copy, paces, shapes)
+    return [copies[node] for node, _ in graph.outputs], paces
+
+
+def _short_run(operand: Node, dims: tuple[int, ...], pace: Pace, shapes: Shapes) -> set[int]:
+    """The reduced dims that lie together in memory, if they are short and the others are long."""
+    run: set[int] = set()
+    length: Size = 1
+    for dim in sorted(dims, key=pace.__getitem__):
+        if pace[dim] == shapes.hint(length):
+            run.add(dim)
+            length = length * operand.shape[dim]
+    others = sizes.product(operand.shape[dim] for dim in dims if dim not in run)
+    if not run or others == 1 or shapes.less(_LONGEST_SHORT_RUN, length):
+        return set()
+    return run if shapes.at_least(others, _MANY_RUNS) else set()
 
 
 def _order(node: Node, paces: dict[Node, Pace]) -> Order:

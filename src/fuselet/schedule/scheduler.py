@@ -2,10 +2,11 @@
 
 1. `simplify`: value numbering and exact folds.
 2. `reductions`: each reduction's order and pieces.
-3. `demand`: what is fused, what is stored, and which loops a `cat` splits.
-4. `lowering`: scalar terms over loop variables.
-5. `grouping`: levels, and the writes that share a nest.
-6. `binding`: loop order and parameters.
+3. `reuse`: costly values that are broadcast, and so computed ahead.
+4. `demand`: what is fused, what is stored, and which loops a `cat` splits.
+5. `lowering`: scalar terms over loop variables.
+6. `grouping`: levels, and the writes that share a nest.
+7. `binding`: loop order and parameters.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from fuselet.schedule.lowering import Terms
 from fuselet.schedule.nest import Limits, Part
 from fuselet.schedule.plan import Plan
 from fuselet.schedule.reductions import Program, order_reductions
+from fuselet.schedule.reuse import reused_values
 
 
 def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:
@@ -35,7 +37,8 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
     shapes = Shapes(dict(hints))
     _assume_exact_quotients(graph, shapes)
     resolve = functools.cache(shapes.resolve) if shapes.replacements else None
-    program = order_reductions(simplify(graph, resolve), shapes, limits)
+    program = order_reductions(simplify(graph, resolve, shapes), shapes, limits)
+    program.stored.update([*reused_values(program, shapes, limits.elements_for_reuse)])
     loops = Loops(shapes)
     for node in program.nodes:
         if node.op == "reshape" and 0 not in node.shape:

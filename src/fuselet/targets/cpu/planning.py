@@ -31,6 +31,7 @@ LIMITS = Limits(
     column_piece=_column_piece,
     partials_in_rows=1 << 17,
     row_partial_piece=_column_piece,
+    elements_for_reuse=1 << 17,
 )
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Variable
+from fuselet.codegen.random import Run
 from fuselet.codegen.terms import Evaluator, storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float64, uint8
@@ -147,7 +148,8 @@ class Scope:
         stride = self._lane_stride(step.attr)
         if step.op == "index":
             first = self._origin(step.attr)
-            return first if stride is None else first + self.lanes.ramp(stride)
+            positions = first if stride is None else first + self.lanes.ramp(stride)
+            return Run(positions, first) if stride == 1 else positions
         if step.op == "load":
             return self._next_load(step.attr)
         valid, *offsets = args
