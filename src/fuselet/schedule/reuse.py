@@ -13,7 +13,7 @@ from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.schedule.reductions import Program
 
-# In divisions. A math function is about two.
+# In divisions. A math function, or a division in float64, is about two.
 _WORTH_STORING = 2
 _LEAST_REUSE = 8
 
@@ -30,10 +30,14 @@ def reused_values(program: Program, shapes: Shapes, least_elements: int) -> Iter
                 enough = _LEAST_REUSE * sizes.product(arg.shape)
                 if shapes.at_least(count, least_elements) and shapes.at_least(count, enough):
                     yield arg
-        cost += 1 if node.op in ops.DIVISIONS else 2 if node.op in ops.COSTLY else 0
+        cost += 0 if node.op not in ops.COSTLY else 1 if _is_single_division(node) else 2
         # What is made of a reduction is computed once for each row, or for each tile of columns.
         is_reduced = node.op == "reduce" or any(costs[arg] < 0 for arg in node.args)
         costs[node] = 0 if node in program.stored else -1 if is_reduced else cost
+
+
+def _is_single_division(node: Node) -> bool:
+    return node.op in ops.DIVISIONS and node.dtype.bits < 64
 
 
 def _varies_innermost(arg: Node, node: Node, program: Program) -> bool:
