@@ -10,12 +10,14 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 from torch import nn
 
 import fuselet
@@ -65,6 +67,29 @@ def output_and_gradient_are_those_of_one_process(world):
             wanted = fuselet.embedding_backward(grad, ids, rows, padding_idx=whole.padding_idx)
             assert torch.equal(module.weight.grad, own(module, wanted))
     assert fuselet.stats().fallbacks == 0
+
+
+@check
+def training_on_text_matches_one_process(world):
+    text = torch.tensor([*topics["execmodel"].encode()[:2064]], device=world.device).view(4, 4, 129)
+
+    def train(table, head):
+        optimizer = torch.optim.Adam([table.weight, *head.parameters()], lr=0.05)
+        for batch in text:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(head(table(batch[:, :-1])).flatten(0, 1), batch[:, 1:].flatten())
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    for group in own_groups(world):
+        whole, head = (
+            layer.to(world.device).double() for layer in (nn.Embedding(256, 16), nn.Linear(16, 256))
+        )
+        module = VocabParallelEmbedding.from_embedding(whole, group)
+        losses = [*train(module, copy.deepcopy(head))]
+        assert losses == pytest.approx([*train(whole, head)], rel=1e-12) and losses[-1] < losses[0]
+        torch.testing.assert_close(module.weight, own(module, whole.weight))
 
 
 @check

@@ -174,6 +174,15 @@ def test_the_same_results_where_calls_are_traced_or_left_to_torch(device, way):
         assert found[0] == found[1]
 
 
+def test_a_fused_function_replays_the_kernels_at_any_size(device):
+    fused = fuselet.fuse(lambda ids, weight: embedding(ids, weight, start_index=2) * 2, strict=True)
+    before = fuselet.stats()
+    for count in (5, 6, 70):
+        ids, weight = torch.randint(9, (count,), device=device), torch.randn(4, 8, device=device)
+        assert torch.equal(fused(ids, weight), masked(ids, weight, 2) * 2)
+    assert (fuselet.stats().traces, fuselet.stats().fallbacks) == (before.traces + 1, before.fallbacks)
+
+
 def test_torch_func_transforms(device):
     ids, weight = torch.randint(8, (3, 10), device=device), torch.randn(4, 2, device=device)
 

@@ -8,6 +8,7 @@ import torch
 
 import fuselet
 from conftest import needs_cuda
+from cpu_variants import beside_guard_page
 from embedding_checks import (
     FLOATS,
     among_canaries,
@@ -18,6 +19,7 @@ from embedding_checks import (
 )
 from embedding_checks import target as target
 from fuselet import embedding_backward
+from fuselet.bench.meters import PEAK_MEMORY
 
 on_gpu = [pytest.mark.cuda, needs_cuda]
 
@@ -158,6 +160,18 @@ def test_accumulate_touches_only_the_rows_that_occur(target, dtype, out_dtype, c
     assert out._version > version
 
 
+@pytest.mark.parametrize("target", ["cpu", "emulated"], indirect=True)
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_nothing_is_read_outside_a_tensor(target, side):
+    for count, width in [(3, 1), (70, 17), (333, 8), (4099, 4)]:
+        ids = beside_guard_page(side, torch.randint(-1, 8, (count,), dtype=torch.int32))
+        grad, table = (beside_guard_page(side, torch.randn(n * width)).view(n, width) for n in (count, 7))
+        wanted = expected_gradient(grad, ids, 7, into=table)
+        assert_same_bits(embedding_backward(grad, ids, 7, out=table, accumulate=True), wanted)
+        padded = torch.cat([table, torch.zeros(1, width)])
+        assert_same_bits(fuselet.embedding(ids, table, start_index=0), padded[ids])
+
+
 def test_infinities_and_nans_stay_in_their_rows(target):
     grad, ids = torch.randn(400, 8), zipf(40, 400)
     grad[0, 0], grad[1, 1], grad[399, 2] = torch.inf, torch.nan, -torch.inf
@@ -192,8 +206,6 @@ def test_new_sizes_compile_nothing(device):
 
 
 def test_extra_memory_follows_the_ids_and_not_the_table(device):
-    from fuselet.bench.meters import PEAK_MEMORY
-
     grad, ids = torch.randn(2048, 64, device=device).bfloat16(), zipf(1000, 2048).to(device)
 
     def extra(rows):

@@ -39,7 +39,9 @@ _TRUSTED_MODULES = frozenset(
     ]
 )
 _TRUSTED_CODE = (torch.nn.Module.__getattr__.__code__,)
-_OWN_MODULES = ("fuselet.capture", "fuselet.runtime", "fuselet.ir", "fuselet.config")
+# These ops hand the whole call to the function mode before they read anything.
+_OPS_SEEN_WHOLE = ("fuselet.ops.dispatch", "fuselet.ops.embedding")
+_OWN_MODULES = ("fuselet.capture", "fuselet.runtime", "fuselet.ir", "fuselet.config", *_OPS_SEEN_WHOLE)
 
 _PURE_OWNERS = (str, bytes, int, float, complex, tuple, list, dict, set, frozenset, slice, range, re.Pattern)
 _PURE_CLASSES = (*_PURE_OWNERS, object, type, collections.OrderedDict)

@@ -115,6 +115,11 @@ class VocabParallelEmbedding(nn.Module):
             # A rank that was given other ids must not be left waiting, nor with a result that looks right.
             dist.all_reduce(weight.new_full((*input.shape, self.embedding_dim), torch.nan), group=group)
             raise
+        if torch.compiler.is_compiling():
+            total = rows.detach().clone()
+            dist.all_reduce(total, group=group)
+            is_own = (input >= self.vocab_start_index) & (input < self.vocab_end_index)
+            return torch.where(is_own.unsqueeze(-1), rows, total)
         return _SumOverRanks.apply(rows, group)  # type: ignore[no-any-return, no-untyped-call]
 
     def sharded(self, rows: Tensor) -> Tensor:
@@ -182,10 +187,7 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         ctx.group = group
-        if torch.compiler.is_compiling():
-            rows = rows.clone()
-        else:
-            ctx.mark_dirty(rows)
+        ctx.mark_dirty(rows)
         dist.all_reduce(rows, group=group)
         return rows
 

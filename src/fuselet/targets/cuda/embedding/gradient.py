@@ -27,6 +27,9 @@ _ENOUGH_THREADS, _SHORT_WINDOW = 1 << 17, 8
 # Atomics save the sort's few microseconds, but take turns on a hot id and are slow in bulk.
 _MOST_ATOMIC_IDS, _MOST_ATOMIC_ELEMENTS = 2048, 1 << 21
 
+# This leaves a thread of the sums 64 registers: room for all its loads at once.
+_RESIDENT = 4
+
 _LINE_BYTES = 128
 
 
@@ -34,7 +37,7 @@ def plan(op: Gradient, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
     planner = Planner(hints)
     if 0 not in op.table.shape:
         stages = _Stages(planner, op).choose()
-        planner.plan.launches += [roles.launch(*stage, features) for stage in stages if stage.roles]
+        planner.plan.launches += [roles.launch(stage, features) for stage in stages if stage.roles]
     return planner.plan
 
 
@@ -101,7 +104,7 @@ class _Stages:
             Role(sums.long_runs, (entries, self.operands, partials), self._blocks(slots), (self.lanes,)),
             Role(sums.short_runs, (entries, self.operands, window), self._blocks(windows), (self.lanes,)),
         ]
-        return [*stages, Stage("embedding_sums", summing + self._clear_rows(entries, cleared))]
+        return [*stages, Stage("embedding_sums", summing + self._clear_rows(entries, cleared), _RESIDENT)]
 
     def _blocks(self, items: Size) -> Size:
         return ceil_div(items * self.operands.columns.vectors, BLOCK)

@@ -12,86 +12,84 @@ from fuselet.codegen.embedding import is_below, locate, read_id, row_pointer, wi
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import uint8, uint32, uint64
-from fuselet.ir.sizes import Symbol, ceil_div
+from fuselet.ir.sizes import Size, Symbol, ceil_div
 from fuselet.schedule.embedding import Gradient, Ids, Lookup, Matrix, Planner
 from fuselet.schedule.plan import Plan
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.embedding import atomics, roles, vectors
-from fuselet.targets.cuda.embedding.roles import Role
+from fuselet.targets.cuda.embedding.roles import Role, Stage
 from fuselet.targets.cuda.embedding.vectors import Columns
 
-# How many vectors each thread moves.
-_VECTORS = 2
+# A thread of the lookup moves this much of a row, in no more vectors than this.
+_BYTES, _MOST_VECTORS = 32, 8
 
 
 class Move(NamedTuple):
-    """`batch` has a row for each id."""
+    """`batch` has a row for each id. `team` threads share the `vectors` of a row."""
 
     ids: Ids
     table: Matrix
     batch: Matrix
-    columns: Columns
-    vocabulary: Word | None = None
+    vectors: Word
+    team: Columns
 
-
-class _Point(NamedTuple):
-    position: Value
-    vector: Value
-    token: Value
-    is_own: Value
+    def blocks(self) -> Size:
+        return ceil_div(self.ids.length * self.team.vectors, threads.BLOCK)
 
 
 def plan(op: Lookup, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
     planner = Planner(hints)
     if 0 not in op.out.shape:
         columns, lanes = vectors.cut(planner.shapes, op.out.shape[-1], op.out.dtype)
+        count = min(_BYTES // (lanes * op.out.dtype.itemsize), _MOST_VECTORS)
         table, out = planner.matrix(op.table, lanes), planner.matrix(op.out, lanes)
-        args = Move(planner.ids(op), table, out, columns, op.vocabulary)
-        role = Role(_copy_rows, (args,), _blocks(args), (lanes,))
-        planner.plan.launches.append(roles.launch("embedding", [role], features))
+        move = Move(
+            planner.ids(op), table, out, columns.vectors, Columns.of(ceil_div(columns.vectors, count))
+        )
+        role = Role(_copy_rows, (move, op.vocabulary), move.blocks(), (lanes, count))
+        planner.plan.launches.append(roles.launch(Stage("embedding", [role]), features))
     return planner.plan
 
 
 def atomic_sums(planner: Planner, op: Gradient) -> Role:
-    """Neighbouring threads take neighbouring elements, since memory adds up one sector at a time."""
-    columns = Columns.of(op.table.shape[1])
-    args = Move(planner.ids(op), planner.matrix(op.table), planner.matrix(op.grad), columns)
-    return Role(_add_rows, (args,), _blocks(args))
-
-
-def _blocks(args: Move) -> Word:
-    return ceil_div(args.ids.length * args.columns.vectors, threads.BLOCK * _VECTORS)
+    """Neighbouring threads take neighbouring elements, since memory adds up a sector at a time."""
+    width = op.table.shape[1]
+    move = Move(planner.ids(op), planner.matrix(op.table), planner.matrix(op.grad), width, Columns.of(width))
+    return Role(_add_rows, (move,), move.blocks())
 
 
 @contextmanager
-def _points(block: Value, args: Move) -> Iterator[list[_Point]]:
-    """Past the end a thread repeats its first point, which it does not own a second time."""
-    first, total = (
-        vectors.thread_number(block, _VECTORS),
-        (args.ids.length * args.columns.vectors).cast(uint64),
-    )
-    with block.fn.when(first < total):
-        points = []
-        for number in (first + threads.BLOCK * step for step in range(_VECTORS)):
-            position, vector = args.columns.place((number < total).select(number, first))
-            points.append(_Point(position, vector, read_id(args.ids, position), number < total))
-        yield points
+def _own_place(block: Value, move: Move) -> Iterator[tuple[Value, Value]]:
+    """The position of the thread's id, and the first of its vectors."""
+    number = vectors.thread_number(block)
+    with block.fn.when(number < (move.ids.length * move.team.vectors).cast(uint64)):
+        yield move.team.place(number)
 
 
-def _copy_rows(block: Value, args: Move, lanes: int) -> None:
-    fn = block.fn
-    with _points(block, args) as points:
-        values = [fn.variable(fn.constant(0, storage(args.table.dtype), lanes)) for _ in points]
-        for point, value in zip(points, values):
-            row, found = locate(args.ids, point.token)
-            with fn.when(found):
-                value.value = vectors.load(args.table, row, point.vector, lanes)
-        for point, value in zip(points, values):
-            vectors.store(args.batch, point.position, point.vector, value.value)
-        if args.vocabulary is not None:
-            faults = [~is_below(point.token, args.vocabulary) & point.vector.eq(0) for point in points]
-            with fn.when(fn.pack(faults).any(), rarely=True):
+def _copy_rows(block: Value, move: Move, vocabulary: Value | None, lanes: int, count: int) -> None:
+    fn, step, last = block.fn, move.team.vectors.cast(uint64), move.vectors.cast(uint64) - 1
+    with _own_place(block, move) as (position, first):
+        # Past the end of the row a thread copies the first of its vectors again, which needs no branch.
+        own = [(vector <= last).select(vector, first) for vector in (first + step * n for n in range(count))]
+        values = [fn.variable(fn.constant(0, storage(move.table.dtype), lanes)) for _ in own]
+        token = read_id(move.ids, position)
+        row, found = locate(move.ids, token)
+        with fn.when(found):
+            for vector, value in zip(own, values):
+                value.value = vectors.load(move.table, row, vector, lanes)
+        for vector, value in zip(own, values):
+            vectors.store(move.batch, position, vector, value.value)
+        if vocabulary is not None:
+            with fn.when(~is_below(token, vocabulary) & first.eq(0), rarely=True):
                 _fail_assertion(fn, "0 <= id && id < num_embeddings")
+
+
+def _add_rows(block: Value, move: Move) -> None:
+    with _own_place(block, move) as (position, column):
+        term = widen(vectors.load(move.batch, position, column, 1), move.batch.dtype, move.table.dtype)
+        row, found = locate(move.ids, read_id(move.ids, position))
+        with block.fn.when(found):
+            atomics.add(row_pointer(move.table, row, column), term)
 
 
 def _fail_assertion(fn: Function, condition: str) -> None:
@@ -106,13 +104,3 @@ def _fail_assertion(fn: Function, condition: str) -> None:
 
 def _generic(text: Pointer) -> Pointer:
     return Pointer(text.fn, text.fn.assign(f"addrspacecast {text} to ptr"), text.dtype)
-
-
-def _add_rows(block: Value, args: Move) -> None:
-    with _points(block, args) as points:
-        terms = [vectors.load(args.batch, point.position, point.vector, 1) for point in points]
-        for point, term in zip(points, terms):
-            row, found = locate(args.ids, point.token)
-            with block.fn.when(found & point.is_own):
-                target = row_pointer(args.table, row, point.vector)
-                atomics.add(target, widen(term, args.batch.dtype, args.table.dtype))

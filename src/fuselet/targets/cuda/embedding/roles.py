@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fuselet.codegen import arguments
@@ -12,8 +12,6 @@ from fuselet.ir.dtypes import int64, uint32
 from fuselet.ir.sizes import Size
 from fuselet.schedule.plan import Kernel, Launch
 from fuselet.targets.cuda import threads
-
-_RESIDENT_BLOCKS = 0
 
 
 class Role(NamedTuple):
@@ -26,16 +24,19 @@ class Role(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """One launch, whose blocks start in the order of `roles`. `resident` of them must fit a multiprocessor."""
+
     name: str
     roles: list[Role]
+    resident: int | None = None
 
 
-def launch(name: str, roles: Sequence[Role], features: frozenset[str]) -> Launch:
-    """Blocks start in the order of `roles`."""
+def launch(stage: Stage, features: frozenset[str]) -> Launch:
+    name, roles, resident = stage
     stops: list[Any] = [*itertools.accumulate(role.blocks for role in roles)]
     form, params = arguments.split(tuple(zip((role.args for role in roles), stops)))
     bodies = [(role.emit, role.constants) for role in roles]
-    directives = {"minctasm": _RESIDENT_BLOCKS} if _RESIDENT_BLOCKS and name == "embedding_sums" else {}
+    directives = {"minctasm": resident} if resident else {}
 
     def emit() -> Module:
         fn = threads.entry_point(name, features, threads.BLOCK, **directives)
