@@ -36,10 +36,10 @@ _PIECE = 256
 _MOST_PIECES = 8192
 _ROWS_A_THREAD = 8
 _TEAM = 32
-_PIECE_TEAM = 32
+_PIECE_TEAM = 8
 _POINTS = 4
+_AHEAD = 0
 _HEAVY_POINTS = 2
-_SCALAR_BLOCK = 512
 
 
 def piece(length: Size, shapes: Shapes) -> Size:
@@ -52,7 +52,8 @@ def _lanes(layout: Layout) -> int:
 
 
 def block_size(layout: Layout) -> BlockSize:
-    return BlockSize(BLOCK if _lanes(layout) > 1 else _SCALAR_BLOCK, ROOMY_BLOCK)
+    is_narrow = layout.nest.kind == "column" and _lanes(layout) == 1
+    return BlockSize(ROOMY_BLOCK if is_narrow else BLOCK, ROOMY_BLOCK)
 
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
@@ -74,7 +75,7 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     points = (_POINTS if light else _HEAVY_POINTS) * (2 if lanes == 1 else 1)
     spaces = layout.space(nest.kept), layout.space(nest.reduced)
     shape = *map(layout.divisor, (across, team, tiles)), layout.param(layers), layout.param(count)
-    work = Columns(layout.code(lanes), *spaces, *shape, points)
+    work = Columns(layout.code(lanes), *spaces, *shape, points, _AHEAD)
     return Task(work, layout.params, tiles * ceil_div(count, layers))
 
 
@@ -93,6 +94,7 @@ class Columns(NamedTuple):
     layers: Param
     pieces: Param
     points: int
+    ahead: int
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body, lanes = Body(fn, self.code, params), self.code.lanes
@@ -116,4 +118,8 @@ class Columns(NamedTuple):
             reduce_whole(Sweep(home, self.reduced, (first, valid.select(stop, 0), step), self.points), team)
         else:
             start, stop = body.piece_bounds(valid.select(piece, 0), valid.select(stop, 0))
-            reduce_piece(Sweep(home, self.reduced, (start + first, stop, step), self.points), team, piece)
+            reduce_piece(
+                Sweep(home, self.reduced, (start + first, stop, step), self.points, ahead=self.ahead),
+                team,
+                piece,
+            )

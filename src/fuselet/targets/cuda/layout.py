@@ -75,12 +75,14 @@ class Task(NamedTuple):
 class BlockSize(NamedTuple):
     """A nest needs blocks of at least `threads` threads, and its code allows for at most `most`.
 
-    Blocks that work in a `cluster` have exactly `threads`.
+    Blocks that work in a `cluster` have exactly `threads`. Unless `resident` is 0, registers are kept few
+    enough for that many of the largest blocks to share a multiprocessor.
     """
 
     threads: Size
     most: int
     cluster: int = 1
+    resident: int = 0
 
 
 def lane_axis(nest: Nest) -> int:

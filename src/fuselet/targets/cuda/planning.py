@@ -15,14 +15,13 @@ from fuselet.ir.sizes import Size, Symbol
 from fuselet.schedule.nest import Limits, Part
 from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.schedule.scheduler import schedule
-from fuselet.targets.cuda import columns, maps, rows, threads
+from fuselet.targets.cuda import columns, maps, rows, threads, tiers
 from fuselet.targets.cuda.layout import BlockSize, Layout, Task, Work
 
 _SCHEDULES = {"map": maps, "row": rows, "row_pieces": rows, "column": columns, "column_pieces": columns}
 
 # Every driver takes 4 KB of parameters.
 _MOST_PARAMS = 512
-_TO_AND_FRO = True
 _RESIDENT = 0
 
 # A work, how many parameters it takes, and how many tasks of the launch run it.
@@ -38,8 +37,8 @@ class _Grid(NamedTuple):
 
 def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
     limits = Limits(
-        rows.LONGEST,
-        rows.PIECE,
+        tiers.LONGEST,
+        tiers.PIECE,
         columns.LONGEST,
         columns.piece,
         rows.LONGEST_WITH_PARTIALS,
@@ -49,7 +48,7 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
     # What is cut into pieces is often read again. Passes that go to and fro start on what is still in cache.
     cuts = [any(part.nest.partials and part.nest.kind != "row" for part in level) for level in levels]
     for number, level in enumerate(levels):
-        backwards = _TO_AND_FRO and cuts[number] and sum(cuts[number:]) % 2 == 1
+        backwards = cuts[number] and sum(cuts[number:]) % 2 == 1
         result.launches.extend(_launches(level, result, features, backwards))
     return result
 
@@ -57,20 +56,21 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
 def _launches(
     level: Sequence[Part], plan: Plan, features: frozenset[str], backwards: bool
 ) -> Iterator[Launch]:
-    groups: dict[BlockSize, list[tuple[Layout, Size]]] = {}
+    groups: dict[tuple[Size, ...], list[tuple[Layout, BlockSize]]] = {}
     for part in level:
         layout = Layout(part, plan, features)
         size = _SCHEDULES[part.nest.kind].block_size(layout)
-        groups.setdefault(size if size.cluster > 1 else size._replace(threads=0), []).append(
-            (layout, size.threads)
+        kind = (size.most,) if size.cluster == 1 else (size.most, size.threads)
+        groups.setdefault(kind, []).append((layout, size))
+    for group in groups.values():
+        layouts, sizes = zip(*group, strict=True)
+        block_threads = functools.reduce(plan.shapes.max, (size.threads for size in sizes))
+        grid = _Grid(
+            sizes[0].most, sizes[0].cluster, backwards, _RESIDENT or min(size.resident for size in sizes)
         )
-    for (_, most, cluster), group in groups.items():
-        block_threads = functools.reduce(plan.shapes.max, (wanted for _, wanted in group))
-        tasks = [_SCHEDULES[layout.nest.kind].lay_out(layout, block_threads) for layout, _ in group]
+        tasks = [_SCHEDULES[layout.nest.kind].lay_out(layout, block_threads) for layout in layouts]
         for batch in _batches(tasks):
-            yield _launch(
-                batch, block_threads, _Grid(most, cluster, backwards and cluster == 1, _RESIDENT), features
-            )
+            yield _launch(batch, block_threads, grid, features)
 
 
 def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
@@ -108,7 +108,7 @@ def _emit(name: str, bodies: Sequence[Body], grid: _Grid, features: frozenset[st
     fn = threads.entry_point(name, features, grid.most_threads, **directives)
     block = threads.block_index(fn)
     if grid.backwards:
-        block = threads.block_count(fn) - 1 - block
+        block = (threads.block_count(fn) - 1 - block) ^ (grid.cluster - 1)  # a block keeps its rank
     start: Value = block.like(0)
     for work, count, copies in bodies:
         first, *others = ([fn.parameter(int64) for _ in range(count + 1)] for _ in range(copies))

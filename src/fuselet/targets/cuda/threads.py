@@ -62,6 +62,10 @@ def in_block(pointer: Pointer, rank: Value) -> Pointer:
     return Pointer(fn, fn.assign(f"call {result} @{name}({pointer}, {rank})"), pointer.dtype, _CLUSTER_SHARED)
 
 
+def prefetch(pointer: Pointer) -> None:
+    pointer.fn.call_void("llvm.nvvm.prefetch.global.L2", [pointer])
+
+
 def shared_array(fn: Function, name: str, dtype: DType, count: int) -> Pointer:
     """Shared memory, aligned for vectors. All who ask for `name` get the same, as large as any needs."""
     start = f"@{name} = internal addrspace({SHARED}) global ["

@@ -1,0 +1,91 @@
+"""How many threads share a row, and how much of it each holds.
+
+The row's length and dtypes alone decide that, so they alone decide the order of summation. Each tier is one
+kernel: within it, the team's size is a formula for the launcher.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuselet.ir.sizes import Size, ceil_div
+from fuselet.schedule.nest import Nest
+from fuselet.targets.cuda.layout import Layout, natural_lanes, power_of_two
+from fuselet.targets.cuda.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP
+
+LONGEST = 2**18
+PIECE = 8192
+
+
+class Tier(NamedTuple):
+    """Rows up to `longest` stay in registers, `held` elements to a thread, unless that is 0.
+
+    A team is made of groups of `group` threads, in `cluster` blocks of at most `most` threads.
+    """
+
+    longest: int
+    held: int
+    group: int
+    most: int
+    cluster: int = 1
+
+
+class Share(NamedTuple):
+    """Of a block, `team` threads take a row. Each of them has at least `sure` elements."""
+
+    tier: Tier
+    team: Size
+    sure: int
+
+
+_SHORT = (Tier(4, 4, 1, ROOMY_BLOCK), Tier(8, 8, 1, ROOMY_BLOCK), Tier(4096, 16, WARP // 2, ROOMY_BLOCK))
+_LOOPED = Tier(LONGEST, 0, WARP, LARGEST_BLOCK)
+_PIECES = Tier(PIECE, 0, WARP // 2, ROOMY_BLOCK)
+_CLUSTER = 8
+_CLUSTERS = True
+_SCALAR_HELD = 16
+
+
+def _tiers(layout: Layout) -> list[Tier]:
+    """Single elements take more registers than vectors do, so a thread holds fewer of them."""
+    held = 32 if layout.fills_vectors(natural_lanes(layout.nest)) else _SCALAR_HELD
+    clusters = (1, _CLUSTER) if "sm_90" in layout.features and _CLUSTERS else (1,)
+    blocks = [(most, cluster) for cluster in clusters for most in (ROOMY_BLOCK, LARGEST_BLOCK)]
+    return [*_SHORT, *(Tier(held * most * cluster, held, WARP, most, cluster) for most, cluster in blocks)]
+
+
+def share(layout: Layout) -> Share:
+    if layout.nest.kind == "row_pieces":
+        return Share(_PIECES, BLOCK, 0)
+    length, shortest = layout.count(layout.nest.reduced), 1
+    for tier in _tiers(layout):
+        if layout.shapes.at_least(tier.longest, length):
+            break
+        shortest = tier.longest + 1
+    else:
+        return Share(_LOOPED, _LOOPED.most, 0)
+    if tier.held == tier.longest:
+        return Share(tier, 1, shortest)
+    holders = layout.named("holders", ceil_div(length, tier.held * tier.cluster))
+    first = power_of_two(holders, tier.group) if tier.group < WARP else WARP
+    team = layout.named("team", first + (holders - 1) // tier.group * tier.group)
+    # All the groups but one could be filled, and a team within a group is over half full.
+    full = (shortest - 1) // (tier.held * tier.cluster * tier.group)
+    return Share(tier, team, max(tier.held * full // (full + 1), tier.held // 2))
+
+
+def kept_words(nest: Nest) -> int:
+    """The most registers that one element of a row needs from one pass to the next."""
+    passes = [[nest.steps[number].args[0] for number in reductions] for reductions in nest.passes]
+    passes.append([each.value for each in (*nest.stores, *nest.partials)])
+    known: set[int] = set()
+    most = 0
+    for ended, wanted in enumerate(passes[:-1], 1):
+        known.update(nest.needed(wanted))
+        later = [number for each in passes[ended:] for number in each]
+        fresh = nest.needed(later, known)
+        used = {*later, *(arg for n in fresh if nest.steps[n].op != "reduce" for arg in nest.steps[n].args)}
+        waiting = [n for n in fresh if nest.steps[n].op == "load" and nest.steps[n].axes & ~nest.reduced_axes]
+        kept = [nest.steps[number] for number in (*(used & known), *waiting)]
+        most = max(most, sum(-(-step.dtype.itemsize // 4) for step in kept if step.axes & nest.reduced_axes))
+    return most
