@@ -53,11 +53,12 @@ def run(graph: Graph, values: Mapping[Symbol, int], device: torch.device | str) 
     return compile_graph(graph, torch.device(device)).run(values)
 
 
-def kernels(graph: Graph, hints: Mapping[Symbol, int], target: str | torch.device) -> list[Listing]:
+def kernels(graph: Graph | PlanFor, hints: Mapping[Symbol, int], target: str | torch.device) -> list[Listing]:
     """One listing for each launch. `target` is a device, a CPU level such as "avx2", or one like "sm_90"."""
     machine = target_machine(target)
     listings = []
-    for launch in _plan(graph, dict(hints), machine.features).launches:
+    plan_for = functools.partial(_plan, graph) if isinstance(graph, Graph) else graph
+    for launch in plan_for(dict(hints), machine.features).launches:
         source = str(launch.kernel.emit())
         with loader.llvm_lock:
             listings.append(Listing(launch.kernel.name, source, machine.assembly(source)))

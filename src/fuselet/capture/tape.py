@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fuselet.compiler import PlanFor
 from fuselet.ir.graph import Graph
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
@@ -109,7 +110,7 @@ class Tape:
         self.effect = Effect.NONE
         self.unrepeatable: str | None = None
         """Why a later call cannot simply replay the steps."""
-        self.graphs: list[tuple[Graph, dict[Symbol, int], torch.device]] | None = None
+        self.graphs: list[tuple[Graph | PlanFor, dict[Symbol, int], torch.device]] | None = None
         """Each region with its symbols' values, if someone has asked for them by making this a list."""
         self.torch_calls: list[tuple[str, str]] = []
         """The name of each function that torch computes, and why it does."""

@@ -184,8 +184,9 @@ class Tracer(TorchFunctionMode):
         with private.without_function_modes():
             nature = torch_calls.classify(func, args, kwargs)
             call = EagerCall(self.trace, nature, args, kwargs)
-            if substitute := substitutes.find(func, call.args, call.kwargs):
-                func, nature = substitute, nature._replace(computes=False)
+            if substitute := substitutes.find(self.trace, func, call.args, call.kwargs, strict=self.strict):
+                func, why = substitute.function, substitute.why_in_torch or ""
+                nature = nature._replace(computes=bool(why))
         if self._watcher.is_in_try():
             self._forbid_replay(f"it may catch an error from {nature.name}")
         if self.strict and nature.computes and nature.effect is Effect.WRITE:
@@ -202,6 +203,8 @@ class Tracer(TorchFunctionMode):
                 return result
             if nature.is_opaque:
                 self._lazy.forget_seeds()
+            if self.trace.tape.graphs is not None and not nature.computes and hasattr(func, "planners"):
+                self.trace.tape.graphs += func.planners(*call.args, **call.kwargs)
             if reason := call.record(func, result):
                 self._give_up(reason)
             elif nature.computes and (nature.effect or call.makes_memory(result)):

@@ -24,14 +24,14 @@ def each(
 
 
 def element(matrix: Matrix, row: Value | int, column: Value | int, layer: Value | int = 0) -> Pointer:
-    """The address of one element. `layer` is the place of its matrix in the stack."""
+    """The address of one element, whose indices are not negative. `layer` is the place of its matrix in the stack."""
     address: Value = matrix.address
     space = address.fn.module.table_space  # tensors live where constants do
     pointer = address.as_pointer(storage(matrix.dtype), space)
     steps = (layer, matrix.stack_stride), (row, matrix.row_stride), (column, matrix.column_stride)
     for index, stride in steps:
         if isinstance(index, Value):
-            pointer += stride * index.cast(int64)
+            pointer += stride * index.unsigned_bits().cast(int64)
         elif index:
             pointer += stride * index
     return pointer

@@ -33,7 +33,7 @@ from fuselet.ir.dtypes import TENSOR_DTYPES, DType
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number
 from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Shape, Size
+from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.ops import overlap
 from fuselet.runtime import effects
 from fuselet.runtime.launcher import Launcher
@@ -42,6 +42,8 @@ from fuselet.runtime.program import MISSING, Handle, Program, ProgramBuilder, St
 
 NO_KEYWORDS: dict[str, Any] = {}
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in TENSOR_DTYPES}
+
+Planner = tuple[compiler.PlanFor, dict[Symbol, int], torch.device]
 
 
 class Operator:
@@ -60,6 +62,25 @@ class Operator:
         self._public, self._check, self._formula, self._record = public, check, formula, record
         self.name = public.__name__
         self.launcher = Launcher(self._miss)
+        self.describe_for(public)
+
+    def describe_for(self, function: Callable[..., Any]) -> None:
+        """Lets `explain` list the kernels of `function`, which passes its arguments on to this op."""
+
+        def planners(*args: Any, **kwargs: Any) -> list[Planner]:
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            given = [*bound.arguments.values()]
+            return self._planners((*given, *(p.default for p in self._parameters()[len(given) :])))
+
+        vars(function)["planners"] = planners
+
+    def _planners(self, args: tuple[Any, ...]) -> list[Planner]:
+        if not all(_kernels_can_use(arg) for arg in args if isinstance(arg, Tensor)):
+            return []
+        call = Recording(self.name, self._parameters(), args, State.current()._replace(grad_enabled=False))
+        self._record(call)
+        return call.planners
 
     def _miss(self, args: tuple[Any, ...], _: dict[str, Any]) -> Any:
         state = State.current()
@@ -117,6 +138,7 @@ class Recording:
         self.values: list[Any] = [self._describe(position) for position in range(len(args))]
         self.builder.check_state(state)
         self._written: list[Handle] = []
+        self.planners: list[Planner] = []
 
     @property
     def tensors(self) -> dict[int, Tensor]:
@@ -164,6 +186,7 @@ class Recording:
                 numbers.append(used)
         device = next(iter(self.tensors.values())).device
         self._end_guards()
+        self.planners.append((plan_for, self.shapes.hints, device))
         results = self.builder.region(compiler.compile_plans(plan_for, numbers, allocated, device))
         for handle in self._written:
             self.builder.call(self.builder.constant(torch.autograd.graph.increment_version), [handle])

@@ -58,7 +58,9 @@ def _check(
     optional = {"adapter_ids": ids, "scale": scale if isinstance(scale, Tensor) else None}
     products.check_tensors("lora", inputs, {**optional, "out": out})
     for name, value in (("a", a), ("b", b)):
-        products.check_dims("lora" if ids is None else "lora with adapter_ids", name, value, 2 + (ids is not None))
+        products.check_dims(
+            "lora" if ids is None else "lora with adapter_ids", name, value, 2 + (ids is not None)
+        )
     if x.shape[-1] != a.shape[-1]:
         raise ValueError(f"lora: x has {x.shape[-1]} columns but a has {a.shape[-1]}")
     if a.shape[-2] != b.shape[-1]:
@@ -214,7 +216,9 @@ def _record(call: Recording) -> Handle:
     shapes, tensors, shape = call.shapes, call.args, (*x.shape[:-1], b.shape[-2])
     _assume_shapes(call, shape)
     written = [] if out is None else [call.writes(4)]
-    if not (isinstance(tensors[3], Tensor) or type(tensors[3]) is float or isinstance(scale, sizes.Polynomial)):
+    if not (
+        isinstance(tensors[3], Tensor) or type(tensors[3]) is float or isinstance(scale, sizes.Polynomial)
+    ):
         return call.delegate(_with_plain_scale)
     few_rows = ids is not None or products.has_few_rows(call, x)
     if tensors[0].dtype not in products.KERNEL_DTYPES or _is_left_to_autocast(call, few_rows):
@@ -223,7 +227,7 @@ def _record(call: Recording) -> Handle:
         return call.delegate(_with_plain_scale)
     if call.needs_gradient:
         return call.delegate(_with_gradient)
-    if not few_rows:
+    if not few_rows or products.is_too_large(call, shape):
         return call.delegate(_formula)
     rows, result = products.rows_of(shapes, x), out and products.rows_of(shapes, out)
     id_stride = ids and products.common_stride(shapes, ids.shape, ids.strides)

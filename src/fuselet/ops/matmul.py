@@ -42,6 +42,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _LINEAR.launcher.call((x, weight, bias), NO_KEYWORDS)  # type: ignore[no-any-return]
 
 
+# A fused function calls these in place of torch's own, whose keywords and errors they keep.
+
+
+def instead_of_matmul(input: Tensor, other: Tensor) -> Tensor:
+    try:
+        return matmul(input, other)
+    except (TypeError, ValueError):
+        return torch.matmul(input, other)
+
+
+def instead_of_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    try:
+        return linear(input, weight, bias)
+    except (TypeError, ValueError):
+        return F.linear(input, weight, bias)
+
+
 # Checks
 
 
@@ -75,7 +92,9 @@ def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
 # The ways through Python
 
 
-def _torch_matmul(x: Tensor, w: Tensor, out: Tensor | None, accumulate: bool, stream: Stream | None) -> Tensor:
+def _torch_matmul(
+    x: Tensor, w: Tensor, out: Tensor | None, accumulate: bool, stream: Stream | None
+) -> Tensor:
     if stream is not None:
         return _on_stream(x, w, out, accumulate, stream)
     if out is None:
@@ -164,7 +183,7 @@ def _record_matmul(call: Recording) -> Handle:
     if stream is not None:
         return call.delegate(_on_stream)
     written = [] if out is None else [call.writes(2)]
-    if _is_for_torch(call, call.args[2], *call.args[:2]):
+    if _is_for_torch(call, shape, call.args[2], *call.args[:2]):
         return call.delegate(torch.matmul, range(2)) if out is None else call.delegate(_torch_matmul)
     if call.needs_gradient:
         return call.delegate(_matmul_with_gradient, range(4))
@@ -180,20 +199,25 @@ def _record_linear(call: Recording) -> Handle:
     shape = (*x.shape[:-1], weight.shape[0])
     call.shapes.equal(x.shape[-1], weight.shape[1])
     products.assume_shape(call, bias, shape[-1:])
-    if _is_for_torch(call, None, *call.args):
+    if _is_for_torch(call, shape, None, *call.args):
         return call.delegate(F.linear)
     if call.needs_gradient:
         return call.delegate(_Linear.apply)
     if (rows := products.rows_of(call.shapes, x)) is None:
         return call.delegate(_linear_of_copy)
-    return products.launch(call, shape, None, _product(x, rows, products.transposed(weight), shape[-1], bias))[0]
+    return products.launch(
+        call, shape, None, _product(x, rows, products.transposed(weight), shape[-1], bias)
+    )[0]
 
 
-def _is_for_torch(call: Recording, out: Tensor | None, x: Tensor, *others: Tensor | None) -> bool:
+def _is_for_torch(
+    call: Recording, shape: sizes.Shape, out: Tensor | None, x: Tensor, *others: Tensor | None
+) -> bool:
     return (
         x.dtype not in products.KERNEL_DTYPES
         or products.autocast_converts(out, x, *others)
         or not products.has_few_rows(call, call.values[0])
+        or products.is_too_large(call, shape)
     )
 
 
@@ -207,3 +231,5 @@ def _product(
 
 _MATMUL = Operator(matmul, _check_matmul, _torch_matmul, _record_matmul)
 _LINEAR = Operator(linear, _check_linear, F.linear, _record_linear)
+_MATMUL.describe_for(instead_of_matmul)
+_LINEAR.describe_for(instead_of_linear)

@@ -90,6 +90,11 @@ def has_few_rows(call: Recording, x: Buffer) -> bool:
     return call.shapes.at_least(config.matmul_rows(), sizes.product(x.shape[:-1]))
 
 
+def is_too_large(call: Recording, shape: Shape) -> bool:
+    """CUDA kernels count a result's rows and columns in 32 bits."""
+    return call.shapes.at_least(sizes.product(shape[:-1]) + shape[-1], 2**30)
+
+
 def common_stride(shapes: Shapes, shape: Shape, strides: Shape) -> Size | None:
     """The one stride that steps through all these dims in order, if there is one."""
     dims = [(size, stride) for size, stride in zip(shape, strides) if size != 1]

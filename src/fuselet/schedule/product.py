@@ -14,7 +14,6 @@ from fuselet.ir.sizes import Size
 from fuselet.schedule.plan import Plan
 
 ROWS = 8
-"""How many rows share one pass over the weights."""
 
 
 class Matrix(NamedTuple):
@@ -25,6 +24,9 @@ class Matrix(NamedTuple):
     row_stride: Any = 0
     column_stride: Any = 0
     stack_stride: Any = 0
+
+    def transposed(self) -> Matrix:
+        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
 
 
 class Adapters(NamedTuple):
@@ -56,6 +58,11 @@ class Product(NamedTuple):
     adapters: Adapters | None = None
     pieces: Any = 1
     piece: Any = 0
+
+    @property
+    def group_height(self) -> int:
+        """How many rows share one pass over the weights."""
+        return ROWS if self.adapters is None else 1
 
 
 class LowRank(NamedTuple):

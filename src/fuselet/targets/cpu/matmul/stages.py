@@ -20,7 +20,7 @@ from fuselet.ir import sizes
 from fuselet.ir.dtypes import int64, uint64
 from fuselet.ir.reals import Number
 from fuselet.schedule.plan import Kernel, Launch, Plan
-from fuselet.schedule.product import ROWS, LowRank, Product, in_pieces, runs_along_depth
+from fuselet.schedule.product import LowRank, Product, in_pieces, runs_along_depth
 from fuselet.targets.cpu.kernels import thread_and_count
 from fuselet.targets.cpu.lanes import vector_width
 from fuselet.targets.cpu.matmul import tiles
@@ -59,8 +59,9 @@ def _launch(plan: Plan, name: str, steps: Sequence[Product], features: frozenset
 def _stages(plan: Plan, product: Product) -> list[Stage]:
     along_depth = runs_along_depth(plan, product)
     piece = tiles.DEPTH_PIECE if along_depth else tiles.COLUMN_PIECE
-    alone = product.adapters is not None or plan.shapes.equal(product.rows, 1)
-    whole = Stage("along_depth" if along_depth else "along_columns", product, 1 if alone else tiles.ROWS)
+    rows = product.rows if product.adapters is None else 1
+    height = next((h for h in tiles.TILE_ROWS[:-1] if plan.shapes.at_least(h, rows)), tiles.TILE_ROWS[-1])
+    whole = Stage("along_depth" if along_depth else "along_columns", product, height)
     if plan.shapes.at_least(piece, product.depth):
         return [whole._replace(form=product._replace(piece=piece))]
     partial, total = in_pieces(plan, product, piece)
@@ -72,7 +73,9 @@ class _Team(NamedTuple):
     threads: Value
 
     @contextmanager
-    def share(self, tasks: Value, columns: Value, grain: int) -> Iterator[tuple[Value, Value, Value]]:
+    def share(
+        self, tasks: Value, columns: Value, grain: int, span: int
+    ) -> Iterator[tuple[Value, Value, Value]]:
         """Loops over this thread's share of each task's columns: gives a task, a first column and a count."""
         fn = tasks.fn
         grains = _divide(columns + (grain - 1), grain)
@@ -81,7 +84,7 @@ class _Team(NamedTuple):
         with fn.when(start < stop), fn.repeat(lambda: position.value < stop, position):
             task = _divide(position.value, grains)
             first = position.value - task * grains
-            count = (grains - first).min(stop - position.value).min(tiles.SPAN // grain)
+            count = (grains - first).min(stop - position.value).min(span // grain)
             yield task, first * grain, (count * grain).min(columns - first * grain)
             position.value += count
 
@@ -120,11 +123,11 @@ def _load_product(form: Product, params: Pointer, slots: Iterator[int]) -> Produ
 
 
 def _multiply(fn: Function, stage: Stage, product: Product, team: _Team) -> None:
-    height = ROWS if product.adapters is None else 1
+    height = product.group_height
     schedule = tiles.AlongDepth if stage.kind == "along_depth" else tiles.AlongColumns
     tiler = schedule(fn, product.w, stage.tile_rows)
     tasks = _divide(product.rows + (height - 1), height) * product.pieces
-    with team.share(tasks, product.columns, tiler.grain) as (task, column, columns):
+    with team.share(tasks, product.columns, tiler.grain, tiler.span) as (task, column, columns):
         group = _divide(task, product.pieces)
         piece, first_row = task - group * product.pieces, group * height
         start, rows = piece * product.piece, (product.rows - first_row).min(height)
@@ -149,7 +152,7 @@ def _multiply(fn: Function, stage: Stage, product: Product, team: _Team) -> None
 
 
 def _add_pieces(product: Product, team: _Team) -> None:
-    with team.share(product.rows, product.columns, 32) as (row, column, columns):
+    with team.share(product.rows, product.columns, 32, 1 << 20) as (row, column, columns):
         scale = products.choose(product, row).scale
 
         def finish(n: Value, lanes: int) -> None:

@@ -19,34 +19,33 @@ from fuselet.schedule import product
 from fuselet.schedule.product import Matrix
 from fuselet.targets.cpu.lanes import vector_width
 
-ROWS = 4
-"""The rows of a tile, unless there is only one."""
+TILE_ROWS = (1, 3, 4)
+"""The heights of tiles. The tallest takes several turns if there are more rows."""
 
 DEPTH_PIECE, COLUMN_PIECE = 4096, 1024
 """The most depth to sum at once, in each of the two layouts."""
 
-SPAN = 2304
-"""The most columns in a run."""
+# How many sums wait on the stack at once. Where rows are contiguous, long runs of columns stream best.
+_MOST_SUMS = 36864
 
-_LINE = 64
+_LINE = 16
 _SLICE = 8
-_AHEAD = 1
-_COLS1 = 4
-_LOCALITY = 2
 
 
 class _Tiler:
-    def __init__(self, fn: Function, w: Matrix, rows: int, piece: int) -> None:
+    def __init__(self, fn: Function, w: Matrix, rows: int, piece: int, most_sums: int) -> None:
         self.fn, self.w, self.rows = fn, w, rows
         features = fn.module.features
         self.width = vector_width(features)
         self.has_fma = bool(features)
         registers = 32 if {"avx512", "neon"} & features else 16
-        self.vectors = _COLS1 if rows == 1 else 4 if registers == 32 else 3
+        self.vectors = 4 if registers == 32 or rows < 4 else 3
         """The vectors of sums that a tile has for each row."""
-        # An odd number of lines between rows spreads them over the cache's sets.
-        self._x_stride, self._sums_stride = piece + _LINE // 4, SPAN + _LINE // 4
-        held = 1 if rows == 1 else product.ROWS
+        held = product.ROWS if rows == TILE_ROWS[-1] else rows
+        self.span = most_sums // max(held, 3)
+        """The most columns in a run."""
+        # An odd number of cache lines between rows spreads them over the cache's sets.
+        self._x_stride, self._sums_stride = piece + _LINE, self.span + _LINE
         self._x = fn.stack_array(float32, held * self._x_stride)
         self._sums = fn.stack_array(float32, held * self._sums_stride)
 
@@ -66,7 +65,7 @@ class _Tiler:
 
     def _pad_x(self, rows: Value, depth: Value) -> None:
         """Zeros to the end of the last tile: what the stack held may be denormal, and slow."""
-        with self.fn.loop(0, (rows + (self.rows - 1)) & -self.rows) as row:
+        with self.fn.loop(0, _round_up(rows, self.rows)) as row:
             with self.fn.loop((row < rows).select(depth, 0), depth + 1, self.width) as k:
                 (self.x_row(row) + k).store(self._zero())
 
@@ -82,31 +81,28 @@ class _Tiler:
     def _add_product(self, total: Variable, x: Value, w: Value) -> None:
         total.value = x.fma(w, total.value) if self.has_fma else x * w + total.value
 
-    def _prefetch(self, pointer: Pointer) -> None:
-        options = [self.fn.constant(number, int32) for number in (0, _LOCALITY, 1)]  # read, into L2, data
-        self.fn.call_void("llvm.prefetch.p0", [pointer, *options])
-
 
 class AlongDepth(_Tiler):
     """Each column is contiguous. A lane sums every `width`-th product, and the lanes are added in a tree."""
 
     def __init__(self, fn: Function, w: Matrix, rows: int) -> None:
-        super().__init__(fn, w, rows, DEPTH_PIECE)
+        super().__init__(fn, w, rows, DEPTH_PIECE, _MOST_SUMS // 4)
         self.grain = self.vectors
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, stride = self.fn, self.w.column_stride
         self._pad_x(rows, depth)
-        whole, ahead = depth & -self.width, stride * (self.vectors * _AHEAD)
+        whole, ahead = depth & -self.width, stride * self.vectors
         with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
             starts = [first + (n + c).min(columns - 1) * stride for c in range(self.vectors)]
             later = [start + ahead for start in starts]
             xs, tile = self._x_rows(row), self._tile()
             with each(0, whole, self.width, tile) as k:
-                if _AHEAD:
-                  for start in later:
-                    self._prefetch(start + k)
-                self._step(tile, [(x + k).load(self.width) for x in xs], [self._weights(s + k) for s in starts])
+                for start in later:
+                    _prefetch(start + k)
+                self._step(
+                    tile, [(x + k).load(self.width) for x in xs], [self._weights(s + k) for s in starts]
+                )
             with fn.when(whole < depth):
                 tails = [self._tail(start + whole, end, depth - whole) for start in starts]
                 self._step(tile, [(x + whole).load(self.width) for x in xs], tails)
@@ -132,6 +128,15 @@ class AlongDepth(_Tiler):
         return in_use.select(self._weights(source.value.as_pointer(start.dtype)), 0.0)
 
 
+def _prefetch(pointer: Pointer) -> None:
+    read, second_level, data = (pointer.fn.constant(number, int32) for number in (0, 2, 1))
+    pointer.fn.call_void("llvm.prefetch.p0", [pointer, read, second_level, data])
+
+
+def _round_up(count: Value, step: int) -> Value:
+    return (count + (step - 1)) // step * step
+
+
 def _add_lanes(vectors: Sequence[Value]) -> Value:
     """Four lanes, of which each holds the sum of one of up to four vectors."""
 
@@ -150,16 +155,15 @@ class AlongColumns(_Tiler):
     """Any other layout. A lane is one column, summed a slice of the depth at a time."""
 
     def __init__(self, fn: Function, w: Matrix, rows: int) -> None:
-        super().__init__(fn, w, rows, COLUMN_PIECE)
+        super().__init__(fn, w, rows, COLUMN_PIECE, _MOST_SUMS)
         self.grain = self.vectors * self.width
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, w = self.fn, self.w
         self._pad_x(rows, depth)
-        with fn.loop(0, (rows + (self.rows - 1)) & -self.rows) as row:
-            with fn.loop(0, columns + self.grain, self.width) as n:
+        with fn.loop(0, _round_up(rows, self.rows)) as row:
+            with fn.loop(0, _round_up(columns, self.grain), self.width) as n:
                 (self.sums_row(row) + n).store(self._zero())
-        ahead = w.row_stride * (_SLICE * _AHEAD)
         with each(0, depth, _SLICE) as top, fn.loop(0, columns, self.grain) as n:
             length = (depth - top).min(_SLICE)
             corner = first + top * w.row_stride + n * w.column_stride
@@ -168,9 +172,6 @@ class AlongColumns(_Tiler):
                 xs, tile = [x + top for x in self._x_rows(row)], self._tile()
                 with fn.loop(0, length, carry=tile) as k:
                     start = source + k * stride
-                    if _AHEAD:
-                      for offset in range(0, self.grain, _LINE // w.dtype.itemsize):
-                        self._prefetch(start + ahead + offset)
                     ws = [self._weights(start + c * self.width) for c in range(self.vectors)]
                     for number, x in enumerate(xs):
                         factor = (x + k).load().splat(self.width)

@@ -1,9 +1,8 @@
-"""A block's sums for one tile: up to 8 rows of x, times a few columns of w, over a piece of the depth.
+"""A warp's sums for one tile: up to 8 rows of x, times a few columns of w, over its turns at the depth.
 
 The weights are the tensor cores' large operand, and the rows of x their small one, so 1 row and 8 take the
-same arithmetic. A warp is 8 quads of 4 threads. Each quad owns some columns, and its threads take turns along
-the depth, 16 bytes at a time, straight from global memory. Without tensor cores the threads load the same
-weights and multiply them one by one.
+same arithmetic. A warp is 8 quads of 4 threads. Each quad owns some columns, and its threads share the depth,
+reading straight from global memory. Without tensor cores they read the same weights and multiply one by one.
 """
 
 from __future__ import annotations
@@ -11,52 +10,53 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Function
+from fuselet.codegen.builder import Function, Variable
 from fuselet.codegen.products import each, element
 from fuselet.codegen.terms import decode
-from fuselet.codegen.values import Pointer, Value
-from fuselet.ir.dtypes import DType, float32, int32, int64, uint32
-from fuselet.schedule.product import ROWS, Matrix, Product
+from fuselet.codegen.values import Value
+from fuselet.ir.dtypes import DType, float32, int32, uint32
+from fuselet.schedule.product import ROWS, Product
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.matmul import inline
+from fuselet.targets.cuda.matmul.runs import Run, elements
 from fuselet.targets.cuda.threads import WARP
 
 QUAD, QUADS = 4, 8
-VECTOR_BYTES = 16
 
 
 class Tiling(NamedTuple):
-    """What a kernel's code depends on, besides the product's form."""
+    """What a tile's code depends on, besides the product's form."""
 
     along_depth: bool
-    tensor_cores: bool
-    rows: int
-    """1 or `ROWS`."""
+    quad_columns: int
     vector: int
-    """How many weights fill 16 bytes."""
+    """The depth that a thread takes in one step: 16 bytes of weights."""
+    steps: int
+    """In a turn. All their loads are in flight at once."""
+    tensor_cores: bool
+    one_row: bool
     aligned_x: bool
     aligned_w: bool
-    most_warps: int
-    turn: int
-    """The steps that a warp takes before it is the next warp's turn."""
-    turns_in_flight: int
-    resident: int
-    """How many blocks must fit on a multiprocessor. Unless told, the assembler holds loads back to save registers."""
-    cluster: int
-    """How many blocks share a tile's depth."""
-    hints: str = inline.STREAMING
-
-    @property
-    def quad_columns(self) -> int:
-        return 2 if self.along_depth else self.vector
+    hints: str
+    ahead: int
 
     @property
     def width(self) -> int:
         return QUADS * self.quad_columns
 
     @property
-    def step(self) -> int:
-        return QUAD * self.vector
+    def turn(self) -> int:
+        return self.steps * QUAD * self.vector
+
+    @property
+    def places(self) -> int:
+        """How many sums a tile has."""
+        return ROWS * self.width
+
+    def position(self, place: Value) -> tuple[Value, Value]:
+        """The row and the column of a sum. Places are in the order in which a warp's registers hold them."""
+        register, quad, member = place // WARP, place // QUAD % QUADS, place % QUAD
+        return (member * 2 + register % 2).cast(int32), (quad * self.quad_columns + register // 2).cast(int32)
 
 
 class Tile(NamedTuple):
@@ -71,148 +71,163 @@ class Tile(NamedTuple):
     layer: Value
 
 
-def load_run(
-    pointer: Pointer, stride: Value, count: int, available: Value, aligned: bool, hints: str = ""
-) -> list[Value]:
-    """`count` elements, with zeros for those past the first `available`. An aligned run is cut at a vector."""
-    if not aligned:
-        return [inline.load_if(available > at, pointer + stride * at, 1) for at in range(count)]
-    lanes = min(count, VECTOR_BYTES // pointer.dtype.itemsize)
-    vectors = [inline.load_if(available > at, pointer + at, lanes, hints) for at in range(0, count, lanes)]
-    return [vector.lane(lane) for vector in vectors for lane in range(lanes)]
-
-
 class _TensorCores:
-    def __init__(self, fn: Function, tiling: Tiling, product: Product) -> None:
+    def __init__(self, tiling: Tiling, product: Product, quad: Value) -> None:
         self._dtype = product.w.dtype
-        self.sums = [fn.variable(fn.constant(0, float32)) for _ in range(2 * tiling.quad_columns)]
+        self.x_rows, self.count = [quad], 2 * tiling.quad_columns
 
-    def add(self, xs: Sequence[list[Value]], ws: Sequence[list[Value]]) -> None:
+    def add(self, sums: list[Variable], xs: Sequence[list[Value]], ws: Sequence[list[Value]]) -> None:
         """Any order of the depth will do, as long as x and w agree on it."""
         b = _pairs(xs[0])
         for column in range(0, len(ws), 2):
-            upper, lower, sums = _pairs(ws[column]), _pairs(ws[column + 1]), self.sums[2 * column :][:4]
+            upper, lower, c = _pairs(ws[column]), _pairs(ws[column + 1]), sums[2 * column :][:4]
             for at in range(0, len(b), 2):
                 a = upper[at], lower[at], upper[at + 1], lower[at + 1]
-                results = inline.multiply_fragments(self._dtype, a, b[at : at + 2], [s.value for s in sums])
-                for total, result in zip(sums, results):
+                results = inline.multiply_fragments(self._dtype, a, b[at : at + 2], [s.value for s in c])
+                for total, result in zip(c, results):
                     total.value = result
 
-    def results(self, member: Value) -> list[tuple[Value, int, Value]]:
-        """This thread's part of the warp's sums, each after its row and its place among the quad's columns."""
-        return [(member * 2 + at % 2, at // 2, total.value) for at, total in enumerate(self.sums)]
+    def registers(self, sums: list[Value], member: Value) -> list[Value]:
+        return sums
 
 
-def _pairs(elements: Sequence[Value]) -> list[Value]:
-    pack = elements[0].fn.pack
-    return [pack(elements[at : at + 2]).bitcast(uint32) for at in range(0, len(elements), 2)]
+def _pairs(halves: Sequence[Value]) -> list[Value]:
+    pack = halves[0].fn.pack
+    return [pack(halves[at : at + 2]).bitcast(uint32) for at in range(0, len(halves), 2)]
 
 
 class _PlainCores:
-    def __init__(self, fn: Function, tiling: Tiling, product: Product) -> None:
-        self._rows, self._product = tiling.rows, product
-        self.sums = [fn.variable(fn.constant(0, float32)) for _ in range(tiling.rows * tiling.quad_columns)]
+    def __init__(self, tiling: Tiling, product: Product, quad: Value) -> None:
+        self._product, self._rows = product, 1 if tiling.one_row else ROWS
+        self.x_rows, self.count = [*map(quad.like, range(self._rows))], self._rows * tiling.quad_columns
 
-    def add(self, xs: Sequence[list[Value]], ws: Sequence[list[Value]]) -> None:
+    def add(self, sums: list[Variable], xs: Sequence[list[Value]], ws: Sequence[list[Value]]) -> None:
         weights = [_widened(column, self._product.w.dtype) for column in ws]
         for row, x in enumerate(xs):
             factors = _widened(x, self._product.x.dtype)
-            for total, column in zip(self.sums[row :: self._rows], weights):
+            for total, column in zip(sums[row :: self._rows], weights):
                 for factor, weight in zip(factors, column):
                     total.value = factor.fma(weight, total.value)
 
-    def results(self, member: Value) -> list[tuple[Value, int, Value]]:
-        """Adds up the quad. Each of its threads then answers for every fourth row."""
-        sums = [total.value for total in self.sums]
+    def registers(self, sums: list[Value], member: Value) -> list[Value]:
+        """Adds up the quad, and deals its rows out as the tensor cores do."""
         for distance in (1, 2):
             sums = [total + threads.exchange(total, distance) for total in sums]
-        results = []
-        for at in range(0, len(sums), min(self._rows, QUAD)):
-            own = sums[at]
-            for place in range(1, min(self._rows, QUAD)):
-                own = member.eq(place).select(sums[at + place], own)
-            results.append((member + at % self._rows, at // self._rows, own))
-        return results
+        dealt = []
+        for first in range(0, len(sums), self._rows):
+            for odd in range(2):
+                own = sums[first + odd % self._rows]
+                for row in range(2 + odd, self._rows, 2):
+                    own = member.eq(row // 2).select(sums[first + row], own)
+                dealt.append(own)
+        return dealt
 
 
-def _widened(elements: Sequence[Value], dtype: DType) -> list[Value]:
-    return [decode(raw, dtype) for raw in elements]
+def _widened(raws: Sequence[Value], dtype: DType) -> list[Value]:
+    return [decode(raw, dtype) for raw in raws]
 
 
-def sum_tile(tiling: Tiling, product: Product, tile: Tile) -> None:
-    """Leaves each warp's sums in shared memory, for `tile_sum`. The whole block must get here."""
-    fn = tile.row.fn
-    thread = threads.thread_index(fn)
-    warp, quad, member = (part.cast(int32) for part in (thread // WARP, thread // QUAD % QUADS, thread % QUAD))
-    cores = (_TensorCores if tiling.tensor_cores else _PlainCores)(fn, tiling, product)
-    x_rows = [quad] if tiling.tensor_cores else [quad.like(row) for row in range(tiling.rows)]
-    x, w = _corner(product.x, tile.row, tile.start), _corner(product.w, tile.start, tile.column, tile.layer)
-    column = quad * tiling.quad_columns
+class _Reader:
+    """One thread's loads. Rows and columns past the edge repeat the last, and their sums go unused."""
 
-    def load_x(k: Value) -> list[list[Value]]:
-        runs = []
-        for row in x_rows:
-            pointer = _along(element(x, row, 0), k, x.column_stride, tiling.aligned_x)
-            available = (row < tile.rows).select(tile.depth - k, 0)
-            runs.append(load_run(pointer, x.column_stride, tiling.vector, available, tiling.aligned_x))
-        return runs
+    def __init__(
+        self, tiling: Tiling, product: Product, tile: Tile, x_rows: list[Value], quad: Value
+    ) -> None:
+        self._tiling, self._x, self._w, self._depth = tiling, product.x, product.w, tile.depth
+        self._tile = tile
+        self._rows = [element(self._x, tile.row + row.min(tile.rows - 1), tile.start) for row in x_rows]
+        first, count = quad * tiling.quad_columns, tiling.quad_columns
+        if tiling.aligned_w and not tiling.along_depth:
+            columns = [first.min(tile.columns - count)]
+        else:
+            columns = [(first + at).min(tile.columns - 1) for at in range(count)]
+        self._columns = [element(self._w, tile.start, tile.column + n, tile.layer) for n in columns]
 
-    def load_w(k: Value) -> list[list[Value]]:
+    def prefetch(self, start: Value) -> None:
+        """Has the warp ask L2 for the weights of the turn at `start`."""
+        tiling, tile = self._tiling, self._tile
+        lane = (threads.thread_index(start.fn) % WARP).cast(int32)
+        if tiling.along_depth:
+            places = [
+                (
+                    start + lane // tiling.width * (tiling.turn // 2),
+                    (lane % tiling.width).min(tile.columns - 1),
+                )
+            ]
+        else:
+            places = [(start + lane + k, lane.like(0)) for k in range(0, tiling.turn, WARP)]
+        corner = self._w._replace(address=element(self._w, tile.start, tile.column, tile.layer).address())
+        for k, n in places:
+            inline.prefetch_if(k < tile.depth, element(corner, k, n))
+
+    def x(self, k: Value, offset: int) -> list[list[Value]]:
+        tiling, left = self._tiling, self._depth - k - offset
+        stride = None if tiling.aligned_x else self._x.column_stride
+        runs = [Run.at(row, stride, k, offset) for row in self._rows]
+        return [elements(run.load(tiling.vector, left), self._x.dtype) for run in runs]
+
+    def w(self, k: Value, offset: int) -> list[list[Value]]:
         """By column, and then by depth."""
-        runs = []
-        for at in range(2 if tiling.along_depth else tiling.vector):
-            if tiling.along_depth:
-                pointer, stride = element(w, 0, column + at) + k, w.row_stride.like(1)
-                available = (column + at < tile.columns).select(tile.depth - k, 0)
-            else:
-                pointer = _along(element(w, k + at, 0), column, w.column_stride, tiling.aligned_w)
-                stride, available = w.column_stride, (k + at < tile.depth).select(tile.columns - column, 0)
-            runs.append(load_run(pointer, stride, tiling.vector, available, tiling.aligned_w, tiling.hints))
-        return runs if tiling.along_depth else [[*run] for run in zip(*runs)]
+        tiling, left = self._tiling, self._depth - k - offset
+        if tiling.along_depth or not tiling.aligned_w:
+            stride = None if tiling.aligned_w else self._w.row_stride
+            runs = [Run.at(column, stride, k, offset) for column in self._columns]
+            return [
+                elements(run.load(tiling.vector, left, tiling.hints * tiling.aligned_w), self._w.dtype)
+                for run in runs
+            ]
+        run, rows = Run.at(self._columns[0], self._w.row_stride, k, offset), []
+        for at in range(tiling.vector):
+            is_there = left > (0 if tiling.aligned_x else at)  # an aligned x has no broken vector at its end
+            rows.append(inline.load_if(is_there, run.element(at), tiling.quad_columns, tiling.hints))
+        return [[*column] for column in zip(*(elements([row], self._w.dtype) for row in rows))]
 
-    turn = tiling.turn * tiling.step
-    lap = warp_count(fn) * turn
-    with each(warp * turn, tile.depth, lap * tiling.turns_in_flight, cores.sums) as base:
-        firsts = [base + member * tiling.vector + lap * later for later in range(tiling.turns_in_flight)]
-        ks = [first + step * tiling.step for first in firsts for step in range(tiling.turn)]
-        ws = [load_w(k) for k in ks]
-        xs = [load_x(k) for k in ks] if len(x_rows) == 1 else map(load_x, ks)
+
+def sum_tile(
+    tiling: Tiling, product: Product, tile: Tile, first_turn: Value, turns_apart: int, warps: int
+) -> None:
+    """Leaves each warp's sums in shared memory, for `sum_of_warps`. The whole block must get here.
+
+    Each turn is summed from zero, so the bits are the same whether one warp takes several turns or each
+    has a warp of its own.
+    """
+    fn, thread = first_turn.fn, threads.thread_index(first_turn.fn)
+    quad, member = (thread // QUAD % QUADS).cast(int32), (thread % QUAD).cast(int32)
+    cores = (_TensorCores if tiling.tensor_cores else _PlainCores)(tiling, product, quad)
+    reader, totals = _Reader(tiling, product, tile, cores.x_rows, quad), _zeros(fn, tiling.places // WARP)
+    step = QUAD * tiling.vector
+
+    def take_steps(sums: list[Variable], k: Value, count: int) -> None:
+        offsets = range(0, count * step, step)
+        xs, ws = ([read(k, offset) for offset in offsets] for read in (reader.x, reader.w))
+        if count > 1 and tiling.ahead:
+            reader.prefetch(k - member * tiling.vector + tiling.ahead * turns_apart * tiling.turn)
         for factors, weights in zip(xs, ws):
-            cores.add(factors, weights)
-    for row, place, total in cores.results(member):
-        with fn.when(row < tile.rows):
-            (_warp_sums(fn, tiling) + ((warp * tiling.rows + row) * tiling.width + column + place)).store(total)
+            cores.add(sums, factors, weights)
+
+    with each(first_turn.cast(int32) * tiling.turn, tile.depth, turns_apart * tiling.turn, totals) as start:
+        sums, k = _zeros(fn, cores.count), start + member * tiling.vector
+        if tiling.aligned_x and tiling.aligned_w and len(cores.x_rows) == 1:
+            take_steps(sums, k, tiling.steps)
+        else:
+            with fn.loop(k.like(0), tiling.turn, step, carry=sums) as offset:
+                take_steps(sums, k + offset, 1)
+        for total, turn in zip(totals, cores.registers([s.value for s in sums], member)):
+            total.value += turn
+    table = threads.shared_array(fn, "warp_sums", float32, warps * tiling.places)
+    own = table + (thread // WARP * tiling.places + thread % WARP)
+    for number, total in enumerate(totals):
+        (own + number * WARP).store(total.value)
     threads.barrier(fn)
 
 
-def tile_sum(tiling: Tiling, place: Value) -> Value:
-    """The block's sum for the row `place // width` and the column `place % width`."""
-    first, warps = _warp_sums(place.fn, tiling) + place, warp_count(place.fn)
+def _zeros(fn: Function, count: int) -> list[Variable]:
+    return [fn.variable(fn.constant(0, float32)) for _ in range(count)]
+
+
+def sum_of_warps(tiling: Tiling, first_warp: Value | int, warps: int, place: Value) -> Value:
+    first = threads.shared_array(place.fn, "warp_sums", float32, 0) + (place + first_warp * tiling.places)
     total = first.load()
-    for warp in range(1, tiling.most_warps):
-        total += (warps > warp).select((first + warp * tiling.rows * tiling.width).load(), 0.0)
+    for warp in range(1, warps):
+        total += (first + warp * tiling.places).load()
     return total
-
-
-def cluster_sum(tiling: Tiling, pointer: Pointer) -> Value:
-    """The sum of what the cluster's blocks each hold at this place in their shared memory."""
-    total, *others = [inline.load_from_block(pointer, rank) for rank in range(tiling.cluster)]
-    for other in others:
-        total += other
-    return total
-
-
-def warp_count(fn: Function) -> Value:
-    return (threads.block_size(fn) // WARP).cast(int32)
-
-
-def _warp_sums(fn: Function, tiling: Tiling) -> Pointer:
-    return threads.shared_array(fn, "warp_sums", float32, tiling.most_warps * tiling.rows * tiling.width)
-
-
-def _corner(matrix: Matrix, row: Value, column: Value, layer: Value | int = 0) -> Matrix:
-    return matrix._replace(address=element(matrix, row, column, layer).address())
-
-
-def _along(pointer: Pointer, index: Value, stride: Value, contiguous: bool) -> Pointer:
-    return pointer + (index if contiguous else stride * index.cast(int64))

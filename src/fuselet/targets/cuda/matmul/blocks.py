@@ -1,0 +1,102 @@
+"""What the matmul and LoRA kernels share: the choice of a tiling, and how blocks find their rows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuselet.codegen import arguments
+from fuselet.codegen.builder import Function
+from fuselet.codegen.values import Value
+from fuselet.ir import sizes
+from fuselet.ir.dtypes import int32, int64, uint32
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Size
+from fuselet.schedule.plan import Plan
+from fuselet.schedule.product import ROWS, Matrix, Product, runs_along_depth
+from fuselet.targets.cuda import threads
+from fuselet.targets.cuda.matmul import inline
+from fuselet.targets.cuda.matmul.runs import VECTOR_BYTES, is_aligned
+from fuselet.targets.cuda.matmul.tiles import Tiling
+from fuselet.targets.cuda.threads import WARP
+
+ALONG = [2, 4]
+ACROSS = [4, 2]
+HINTS = inline.STREAMING
+XF = 0
+
+
+class Block(NamedTuple):
+    warps: int
+    cluster: int
+    resident: int
+    """How many must fit on a multiprocessor. Unless told, the assembler delays loads to save registers."""
+    short_strides: bool
+
+    def entry_point(self, name: str, features: frozenset[str]) -> Function:
+        cluster = {"cluster_dim": self.cluster} if self.cluster > 1 else {}
+        return threads.entry_point(name, features, self.warps * WARP, minctasm=self.resident, **cluster)
+
+    def narrowed(self, product: Product) -> Product:
+        """A stride that is known to fit 32 bits takes one instruction to multiply, and not four."""
+
+        def narrow(matrix: Matrix) -> Matrix:
+            return Matrix(*matrix[:2], *(stride.cast(uint32).cast(int64) for stride in matrix[2:]))
+
+        return product._replace(
+            **{name: narrow(getattr(product, name)) for name in _MATRICES if self.short_strides}
+        )
+
+
+_MATRICES = ("x", "w", "out", "bias")
+
+
+def has_short_strides(shapes: Shapes, *products: Product) -> bool:
+    strides = [stride for product in products for name in _MATRICES for stride in getattr(product, name)[2:]]
+    return shapes.less(sizes.total(strides), 2**31)
+
+
+def tiling_for(plan: Plan, product: Product, features: frozenset[str]) -> Tiling:
+    shapes, x, w = plan.shapes, product.x, product.w
+    along_depth, vector = runs_along_depth(plan, product), VECTOR_BYTES // w.dtype.itemsize
+    quad_columns, steps = ALONG if along_depth else ACROSS
+    quad_columns = min(quad_columns, vector)
+    tensor_cores = "sm_80" in features and w.dtype.is_half and x.dtype is w.dtype
+    one_row = not tensor_cores and is_one_row(shapes, product)
+    aligned_x = is_aligned(shapes, x, product.depth, vector)
+    if along_depth:
+        aligned_w = is_aligned(shapes, w.transposed(), product.depth, vector)
+    else:
+        aligned_w = is_aligned(shapes, w, product.columns, quad_columns)
+    return Tiling(
+        along_depth, quad_columns, vector, steps, tensor_cores, one_row, aligned_x, aligned_w, HINTS, XF
+    )
+
+
+def is_one_row(shapes: Shapes, product: Product) -> bool:
+    """Whether each group of rows has only one."""
+    return product.adapters is not None or shapes.equal(product.rows, 1)
+
+
+def is_one_group(shapes: Shapes, product: Product) -> bool:
+    return product.adapters is None and shapes.at_least(ROWS, product.rows)
+
+
+def row_groups(product: Product) -> Size:
+    return sizes.ceil_div(product.rows, product.group_height)
+
+
+def parameters(fn: Function, form: arguments.Tree) -> arguments.Tree:
+    return arguments.replace(form, lambda _: fn.parameter(int64))
+
+
+def split_index(index: Value, count: Value | None) -> tuple[Value, Value]:
+    """`divmod`, which is worth sparing a short kernel: None stands for a count above any index."""
+    if count is None:
+        return index.like(0), index
+    return index // count.cast(uint32), index % count.cast(uint32)
+
+
+def group_rows(product: Product, group: Value) -> tuple[Value, Value]:
+    """The first row of a group that shares its weights, and how many there are."""
+    row = group.cast(int32) * product.group_height
+    return row, (product.rows.cast(int32) - row).min(product.group_height)
