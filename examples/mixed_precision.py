@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 under float16 autocast, with fuselet's scaler and AdamW and with torch's side by side.
+"""Fine-tunes distilgpt2 under float16 autocast, with fuselet's scaler and AdamW beside torch's.
 
 The text is Python's own reference manual, unless a file is given. One step gets an infinite gradient.
 """

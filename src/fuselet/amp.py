@@ -24,12 +24,14 @@ class GradScaler(torch.amp.GradScaler):
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
         grads, found = _gradients_of(optimizer)
-        if torch.float16 in found.dtypes and not (allow_fp16 or getattr(optimizer, "master_weights", False)):
-            if any(grad.dtype == torch.float16 and not grad.is_sparse for grad in grads):
-                raise ValueError(
-                    "Attempting to unscale FP16 gradients. Keep the parameters in float32, "
-                    "or use a fuselet optimizer with master_weights=True."
-                )
+        refuses = torch.float16 in found.dtypes and not (
+            allow_fp16 or getattr(optimizer, "master_weights", False)
+        )
+        if refuses and any(grad.dtype == torch.float16 and not grad.is_sparse for grad in grads):
+            raise ValueError(
+                "Attempting to unscale FP16 gradients. Keep the parameters in float32, "
+                "or use a fuselet optimizer with master_weights=True."
+            )
         flag = found_inf.clone()
         with torch.no_grad():
             unscale_groups(gradients.groups(grads, found), inv_scale.view(()), flag)

@@ -188,6 +188,23 @@ def test_one_tensor_in_two_lists_for_only_some_items(device):
         assert_equal(listed(xs, others), in_a_loop(torch.sub, xs, others))
 
 
+@pytest.mark.filterwarnings("ignore::fuselet.FallbackWarning")
+def test_a_function_may_single_out_one_tensor(device):
+    xs = randoms(device, [(5,)] * 3)
+    special = xs[1]
+
+    def fn(x):
+        return x * 3 if x is special else x * 2
+
+    listed = fuselet.foreach(fn, strict=True)
+    for _ in range(3):
+        assert_equal(listed(xs), in_a_loop(fn, xs))
+    rates = {id(x): n + 0.5 for n, x in enumerate(xs)}
+    with pytest.raises(fuselet.NotFusable, match="calls id"):
+        fuselet.foreach(lambda x: x * rates[id(x)], strict=True)(xs)
+    assert_equal(fuselet.foreach(lambda x: x * rates[id(x)])(xs), [x * rates[id(x)] for x in xs])
+
+
 def test_written_tensors_are_returned_with_new_versions(device):
     params, ys = parameters(randoms(device)), randoms(device)
     listed, loss = fuselet.foreach(lambda p, y: p.add_(y), strict=True), (params[-1] ** 2).sum()

@@ -1,6 +1,6 @@
 import copy
-import io
 import inspect
+import io
 import math
 import pickle
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fuselet.capture.foreach import Foreach
 from fuselet.runtime.lists.memo import Memo
 from fuselet.runtime.lists.native import walker
-from fuselet.runtime.lists.walking import PLAIN_TYPES
+from fuselet.runtime.lists.walking import PLAIN_TYPES, is_usable
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 HALVES = frozenset({torch.float16, torch.bfloat16})
@@ -44,12 +44,7 @@ def survey(op: str, name: str, tensors: Sequence[Tensor]) -> Survey:
     )
     found = Survey(is_simple, devices, frozenset(x.dtype for x in tensors), tuple(x.shape for x in tensors))
     # The signature says no more than the type of a tensor that kernels cannot use.
-    is_described = walk and all(address or 0 in x.shape for address, x in zip(walk.addresses, tensors))
-    return (
-        _surveys.put(walk, found)
-        if walk and is_described and is_simple and devices[0].type != "meta"
-        else found
-    )
+    return _surveys.put(walk, found) if walk and all(map(is_usable, tensors)) else found
 
 
 def require_dtypes(
@@ -120,7 +115,7 @@ def groups(grads: Sequence[Any], found: Survey, *, summed: bool = False) -> list
         return [Group(found.devices[0], grads)]
     tensors: dict[tuple[torch.device, Any, tuple[bool, ...]], list[Tensor]] = {}
     for grad in grads:
-        mesh, split = None, ()
+        mesh, split = None, tuple[bool, ...]()
         if is_sharded(grad):
             grad = _summed(grad) if summed else grad
             mesh, split = grad.device_mesh, tuple(not each.is_replicate() for each in grad.placements)

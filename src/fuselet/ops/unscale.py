@@ -37,26 +37,26 @@ def unscale(
         out = _as_list("out", out)
         is_simple = _check_out(out, grads, found)
         if is_simple:
-            raise_flag(_unscale_into.stacked(grads, out, inv_scale), found_inf)
+            _set_unless(_unscale_into.stacked(grads, out, inv_scale), found_inf)
         elif grads:
             parts = gradients.groups(grads, found)
             sources, targets = ([gradients.local(x) for x in each] for each in (grads, out))
             finite = _unscale_into.stacked(sources, targets, inv_scale)
-            raise_flag(torch.cat([part.from_all_ranks(finite) for part in parts]), found_inf)
+            _set_unless(torch.cat([part.from_all_ranks(finite) for part in parts]), found_inf)
 
 
 def unscale_groups(parts: Sequence[Group], inv_scale: float | Tensor, found_inf: Tensor) -> None:
     if parts:
-        raise_flag(*gradients.measure(_unscale_in_place, parts, found_inf.device, inv_scale), found_inf)
+        _set_unless(gradients.measure(_unscale_in_place, parts, found_inf.device, inv_scale)[0], found_inf)
 
 
 def check_groups(parts: Sequence[Group], inv_scale: Tensor, found_inf: Tensor) -> None:
     """Sets `found_inf` if unscaling would, but only reads the gradients."""
     if parts:
-        raise_flag(*gradients.measure(_check, parts, found_inf.device, inv_scale), found_inf)
+        _set_unless(gradients.measure(_check, parts, found_inf.device, inv_scale)[0], found_inf)
 
 
-def raise_flag(finite: Tensor, found_inf: Tensor) -> None:
+def _set_unless(finite: Tensor, found_inf: Tensor) -> None:
     _raise_flag([finite], [found_inf.view(()) if found_inf.dim() else found_inf])
 
 

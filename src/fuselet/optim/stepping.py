@@ -38,7 +38,7 @@ class Members(NamedTuple):
 class TwoPassOptimizer(torch.optim.Optimizer):
     """Goes before one of torch's optimizers among a class's bases, and replaces its step."""
 
-    # With this, torch's scaler sets `grad_scale` and `found_inf` during a step, and does not wait for the flag.
+    # With this, a scaler sets `grad_scale` and `found_inf` during a step, and does not wait for the flag.
     _step_supports_amp_scaling = True
 
     max_grad_norm: float | None
@@ -200,7 +200,9 @@ def _option(value: Any, device: torch.device) -> Any:
     """Numbers are floats, so that a schedule that starts at the int 0 needs no second kernel."""
     if not isinstance(value, Tensor):
         return value if value is None or isinstance(value, bool) else float(value)
-    return _single(value) if value.device == device else _single(gradients.moved(value, device))
+    if value.device == device:
+        return _single(value)
+    return float(value) if value.is_cpu else _single(gradients.moved(value, device))
 
 
 def _by_device(lists: Sequence[list[Any] | None], found: Survey) -> list[tuple[torch.device, Sequence[Any]]]:

@@ -62,7 +62,7 @@ def _elements(shapes: Shapes) -> int:
 
 
 def _unscale(shapes: Shapes, device: torch.device) -> Workload:
-    def contender(unscale: Callable[[list[Tensor], Tensor, Tensor], None]) -> Call:
+    def contender(unscale: Callable[..., Any]) -> Call:
         # Close to 1, so that values stay normal however often it runs.
         grads, inv_scale, flag = _random(shapes, device), torch.tensor(0.999, device=device), _flag(device)
         return lambda: (unscale(grads, inv_scale, flag), grads, flag)
@@ -80,7 +80,7 @@ def _torch_unscale(
 
 
 def _masters(shapes: Shapes, device: torch.device) -> Workload:
-    def contender(unscale: Callable[..., None]) -> Call:
+    def contender(unscale: Callable[..., Any]) -> Call:
         out, inv_scale, flag = _random(shapes, device), torch.tensor(2.0**-12, device=device), _flag(device)
         grads = [x.half() for x in out]
         return lambda: (unscale(grads, inv_scale, flag, out=out), out, flag)
@@ -116,7 +116,7 @@ def _clip(shapes: Shapes, device: torch.device) -> Workload:
 
 
 def _step(shapes: Shapes, device: torch.device) -> Workload:
-    """Torch unscales and clips `.grad` in place, so the scale is 1: then every step sees the same gradients."""
+    """Torch unscales `.grad` in place, so the scale is 1: otherwise its gradients would dwindle."""
 
     def scaler_of(kind: type[torch.amp.GradScaler]) -> torch.amp.GradScaler:
         scaler = kind(device.type, init_scale=1.0, growth_interval=2**30)
@@ -139,6 +139,12 @@ def _step(shapes: Shapes, device: torch.device) -> Workload:
     def with_fuselet() -> Call:
         params, scaler = _parameters(shapes, device), scaler_of(fuselet.GradScaler)
         optimizer = fuselet.optim.AdamW(params, max_grad_norm=1.0)
-        return lambda: (scaler.step(optimizer), scaler.update(), params)
+
+        def step() -> list[Tensor]:
+            scaler.step(optimizer)
+            scaler.update()
+            return params
+
+        return step
 
     return Workload({_TORCH: with_torch, FUSELET: with_fuselet}, floor_bytes=32 * _elements(shapes))

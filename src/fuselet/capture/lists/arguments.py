@@ -30,13 +30,13 @@ class ListCall(NamedTuple):
     @staticmethod
     def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ListCall:
         found: dict[Place, tuple[Any, ...]] = {}
-        for place, value in (*enumerate(args), *kwargs.items()):
-            if type(value) not in _NEVER_LISTS and isinstance(value, _MAY_BE_LISTS):
-                # Other tuples are dims, betas and the like.
-                if not isinstance(value, tuple) or (
-                    isinstance(value[0], torch.Tensor) if value else not found
-                ):
-                    found[place] = tuple(value)
+        given: tuple[tuple[Place, Any], ...] = (*enumerate(args), *kwargs.items())
+        for place, value in given:
+            if type(value) in _NEVER_LISTS or not isinstance(value, _MAY_BE_LISTS):
+                continue
+            # Other tuples are dims, betas and the like.
+            if not isinstance(value, tuple) or (isinstance(value[0], torch.Tensor) if value else not found):
+                found[place] = tuple(value)
         if not found:
             raise TypeError(f"foreach: {name} was given no list but needs at least one")
         call = ListCall(args, kwargs, tuple(found), tuple(found.values()))
@@ -83,7 +83,7 @@ class ListCall(NamedTuple):
         return are_usable
 
     def check_item(self, name: str, index: int) -> None:
-        """An item's tensors have one shape and one device. As in torch, those with no dims go with any shape."""
+        """An item's tensors have one shape and one device. Those with no dims go with any shape."""
         entries = [(place, each[index]) for place, each in zip(self.places, self.lists)]
         tensors = [(place, x) for place, x in entries if isinstance(x, torch.Tensor)]
         shapes = [(place, tuple(x.shape)) for place, x in tensors if x.dim()]

@@ -28,7 +28,8 @@ _ZERO = array("q", [0])
 
 
 def walker() -> Walker:
-    return _native_walker() if config.native_launcher() else Walker()
+    is_wanted = config.native_launcher() and len(config.disabled_devices()) < 2
+    return _native_walker() if is_wanted else Walker()
 
 
 @functools.cache

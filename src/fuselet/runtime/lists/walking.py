@@ -1,4 +1,4 @@
-"""The work that grows with the length of the lists. `native.py` does the same, and replaces this if it can."""
+"""The work that grows with the lists' length. `native.py` does the same, and replaces this if it can."""
 
 from __future__ import annotations
 

@@ -25,7 +25,8 @@ from fuselet.targets.table import WORD, ListKernel, TableReader, kernel_name
 
 PIECE = 8192
 
-_LOADS_IN_FLIGHT = 4
+# The loads that a thread starts before it uses any. A lone input leaves registers for more.
+_LOADS_IN_FLIGHT, _LONE_LOADS = 4, 8
 
 
 def most_words(features: frozenset[str]) -> int:
@@ -100,7 +101,7 @@ class _Piece:
     """Thread `t` owns the vectors `t`, `t + BLOCK`... It moves them whole if it can, and else by element."""
 
     def __init__(self, fn: Function, nest: Nest, params: list[Value], number: Value, size: int) -> None:
-        self._fn, self._nest, self._number = fn, nest, number
+        self._fn, self._nest, self._number, self._size = fn, nest, number, size
         self._moving = [access for access in nest.accesses if access.axes]
         start = number * size
         self._count = (params[(nest.reduced or nest.kept)[0].slot] - start).min(size).cast(uint32)
@@ -133,7 +134,8 @@ class _Piece:
     def _vectors(self, stop: Value) -> None:
         body = _body(self._fn, self._nest, self._params, self._lanes, self._moving)
         streams = sum(1 for access in loads(self._nest) if access.axes)
-        count = max(_LOADS_IN_FLIGHT // max(streams, 1), 1)
+        count = _LONE_LOADS if streams < 2 else max(_LOADS_IN_FLIGHT // streams, 1)
+        count = min(count, self._size // (BLOCK * self._lanes))
         with self._fn.loop(stop.like(0), stop, BLOCK * self._lanes * count, carry=self._carried) as start:
             for point in _loaded_points(body, start + self._thread * self._lanes, stop, count, self._wanted):
                 self._finish(point)
