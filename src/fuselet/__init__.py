@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fuselet import collector
 from fuselet.counters import stats
 from fuselet.errors import FallbackWarning, NotFusable
 
@@ -62,7 +63,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"fuselet.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fuselet' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"fuselet.{_HOMES[name]}"), name)
+    with collector.paused():
+        value = globals()[name] = getattr(importlib.import_module(f"fuselet.{_HOMES[name]}"), name)
     return value
 
 

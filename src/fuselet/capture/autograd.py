@@ -5,7 +5,9 @@ It saves its inputs and the results of its reductions, and recomputes the rest.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ _CHANGED_INPUT = (
     "fuse: an input was changed in place after the call, but backward recomputes from it. "
     "Use fuselet.fuse(fn, recompute=False), which saves a copy"
 )
+
+_is_none = functools.partial(operator.is_, None)
 
 
 class Differentiable:
@@ -55,6 +59,7 @@ class Differentiable:
         kept = [(node, strides.contiguous(node.shape)) for node in self._statistics]
         # A statistic gets a tensor of its own, even where an output has the same value.
         self.forward = self._formula(inputs, [*((node.copy(), steps) for node, steps in outputs), *kept])
+        self.pick_saved = _picker([*(1 + position for position in self.saved), *range(-len(kept), 0)])
 
     def backward(self, absent: tuple[bool, ...]) -> Formula:
         """Takes the saved tensors and a cotangent for each output, and gives what autograd wants back."""
@@ -174,13 +179,13 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Differentiable, *args: Any) -> Any:
+        # Every line here counts on tiny inputs, so it sets what `ctx`'s methods would.
         results = function.forward.launcher.call(args, NO_KEYWORDS)
-        saved = [args[position + 1] for position in function.saved]
+        ctx.to_save = saved = function.pick_saved(args + results)
+        ctx.materialize_grads = False
         # Autograd does not check the versions of tensors that hooks have packed, as checkpointing's do.
-        versions = list(map(private.version, saved)) if private.has_saved_tensor_hooks() else None
-        ctx.state = function, args[0], versions
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved, *results[function.count :])
+        hooked = private.has_saved_tensor_hooks()
+        ctx.state = function, args[0], hooked and list(map(private.version, saved[: len(function.saved)]))
         if function.constant:
             ctx.mark_non_differentiable(*[results[position] for position in function.constant])
         return results[: function.count]
@@ -198,9 +203,16 @@ class Fused(torch.autograd.Function):
             raise RuntimeError(_CHANGED_INPUT)
         if torch.is_grad_enabled():
             return function.differentiable_backward(numbers, saved, grads)
-        absent = tuple([grad is None for grad in grads])
+        absent = tuple(map(_is_none, grads))
         formula = function.backwards.get(absent) or function.backward(absent)
         return formula.launcher.call((numbers, *saved, *grads), NO_KEYWORDS)
+
+
+def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Like `itemgetter`, but it always gives a tuple."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
 
 
 def _is_newer(tensor: torch.Tensor, version: int) -> bool:

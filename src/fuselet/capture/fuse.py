@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast, overload
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from fuselet import collector, config, counters
 from fuselet.capture import replay
@@ -20,7 +19,7 @@ from fuselet.capture.tape import Effect
 from fuselet.capture.tracer import Tracer
 from fuselet.errors import FallbackWarning, NotFusable
 from fuselet.runtime import private
-from fuselet.runtime.launcher import Launcher
+from fuselet.runtime.launcher import Front, Launcher
 from fuselet.runtime.private.tensors import has_saved_tensor_hooks, without_top_mode
 from fuselet.runtime.state import State
 
@@ -69,21 +68,14 @@ def unfused(fn: _Function) -> _Function:
     return cast(_Function, fn.__wrapped__ if isinstance(fn, Fused) else fn)
 
 
-class Fused:
+class Fused(Front):
     # Its own state is in slots, out of the way of the attributes that it takes over from the function.
-    __slots__ = ("__dict__", "__weakref__", "_fuselet_launcher", "_fuselet_variants")
-
-    __wrapped__: Callable[..., Any]
+    __slots__ = ("__dict__", "__weakref__", "_fuselet_variants")
 
     def __init__(self, fn: Callable[..., Any], strict: bool, recompute: bool) -> None:
         functools.update_wrapper(self, fn, updated=["__dict__"] if isinstance(fn, types.FunctionType) else [])
         self._fuselet_variants = _Variants(fn, id(self), strict, recompute)
         self._fuselet_launcher = self._fuselet_variants.launcher
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return self.__wrapped__(*args, **kwargs)
-        return self._fuselet_launcher.call(args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from fuselet.runtime import interpreter, native
 from fuselet.runtime.instructions import Program
 from fuselet.runtime.state import State
@@ -55,3 +57,21 @@ class Launcher:
             return self._table.miss(args, kwargs)
         _interpreted += 1
         return results[0]
+
+
+class Front:
+    """Calls go to its launcher, but Dynamo traces `__wrapped__`. Native code skips even this `__call__`."""
+
+    __slots__ = ("_fuselet_launcher",)
+
+    _fuselet_launcher: Launcher
+    __wrapped__: Callable[..., Any]
+
+    def __init_subclass__(cls) -> None:
+        if cls.__call__ is Front.__call__:
+            native.take_calls_of(cls)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        return self._fuselet_launcher.call(args, kwargs)

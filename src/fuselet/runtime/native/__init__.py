@@ -32,6 +32,8 @@ OBJECTS: dict[str, object] = {
     "float": float,
     "Exception": Exception,
     "absent": (AttributeError, ValueError),
+    "launcher_name": "_fuselet_launcher",
+    "call_name": "call",
     "begin_range": effects.begin_range,
     "end_range": effects.end_range,
     "raise_launch_error": effects.raise_launch_error,
@@ -41,9 +43,26 @@ binder: Binder | None = None
 refusal: str | None = None
 """Why this process does without the native launcher, once that is known."""
 
+_fronts: list[type] = []
+_call_slot = 0
+
+
+def take_calls_of(front: type) -> None:
+    """Once loaded, native code does what the `__call__` of this subclass of `launcher.Front` would."""
+    with kernels.llvm_lock:
+        _fronts.append(front)
+        _redirect_fronts()
+
+
+def _redirect_fronts() -> None:
+    while _call_slot and _fronts:
+        from fuselet.runtime.private import abi
+
+        abi.redirect_calls(_fronts.pop(), _call_slot)
+
 
 def load() -> Binder | None:
-    global binder, refusal
+    global binder, refusal, _call_slot
     with kernels.llvm_lock:
         if binder is not None or refusal is not None:
             return binder
@@ -52,7 +71,8 @@ def load() -> Binder | None:
         elif (refusal := kernels.unsupported(torch.device("cpu"))) is None:
             try:
                 with collector.paused(), private.without_function_modes():
-                    binder = _build()
+                    binder, _call_slot = _build()
+                    _redirect_fronts()
             except Exception as error:
                 refusal = f"its self-test failed: {error}"
                 message = f"fuselet: calls will be slower, without the native launcher: {refusal}"
@@ -60,7 +80,7 @@ def load() -> Binder | None:
         return binder
 
 
-def _build() -> Binder:
+def _build() -> tuple[Binder, int]:
     from fuselet.runtime.native import selftest
     from fuselet.runtime.private import abi
     from fuselet.targets.cpu.loading import Machine
@@ -74,6 +94,10 @@ def _build() -> Binder:
     symbols = abi.symbols() | {f"object.{name}": id(abi.immortal(value)) for name, value in OBJECTS.items()}
     symbols["cuda_functions"] = ctypes.addressof(abi.immortal(effects.cuda_functions))
     address, _ = kernels.build(Kernel(ENTRY_POINT, layout, emit), Machine(symbols=symbols))
-    bind = abi.builtin_maker("launch", abi.immortal(address))
+    entries = (ctypes.c_int64 * 2)()
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(abi.immortal(address))(entries)
+    builtin, call_slot = entries
+    bind = abi.builtin_maker("launch", builtin)
     selftest.run(bind)
-    return bind
+    selftest.run_call_slot(call_slot)
+    return bind, call_slot

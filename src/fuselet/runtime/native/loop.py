@@ -1,4 +1,4 @@
-"""The native launcher's three functions: the builtin, the search of a table, and the loop over a program."""
+"""The native launcher's functions: its two ways in, the search of a table, and the loop over a program."""
 
 from __future__ import annotations
 
@@ -13,13 +13,45 @@ from fuselet.runtime.table import MISS, PROGRAMS
 
 
 def emit(name: str, layout: abi.Layout) -> Module:
+    """The function `name` writes the addresses of the builtin and the call slot to the array that it takes."""
     module = Module()
     execute, dispatch = (module.function(inner, prefix="internal") for inner in ("execute", "dispatch"))
     launches.define_tuple_of_ints(module, layout)
     _execute(Writer(execute, layout))
     _dispatch(Writer(dispatch, layout))
-    _builtin(Writer(module.function(name), layout))
+    entries = [module.function(inner, prefix="internal") for inner in ("builtin", "call_slot")]
+    _builtin(Writer(entries[0], layout))
+    _call_slot(Writer(entries[1], layout))
+    directory = module.function(name)
+    addresses = directory.pointer_parameter(int64)
+    for index, entry in enumerate(entries):
+        (addresses + index).store(Pointer(directory, f"@{entry.name}", int64).address())
+    directory.finish()
     return module
+
+
+def _call_slot(w: Writer) -> None:
+    """`(front, args, kwargs or null)`, as `tp_call` is called. It does what `Front.__call__` does."""
+    front, args, kwargs = (w.fn.parameter(int64) for _ in range(3))
+    # Dynamo, or a debugger, is watching this interpreter's frames, and must see that of `__call__`.
+    evaluator = w.call("_PyInterpreterState_GetEvalFrameFunc", w.call("PyInterpreterState_Get"))
+    with w.fn.when(evaluator.ne(w.variable("_PyEval_EvalFrameDefault").address()), rarely=True):
+        w.give(w.call("python_call", front, args, kwargs))
+    launcher = w.call("PyObject_GetAttr", front, w.object("launcher_name"))
+    w.leave_if(launcher.eq(0), "raised")
+    call = w.call("PyObject_GetAttr", launcher, w.object("call_name"))
+    w.release(launcher)
+    w.leave_if(call.eq(0), "raised")
+    keywords, result = w.fn.variable(w.retain(kwargs)), w.fn.variable(w.word(0))
+    with w.fn.when(kwargs.eq(0)):
+        keywords.value = w.call("PyDict_New")
+    with w.fn.when(keywords.value.ne(0)):
+        result.value = w.call_python(call, args, keywords.value)
+    w.release(keywords.value)
+    w.release(call)
+    w.fn.finish(result.value)
+    w.fn.begin("raised")
+    w.fn.finish(w.word(0))
 
 
 def _builtin(w: Writer) -> None:

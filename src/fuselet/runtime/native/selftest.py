@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from fuselet.ir.sizes import Symbol
 from fuselet.runtime import private
 from fuselet.runtime.instructions import MISSING
+from fuselet.runtime.private import abi
 from fuselet.runtime.program import ProgramBuilder
 from fuselet.runtime.state import State
 from fuselet.runtime.table import Table
@@ -53,3 +55,15 @@ def run(bind: Callable[[Table], Callable[..., Any]]) -> None:
                 raise RuntimeError("it misread the thread's dispatch keys")
         if launch((), {}) is not MISSING:
             raise RuntimeError("it did not notice inference mode")
+
+
+def run_call_slot(address: int) -> None:
+    class Echo:
+        _fuselet_launcher = SimpleNamespace(call=lambda args, kwargs: (args, kwargs))
+
+        def __call__(self, *args: object, **kwargs: object) -> object:
+            return args, kwargs
+
+    abi.redirect_calls(Echo, address)
+    if (Echo()(), Echo()(1, two=2)) != (((), {}), ((1,), {"two": 2})):
+        raise RuntimeError("it lost a call's arguments")

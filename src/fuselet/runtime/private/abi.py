@@ -26,6 +26,8 @@ PYTHON_FUNCTIONS: dict[str, DType | None] = {
     **dict.fromkeys(["PyObject_VectorcallDict", "PyDict_GetItemWithError", "PyDict_New"], int64),
     **dict.fromkeys(["PyTuple_New", "PyList_New", "PyFloat_FromDouble"], int64),
     **dict.fromkeys(["PyLong_FromLongLong", "PyLong_AsLongLongAndOverflow"], int64),
+    **dict.fromkeys(["PyInterpreterState_Get", "_PyInterpreterState_GetEvalFrameFunc"], int64),
+    "_PyEval_EvalFrameDefault": int64,
     "PyFloat_AsDouble": float64,
 }
 _TENSOR_FIELDS = (
@@ -56,7 +58,7 @@ _THREAD_KEYS = b"_ZN3c104impl26raw_local_dispatch_key_setE"
 
 LIST_FLAG, TUPLE_FLAG, DICT_FLAG, TYPE_FLAG = 1 << 25, 1 << 26, 1 << 29, 1 << 31
 PY_EQ = 2
-_METH_FASTCALL = 0x80
+_METH_FASTCALL, _PY_TP_CALL = 0x80, 50
 _WORD = 8
 
 
@@ -137,10 +139,14 @@ class _ThreadKeys(ctypes.Structure):
 
 
 def symbols() -> dict[str, int]:
-    """The address of each function above, and of the variables `thread_keys` and `parallel`."""
+    """The address of each function above, and of the variables `thread_keys` and `parallel`.
+
+    `python_call` is the C function through which CPython runs a class's `__call__`.
+    """
     found = {
         name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in PYTHON_FUNCTIONS
     }
+    found["python_call"] = _call_slot(_Callable)
     found |= {name: threads.address_of(_MANGLED.get(name, name)) for name in TORCH_FUNCTIONS}
     thread_keys = immortal(_ThreadKeys(_c10()._handle, _THREAD_KEYS, -1))
     return found | {
@@ -170,3 +176,18 @@ def builtin_maker(name: str, address: int) -> Callable[[object], Any]:
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     new = signature(("PyCFunction_NewEx", ctypes.pythonapi))
     return lambda owner: new(definition, owner, None)
+
+
+class _Callable:
+    def __call__(self) -> None: ...
+
+
+def _call_slot(kind: type) -> int:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)
+    return int(signature(("PyType_GetSlot", ctypes.pythonapi))(kind, _PY_TP_CALL))
+
+
+def redirect_calls(kind: type, address: int) -> None:
+    """Calling an instance of `kind` now runs `address(instance, args, kwargs)`. Its `__call__` stays visible."""
+    index = _find("a type's tp_call", id(_Callable), type.__basicsize__, _call_slot(_Callable))
+    ctypes.c_int64.from_address(id(kind) + _WORD * index).value = address

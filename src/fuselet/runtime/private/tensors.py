@@ -59,7 +59,8 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python that prepares for `torch.func` transforms."""
+    """`function.apply` without the Python that prepares for `torch.func` transforms, or that finds `backward`."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
