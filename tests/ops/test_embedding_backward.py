@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -192,6 +193,31 @@ def test_deterministic_false_gives_the_same_sums(target, dtype, out_dtype, accum
         options = {"start_index": 2, "padding_idx": 5, "accumulate": accumulate, "deterministic": False}
         embedding_backward(grad.to(target), ids.to(target), 8, out=out, **options)
     assert_same_bits(out, wanted)
+
+
+def test_programs_and_plans_serve_only_the_calls_that_fit_them(target):
+    choose = random.Random(0).choice
+
+    def strided(*shape):
+        step, gap = choose([1, 1, 2]), choose([0, 0, 1, 4])
+        memory = torch.randn(*shape[:-1], shape[-1] * step + gap, device=target)
+        return memory[..., gap::step]
+
+    for _ in range(60):
+        rows, width, shape = (
+            choose([2, 9, 1100]),
+            choose([4, 6, 8, 132]),
+            (choose([2, 7]), choose([3, 50, 700])),
+        )
+        ids = strided(*shape).mul(rows).long().T.contiguous().T if choose([0, 1]) else zipf(rows, shape[1])
+        ids, grad, out = ids.to(target).expand(shape), strided(*shape, width), strided(rows, width)
+        start, padding_idx, accumulate = choose([0, 1, 5]), choose([0, 1, 6]), choose([False, True])
+        wanted = expected_gradient(grad, ids, rows, start, padding_idx, out if accumulate else None)
+        options = {"start_index": start, "padding_idx": padding_idx, "accumulate": accumulate}
+        assert_same_bits(embedding_backward(grad, ids, rows, out=out, **options), wanted)
+        padded = torch.cat([out, out.new_zeros(1, width)])
+        places = torch.where((ids >= start) & (ids < start + rows), ids - start, rows)
+        assert_same_bits(fuselet.embedding(ids, out, start_index=start), padded[places])
 
 
 def test_new_sizes_compile_nothing(device):

@@ -69,9 +69,10 @@ def suites(device: torch.device) -> Iterator[Suite]:
         ]
     else:
         usual = [p._replace(dtype=d) for p in (GPT2, SMALL_TABLE) for d in (torch.float32, torch.bfloat16)]
-        targets = [faster(2, TORCH, *map(str, usual[:2])), faster(1.2, TORCH, *map(str, usual[2:]))]
+        targets = [faster(2, TORCH, "*, 8192 Zipf *"), faster(1.2, TORCH, "*, 65536 Zipf *")]
     gradient = suite("gradient", "embedding gradient", _gradient, usual + EXTREMES)
-    yield replace(gradient, targets=[*targets, faster(1, TORCH, *map(str, EXTREMES))])
+    targets.append(faster(1, TORCH, "* equal *", "* uniform *", "*, 64 *", "*, 1000000 *"))
+    yield replace(gradient, targets=targets)
     lookup = suite("lookup", "embedding lookup", _lookup, [*usual, GPT2._replace(length=64)])
     yield replace(lookup, targets=[faster(1, TORCH)])
     shard = suite("shard", f"lookup in one of {_SHARDS} shards, against masking", _shard_lookup, usual)

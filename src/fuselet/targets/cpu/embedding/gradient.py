@@ -37,6 +37,9 @@ _ELEMENTS_PER_THREAD = 1 << 15
 _TILE = 1024
 _LEVELS = MOST.bit_length() // GROUP_BITS
 
+# Rows that are read side by side: one at a time leaves memory idle at the start of each.
+_STREAMS = 4
+
 # How far ahead, in columns of a tile, rows are fetched.
 _LOOKAHEAD, _MOST_ROWS_AHEAD = 512, 16
 
@@ -141,20 +144,29 @@ class _Tile(NamedTuple):
         top = fn.variable(start.like(0))
         with fn.loop(0, groups, carry=[top]) as group:
             first = start + group * GROUP
-            with fn.loop(first, first + group_size(group, terms)) as place:
-                self._add_row(place)
+            size = group_size(group, terms)
+            rest = first + (size & -_STREAMS)
+            with each(first, rest, _STREAMS) as place:
+                self._add_rows(place, _STREAMS)
+            with each(rest, first + size) as place:
+                self._add_rows(place, 1)
             top.value = self._climb(group, groups)
         self._finish(self.args.row_at(start), self.totals + top.value * _TILE)
 
-    def _add_row(self, place: Value) -> None:
-        args = self.args
-        own, later = (
-            Row(args.grad, position_of(args.at(at)), self.column)
-            for at in (place, (place + self.rows_ahead).min(args.length - 1))
-        )
+    def _add_rows(self, first: Value, count: int) -> None:
+        args, ahead = self.args, self.rows_ahead.max(count)
+
+        def row_at(place: Value) -> Row:
+            return Row(args.grad, position_of(args.at(place)), self.column)
+
+        own = [row_at(first + step) for step in range(count)]
+        later = [row_at((first + ahead + step).min(args.length - 1)) for step in range(count)]
         with rows.vectors(self.width) as (lanes, column):
-            shares.prefetch(later.at(column))
-            _add(self.totals + column, widen(own.load(lanes, column), args.grad.dtype, self.totals.dtype))
+            total = (self.totals + column).load(LANES)
+            for row, upcoming in zip(own, later):
+                shares.prefetch(upcoming.at(column))
+                total += widen(row.load(lanes, column), args.grad.dtype, total.dtype)
+            (self.totals + column).store(total)
 
     def _climb(self, *finished: Value) -> Value:
         """Adds the finished sum `index` of `count` to its group's, and so on up while that finishes one."""
@@ -163,7 +175,8 @@ class _Tile(NamedTuple):
         with fn.when(count.value > 1), fn.repeat(lambda: count.value > 1, *state):
             total = self.totals + level.value * _TILE
             with fn.loop(0, self.width, LANES) as column:
-                _add(total + (column + _TILE), _take(total + column))
+                above = total + (column + _TILE)
+                above.store(above.load(LANES) + _take(total + column))
             group = group_of(index.value, count.value)
             is_last = (index.value + 1).eq(group * GROUP + group_size(group, count.value))
             index.value, count.value = group, is_last.select(group_count(count.value), 0)
@@ -177,10 +190,6 @@ class _Tile(NamedTuple):
             if self.args.accumulate:
                 total = widen(target.load(lanes, column), dtype, total.dtype) + total
             target.store(lanes, column, narrow(total, dtype))
-
-
-def _add(total: Pointer, term: Value) -> None:
-    total.store(total.load(LANES) + term)
 
 
 def _take(total: Pointer) -> Value:

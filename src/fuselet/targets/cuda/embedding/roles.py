@@ -24,7 +24,7 @@ class Role(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One launch, whose blocks start in the order of `roles`. `resident` of them must fit a multiprocessor."""
+    """One launch, whose blocks start in the order of `roles`. `resident` must fit a multiprocessor."""
 
     name: str
     roles: list[Role]
