@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import re
 import sys
 import types
@@ -16,83 +17,30 @@ from fuselet.runtime.private.tensors import FUNCTION_APPLY
 
 # Frames of these modules only pass a call on to the function mode, or read state that the launcher checks.
 _TRUSTED_MODULES = frozenset(
-    [
-        "torch",
-        "torch._tensor",
-        "torch._jit_internal",
-        "torch._VF",
-        "torch._ops",
-        "torch.functional",
-        "torch.nn.functional",
-        "torch.nn._reduction",
-        "torch.overrides",
-        "torch.compiler",
-        "torch.autograd",
-        "torch.autograd.grad_mode",
-        "torch.amp.autocast_mode",
-        "torch.cuda",
-        "torch.jit._trace",
-        "torch.utils._device",
-        "abc",
-        "typing",
-        "enum",
-    ]
+    "torch torch._tensor torch._jit_internal torch._VF torch._ops torch.functional torch.nn.functional "
+    "torch.nn._reduction torch.overrides torch.compiler torch.autograd torch.autograd.grad_mode "
+    "torch.amp.autocast_mode torch.cuda torch.jit._trace torch.utils._device abc typing enum".split()
 )
 _TRUSTED_CODE = (torch.nn.Module.__getattr__.__code__,)
 # These ops hand the whole call to the function mode before they read anything.
-_OPS_SEEN_WHOLE = ("fuselet.ops.dispatch", "fuselet.ops.embedding")
+_OPS_SEEN_WHOLE = tuple(f"fuselet.ops.{name}" for name in ("dispatch", "embedding", "lora", "matmul"))
 _OWN_MODULES = ("fuselet.capture", "fuselet.runtime", "fuselet.ir", "fuselet.config", *_OPS_SEEN_WHOLE)
 
-_PURE_OWNERS = (str, bytes, int, float, complex, tuple, list, dict, set, frozenset, slice, range, re.Pattern)
+_PURE_OWNERS = (
+    *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, slice, range),
+    *(re.Pattern, contextvars.ContextVar),
+)
 _PURE_CLASSES = (*_PURE_OWNERS, object, type, collections.OrderedDict)
 _PURE_MODULES = frozenset({"math", "cmath", "_operator", "_functools", "itertools", "_abc"})
 _PURE_BUILTINS = frozenset(
-    [
-        "abs",
-        "all",
-        "any",
-        "bin",
-        "callable",
-        "chr",
-        "divmod",
-        "format",
-        "getattr",
-        "hasattr",
-        "hex",
-        "isinstance",
-        "issubclass",
-        "iter",
-        "len",
-        "max",
-        "min",
-        "next",
-        "ord",
-        "pow",
-        "repr",
-        "round",
-        "sorted",
-        "sum",
-    ]
+    "abs all any bin callable chr divmod format getattr hasattr hex isinstance issubclass iter len max "
+    "min next ord pow repr round sorted sum".split()
 )
 _TORCH_QUERIES = frozenset(
-    [
-        "is_grad_enabled",
-        "is_inference_mode_enabled",
-        "is_autocast_enabled",
-        "is_autocast_cpu_enabled",
-        "get_autocast_dtype",
-        "get_autocast_gpu_dtype",
-        "get_autocast_cpu_dtype",
-        "get_default_dtype",
-        "_get_tracing_state",
-        "_is_tracing",
-        "_has_torch_function",
-        "_has_torch_function_unary",
-        "_has_torch_function_variadic",
-        "_log_api_usage_once",
-        "_are_functorch_transforms_active",
-        "_set_grad_enabled",
-    ]
+    "is_grad_enabled is_inference_mode_enabled is_autocast_enabled is_autocast_cpu_enabled "
+    "get_autocast_dtype get_autocast_gpu_dtype get_autocast_cpu_dtype get_default_dtype "
+    "_get_tracing_state _is_tracing _has_torch_function _has_torch_function_unary "
+    "_has_torch_function_variadic _log_api_usage_once _are_functorch_transforms_active _set_grad_enabled".split()
 )
 _TENSOR_MODULES = frozenset({"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"})
 
@@ -160,6 +108,11 @@ class Watcher:
         return any(
             names and any(frame.f_lasti in span for span in names.tries) for frame, names in self._frames
         )
+
+    def tests_any_type(self) -> bool:
+        """Whether the code that is making this call may ask for the exact type of its result."""
+        names = next((names for _, names in reversed(self._frames) if names), None)
+        return names is not None and bytecode.ANYTHING in names.typed
 
     def _on_event(self, frame: types.FrameType, event: str, value: Any) -> None:
         if self._applying is not None:
