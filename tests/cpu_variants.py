@@ -8,7 +8,7 @@ import torch
 
 from fuselet import compiler
 from fuselet.targets.cpu import planning
-from graph_checks import extent, torch_dtype
+from graph_checks import concrete, extent, torch_dtype
 
 SPECIAL_KERNELS = {"large": 0}
 AS_IF_LARGE = SPECIAL_KERNELS | {
@@ -23,21 +23,38 @@ AS_IF_LARGE = SPECIAL_KERNELS | {
 }
 
 
-def cpu_region(graph, options, place=None):
-    """Every launch runs on all of torch's threads. With `place`, it serves only its first sizes."""
-    temporaries = []
+def cpu_region(graph, options, adjust=lambda plan: None):
+    """Every launch runs on all of torch's threads."""
 
     def plan_for(hints, features):
         plan = planning.plan(graph, hints, features, **options)
         plan.launches[:] = [launch._replace(blocks=2) for launch in plan.launches]
-        for buffer in set(plan.allocations).difference(plain.allocated) if place else ():
-            length = extent(buffer, plan.shapes.hints)
-            temporaries.append(place(torch.full((length,), 77).to(torch_dtype(buffer.dtype))))
-            plan.allocations.pop(buffer).definition = temporaries[-1].data_ptr()
+        adjust(plan)
         return plan
 
     plain = compiler.compile_graph(graph, torch.device("cpu"))
     return compiler.compile_plans(plan_for, [s.size for s in plain.symbols], plain.allocated, plain.device)
+
+
+class PlacedRegion:
+    """For one run, in which `place` gives the memory of every output and temporary."""
+
+    def __init__(self, graph, options, place):
+        self._region, self._place, self._tensors = cpu_region(graph, options, self._allocate), place, {}
+
+    def run(self, values):
+        self._region.run(values)
+        return [self._tensors[buffer] for buffer in self._region.allocated]
+
+    def _allocate(self, plan):
+        hints = plan.shapes.hints
+        for buffer, address in plan.allocations.items():
+            memory = self._place(torch.full((extent(buffer, hints),), 77).to(torch_dtype(buffer.dtype)))
+            address.definition = memory.data_ptr()
+            self._tensors[buffer] = memory.as_strided(
+                concrete(buffer.shape, hints), concrete(buffer.strides, hints)
+            )
+        plan.allocations.clear()
 
 
 def beside_guard_page(side, elements):
@@ -54,7 +71,7 @@ def beside_guard_page(side, elements):
 def check_between_guard_pages(example, graph, options, **settings):
     for side in ("start", "end"):
         place = partial(beside_guard_page, side)
-        example.check(graph, region=cpu_region(graph, options, place), place=place, **settings)
+        example.check(graph, region=PlacedRegion(graph, options, place), place=place, **settings)
 
 
 _libc = ctypes.CDLL(None)

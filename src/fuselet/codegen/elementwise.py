@@ -15,6 +15,17 @@ from fuselet.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint
 Emitter = Callable[..., Value]
 
 
+class ExactProduct(Value):
+    """A product that was not rounded, so that adding it in one fused instruction changes no bit."""
+
+    __slots__ = ("factors",)
+
+    def __init__(self, a: Value, b: Value) -> None:
+        product = a * b
+        super().__init__(product.fn, product.ref, product.dtype, product.lanes)
+        self.factors = a, b
+
+
 def apply(op: str, *values: Value) -> Value:
     """Operands of one lane are broadcast to the lanes of the others."""
     if op in _ANY_OPERANDS:
@@ -64,6 +75,12 @@ def _extremum(name: str, a: Value, b: Value) -> Value:
     else:
         ordered = (a.min(b).signed_bits() | b.min(a).signed_bits()).bitcast(a.dtype)
     return a.unordered(b).select(a + b, ordered)
+
+
+def _add(a: Value, b: Value) -> Value:
+    if isinstance(b, ExactProduct) and not a.fn.module.features.isdisjoint({"avx2", "neon", "cuda"}):
+        return b.factors[0].fma(b.factors[1], a)
+    return a + b
 
 
 def _nextafter(x: Value, target: Value) -> Value:
@@ -152,7 +169,9 @@ _FLOAT: dict[str, Emitter] = {
     **_COMPARISONS,
     **_ARITHMETIC,
     **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "copysign", "fma")},
-    **{name: halves.arithmetic(_ARITHMETIC[name]) for name in ("add", "sub", "mul")},
+    "add": halves.arithmetic(_add),
+    "sub": halves.arithmetic(operator.sub),
+    "mul": halves.arithmetic(operator.mul),
     "neg": halves.negate,
     "round": _intrinsic("roundeven"),
     "div": rounded.div,

@@ -9,7 +9,7 @@ from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Function
 from fuselet.codegen.math import exponential
 from fuselet.codegen.values import Value
-from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, uint8, uint16
+from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, float64, uint8, uint16
 from fuselet.ir.ops import ARITY
 from fuselet.ir.ops import identity as identity
 from fuselet.schedule.nest import Nest, Step
@@ -86,6 +86,9 @@ class Evaluator:
         top = self.nest.steps[step.args[1]]
         return (top.op, top.attr, top.args) == ("reduce", "maximum", step.args[:1])
 
+    def _is_widened_to_double(self, step: Step) -> bool:
+        return step.op == "cast" and step.dtype is float64 and self.nest.steps[step.args[0]].dtype.is_float
+
     def _step(self, step: Step, args: list[Value], read: Reader) -> Value:
         if step.op == "const":
             return self.fn.constant(float(step.attr) if step.dtype.is_float else int(step.attr), step.dtype)
@@ -102,5 +105,7 @@ class Evaluator:
             return elementwise.convert(args[0], self.nest.steps[source].dtype, step.dtype, tame_nans=tame)
         if step.op == "exp" and "cuda" in self.fn.module.features and self._is_below_maximum(step.args[0]):
             return exponential.exp_up_to_one(args[0])
+        if step.op == "mul" and all(self._is_widened_to_double(self.nest.steps[arg]) for arg in step.args):
+            return elementwise.ExactProduct(*args)
         lanes = max(arg.lanes for arg in args)
         return elementwise.apply(step.op, *(arg.splat(lanes) for arg in args))

@@ -79,7 +79,10 @@ def bind(group: Group, loops: Loops) -> Part:
     piece = binder.param(cut.piece) if cut and cut.piece is not None else None
     kind = cast(Kind, "map" if not shape else shape.order if group.reduction else f"{shape.order}_pieces")
     body = tuple(steps), tuple(stores), tuple(partials)
-    nest = Nest(kind, extents[: len(kept)], extents[len(kept) :], *body, piece, len(binder.params))
+    overwrites = any(write.in_place for write in group.writes)
+    nest = Nest(
+        kind, extents[: len(kept)], extents[len(kept) :], *body, piece, len(binder.params), overwrites
+    )
     return Part(nest, binder.params)
 
 

@@ -111,7 +111,10 @@ class Partial(NamedTuple):
 
 
 class Nest(NamedTuple):
-    """`piece` is set if there are `partials`, and in a `column` nest, which may sum in the same pieces."""
+    """`piece` is set if there are `partials`, and in a `column` nest, which may sum in the same pieces.
+
+    Unless the nest `overwrites`, its stores go to new memory, so doing an index twice does no harm.
+    """
 
     kind: Kind
     kept: tuple[Param, ...]
@@ -121,6 +124,7 @@ class Nest(NamedTuple):
     partials: tuple[Partial, ...]
     piece: Param | None
     param_count: int
+    overwrites: bool = True
 
     @property
     def reduced_axes(self) -> int:

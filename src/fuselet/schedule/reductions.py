@@ -47,7 +47,7 @@ class Program:
 
 
 def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> Program:
-    outputs, paces = _split_short_runs(graph, shapes)
+    outputs, paces, first_halves = _split_short_runs(graph, shapes)
     nodes = list(paces)
     orders = {node: _order(node, paces) for node in nodes if node.op == "reduce"}
     riders = {
@@ -62,6 +62,8 @@ def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> Program:
         args = tuple(rewritten[arg] for arg in node.args)
         if node.op == "reduce":
             rewritten[node] = rewriter.reduce(node, args[0], orders[node], paces[node], node in riders)
+            if node in first_halves:
+                rewriter.mark_total(rewritten[node])
         else:
             same = args == node.args
             copy = node if same else Node(node.op, args, node.dtype, node.shape, node.attr)
@@ -70,8 +72,9 @@ def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> Program:
     return rewriter.program
 
 
-def _split_short_runs(graph: Graph, shapes: Shapes) -> tuple[list[Node], dict[Node, Pace]]:
-    """The outputs and every node's pace, in order. Many short runs are first added up as columns."""
+def _split_short_runs(graph: Graph, shapes: Shapes) -> tuple[list[Node], dict[Node, Pace], set[Node]]:
+    """Many short runs are first added up as columns. Gives the outputs, all paces, and those sums."""
+    first_halves = set()
     paces: dict[Node, Pace] = {}
     copies: dict[Node, Node] = {}
     for node in graph.nodes():
@@ -79,10 +82,11 @@ def _split_short_runs(graph: Graph, shapes: Shapes) -> tuple[list[Node], dict[No
         if node.op == "reduce" and (run := _short_run(args[0], attr[1], paces[args[0]], shapes)):
             columns = args[0].reduce(attr[0], set(attr[1]) - run)
             paces[columns] = pace_of(columns, paces, shapes)
+            first_halves.add(columns)
             args, attr = (columns,), (attr[0], tuple(sorted(run)))
         copy = copies[node] = node if args == node.args else Node(node.op, args, node.dtype, node.shape, attr)
         paces[copy] = pace_of(copy, paces, shapes)
-    return [copies[node] for node, _ in graph.outputs], paces
+    return [copies[node] for node, _ in graph.outputs], paces, first_halves
 
 
 def _short_run(operand: Node, dims: tuple[int, ...], pace: Pace, shapes: Shapes) -> set[int]:
@@ -145,11 +149,14 @@ class _Rewriter:
         self._follow_totals(node)
         return node
 
+    def mark_total(self, node: Node) -> None:
+        self._totals[node] = node
+
     def _follow_totals(self, node: Node) -> None:
         """Stores what is made of a cut reduction just before it is broadcast: a norm, not its square."""
         for arg in node.args:
             if arg.op == "partials":
-                self._totals[node] = node
+                self.mark_total(node)
             elif arg not in self._totals:
                 continue
             elif node.op != "reduce" and sizes.product(arg.shape) != sizes.product(node.shape):

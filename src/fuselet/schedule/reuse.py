@@ -13,8 +13,8 @@ from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.schedule.reductions import Program
 
-# In divisions. A math function, or a division in float64, is about two.
-_WORTH_STORING = 2
+# In simple float32 instructions, along the longest chain.
+_WORTH_STORING = 16
 _LEAST_REUSE = 8
 
 
@@ -30,14 +30,15 @@ def reused_values(program: Program, shapes: Shapes, least_elements: int) -> Iter
                 enough = _LEAST_REUSE * sizes.product(arg.shape)
                 if shapes.at_least(count, least_elements) and shapes.at_least(count, enough):
                     yield arg
-        cost += 0 if node.op not in ops.COSTLY else 1 if _is_single_division(node) else 2
+        cost += _cost(node)
         # What is made of a reduction is computed once for each row, or for each tile of columns.
         is_reduced = node.op == "reduce" or any(costs[arg] < 0 for arg in node.args)
         costs[node] = 0 if node in program.stored else -1 if is_reduced else cost
 
 
-def _is_single_division(node: Node) -> bool:
-    return node.op in ops.DIVISIONS and node.dtype.bits < 64
+def _cost(node: Node) -> int:
+    single = 8 if node.op in ops.DIVISIONS else 16 if node.op in ops.COSTLY else int(node.op in ops.ARITY)
+    return single * (2 if node.dtype.bits == 64 else 1)
 
 
 def _varies_innermost(arg: Node, node: Node, program: Program) -> bool:

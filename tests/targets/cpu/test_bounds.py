@@ -5,7 +5,7 @@ import pytest
 from cpu_variants import AS_IF_LARGE, SPECIAL_KERNELS, check_between_guard_pages
 from fuselet.ir.dtypes import bfloat16, float16, float32, float64, int8
 from fuselet.ir.graph import Graph, cat
-from graph_checks import Example
+from graph_checks import Example, outputs
 
 LENGTHS = [*range(2, 36), 63, 64, 65, 67]
 ROWS = 9
@@ -32,12 +32,13 @@ KERNELS = {
     "flat map": lambda new, r, n: ([cat([new(r, n) + new(n) * new(r, 1), new(r, n)], 1)], SPECIAL_KERNELS),
     "transposing map": lambda new, r, n: ([new(r, n) + new(n, r).permute([1, 0])], {}),
     "transposing map, across": lambda new, r, n: ([new(n, r) + new(r, n).permute([1, 0])], {}),
+    "transposed store": lambda new, r, n: ([(x := new(r, n) + 1), x.permute([1, 0])], {}),
     "steps": lambda new, r, n: ([every(step, new(r, n)) for step in (-1, 2, 3, -4, 5)], {}),
     "rows": lambda new, r, n: (centred(new(r, n), 1), {}),
     "short rows": lambda new, r, n: (centred(new(r, n), 1) + centred(new(n, r), 1), SPECIAL_KERNELS),
     "rows of a cat": lambda new, r, n: (centred(cat([new(r, n), new(r, 3), new(r, n)], 1), 1), {}),
     "rows with column sums": lambda new, r, n: (with_column_sums(new(r, n)), {}),
-    "columns": lambda new, r, n: (centred(new(r, n), 0), {}),
+    "columns": lambda new, r, n: (centred(new(r, n), 0), SPECIAL_KERNELS),
     "pieces": lambda new, r, n: (centred(new(r, n), 0) + centred(new(r, n), 1), AS_IF_LARGE),
     "gather": lambda new, r, n: ([new(r, n).permute([1, 0]).reshape([r, n]) + 1], {}),
 }
@@ -50,7 +51,10 @@ def test_no_access_leaves_its_tensor(kernel, dtype):
     results, options = KERNELS[kernel](
         lambda *shape: example.input(shape, dtype).widen(), *example.sizes(2, 2)
     )
-    graph = Graph([(node.cast(dtype), example.buffer(node.shape, dtype)) for node in results])
+    graph = outputs(*(node.cast(dtype) for node in results))
+    if dtype in (bfloat16, float64):
+        # Kernels that overwrite memory end their loops in another way.
+        graph = Graph([(node, example.buffer(node.shape, dtype)) for node, _ in graph.outputs])
     for length in LENGTHS if dtype in (float32, bfloat16) else LENGTHS[::7]:
         example.resize(ROWS, length)
         check_between_guard_pages(example, graph, options, tolerance=0)

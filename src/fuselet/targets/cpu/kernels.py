@@ -13,8 +13,9 @@ from fuselet.targets.cpu.columns import emit_column_pieces, emit_columns
 from fuselet.targets.cpu.maps import emit_map
 from fuselet.targets.cpu.rows import emit_row_pieces, emit_rows
 from fuselet.targets.cpu.scope import Scope
+from fuselet.targets.cpu.short_lines import emit_flat_map
 from fuselet.targets.cpu.short_rows import emit_short_rows
-from fuselet.targets.cpu.tiles import emit_flat_map, emit_transposing_map, tile_counts
+from fuselet.targets.cpu.tiles import emit_transposing_map, tile_counts
 from fuselet.targets.cpu.walks import Span, divide, piece_count, product
 
 # Threads split elements at multiples of this, so that they seldom share a cache line.
@@ -28,6 +29,8 @@ class Body(NamedTuple):
     variant: Literal["flat", "transposing", "short_rows"] | None = None
     kept_values: tuple[int, ...] = ()
     staged: tuple[Access, ...] = ()
+    longest: int | None = None
+    """A bound on the length of short rows, or on the number of columns."""
 
 
 def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
@@ -91,6 +94,8 @@ def _work_and_grain(scope: Scope, body: Body) -> tuple[Value, int]:
 
 def emit_body(scope: Scope, body: Body, span: Span) -> None:
     """Does the units of work in `span`."""
+    if body.longest and body.nest.kind.startswith("column"):
+        scope.width = body.longest
     scope.hoist(range(len(body.nest.steps)), -1)
     match body.variant or body.nest.kind:
         case "map":
@@ -102,7 +107,7 @@ def emit_body(scope: Scope, body: Body, span: Span) -> None:
         case "row":
             emit_rows(scope, span, body.kept_values)
         case "short_rows":
-            emit_short_rows(scope, span, body.kept_values)
+            emit_short_rows(scope, span, body.kept_values, body.longest or 0)
         case "row_pieces":
             emit_row_pieces(scope, span)
         case "column":

@@ -12,5 +12,5 @@ def emit_map(scope: Scope, span: Span) -> None:
     with runs(scope.fn, scope.extents(nest.kept), span) as run:
         line = scope.moved(run.along(0))
         line.hoist((store.value for store in nest.stores), 1 << last)
-        with line.vectors(last, run.count) as (vector, _):
+        with line.vectors(last, run.count, only_stores=True) as (vector, _):
             vector.store(nest.stores)

@@ -44,7 +44,7 @@ def plan(
 ) -> Plan:
     result, levels = schedule(graph, hints, limits)
     for parts in levels:
-        bodies = tuple(variants.choose(part, result.shapes, large) for part in parts)
+        bodies = tuple(variants.choose(part, result.shapes, features, large) for part in parts)
         name = "fused_" + "_".join(dict.fromkeys(part.nest.kind for part in parts))
         kernel = Kernel(
             name, (bodies, sorted(features)), functools.partial(emit_kernel, name, bodies, features)

@@ -72,7 +72,7 @@ def _emit_pass(row: Scope, span: Span, each: Pass, piece: _Piece | None) -> list
         line = row.moved(run.along(len(nest.kept)))
         each.hoist(line, 1 << last)
         turns = [turn for accumulator in accumulators for turn in accumulator.begin_run()]
-        with line.vectors(last, run.count, turns) as (vector, start):
+        with line.vectors(last, run.count, turns, only_stores=not each.sums and not piece) as (vector, start):
             values = each.evaluate(vector, run.flat + start)
             for accumulator, value in zip(accumulators, values, strict=True):
                 accumulator.add(value)

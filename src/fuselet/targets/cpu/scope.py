@@ -11,7 +11,7 @@ from fuselet.codegen.builder import Function, Variable
 from fuselet.codegen.random import Run
 from fuselet.codegen.terms import Evaluator, storage
 from fuselet.codegen.values import Pointer, Value
-from fuselet.ir.dtypes import DType, bfloat16, bool_, float64, uint8
+from fuselet.ir.dtypes import DType, bfloat16, bool_, uint8
 from fuselet.schedule.nest import Access, Nest, Param, Step, Store, Stride
 from fuselet.targets.cpu.costs import element_cost
 from fuselet.targets.cpu.lanes import Lanes, Strided, vector_width
@@ -33,8 +33,8 @@ class Write(NamedTuple):
 
 def vector_lanes(nest: Nest, features: frozenset[str]) -> int:
     """Two registers' worth, so that two chains of dependent instructions are in flight."""
-    memory = [access.dtype for access in nest.accesses if access.strides[nest.lane_axis] != 0]
-    is_single = float64 in memory or element_cost(nest, nest.lane_axis) > _MOST_COST_TO_DOUBLE
+    bits = [access.dtype.bits for access in nest.accesses if access.strides[nest.lane_axis] != 0]
+    is_single = min(bits, default=0) == 64 or element_cost(nest, nest.lane_axis) > _MOST_COST_TO_DOUBLE
     return vector_width(features) * (1 if is_single else 2)
 
 
@@ -85,15 +85,21 @@ class Scope:
 
     @contextmanager
     def vectors(
-        self, axis: int, count: Value, carry: Sequence[Variable] = ()
+        self, axis: int, count: Value, carry: Sequence[Variable] = (), *, only_stores: bool = False
     ) -> Iterator[tuple[Scope, Value]]:
-        """Loops over the next `count` indices of `axis`. Gives each vector's scope, and where it starts."""
+        """Loops over the next `count` indices of `axis`. Gives each vector's scope, and where it starts.
+
+        If the body `only_stores`, the last vector may step back to be whole, which beats AVX2's masks.
+        """
+        steps_back = only_stores and not self.nest.overwrites and "avx512" not in self.fn.module.features
+        last = (count - self.width).max(0) if steps_back else None
         outer = self.moved({})
         outer._bases = {access: self._origin(access) for access in self._bases}
         outer._offsets = dict.fromkeys(self._offsets)
         with self.fn.loop(0, count, self.width, carry=carry) as start:
+            start, remaining = (start, count - start) if last is None else (start.min(last), count)
             inner = outer.moved({axis: start})
-            inner._vector = Lanes(self.fn, self.width, count - start), axis
+            inner._vector = Lanes(self.fn, self.width, remaining), axis
             yield inner, start
 
     def _origin(self, access: Access) -> Value:

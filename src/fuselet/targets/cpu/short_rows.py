@@ -12,18 +12,20 @@ from fuselet.targets.cpu.passes import Pass, Sum, passes_of, scratches, stores_a
 from fuselet.targets.cpu.scope import Scope, Scratch
 from fuselet.targets.cpu.walks import Span, runs
 
-LONGEST = 16
+LENGTH_CLASSES = (4, 8, 16)
 
 
-def emit_short_rows(scope: Scope, span: Span, kept_values: Sequence[int]) -> None:
+def emit_short_rows(scope: Scope, span: Span, kept_values: Sequence[int], longest: int) -> None:
     """The work is counted in rows. The nest has one reduced axis, and no partials."""
     nest = scope.nest
-    passes = list(passes_of(nest, scratches(scope, kept_values, LONGEST * scope.width)))
-    terms = {each: _terms(scope, each) for one in passes for each in one.sums if _is_ordered(scope, each)}
+    passes = list(passes_of(nest, scratches(scope, kept_values, longest * scope.width)))
+    terms = {
+        each: _terms(scope, each, longest) for one in passes for each in one.sums if _is_ordered(scope, each)
+    }
     with runs(scope.fn, scope.extents(nest.kept), span) as run:
         with scope.moved(run.along(0)).vectors(len(nest.kept) - 1, run.count) as (rows, _):
             for each in passes:
-                rows.values.update(zip(each.reduces, _emit_pass(rows, each, terms), strict=True))
+                rows.values.update(zip(each.reduces, _emit_pass(rows, each, terms, longest), strict=True))
             rows.store(stores_after_passes(nest))
 
 
@@ -36,16 +38,16 @@ def _start(scope: Scope, each: Sum) -> Value:
     return scope.fn.constant(identity(each.kind, dtype), dtype, scope.width)
 
 
-def _terms(scope: Scope, each: Sum) -> Scratch:
+def _terms(scope: Scope, each: Sum, longest: int) -> Scratch:
     """Room for a row's terms. Those past its end never change."""
     start = _start(scope, each)
-    terms = Scratch(scope, start.dtype, LONGEST * scope.width)
-    with scope.fn.loop(0, LONGEST * scope.width, scope.width) as position:
+    terms = Scratch(scope, start.dtype, longest * scope.width)
+    with scope.fn.loop(0, longest * scope.width, scope.width) as position:
         terms[position] = start
     return terms
 
 
-def _emit_pass(rows: Scope, each: Pass, terms: dict[Sum, Scratch]) -> list[Value]:
+def _emit_pass(rows: Scope, each: Pass, terms: dict[Sum, Scratch], longest: int) -> list[Value]:
     fn, nest = rows.fn, rows.nest
     running = {one: Variable(_start(rows, one)) for one in each.sums if one not in terms}
     each.hoist(rows, nest.reduced_axes)
@@ -57,7 +59,7 @@ def _emit_pass(rows: Scope, each: Pass, terms: dict[Sum, Scratch]) -> list[Value
             else:
                 running[one].value = combine(one.kind, running[one].value, value)
         point.store(each.stores)
-    positions = [fn.constant(index * rows.width) for index in range(LONGEST)]
+    positions = [fn.constant(index * rows.width) for index in range(longest)]
     return [
         fold(one.kind, [terms[one][at] for at in positions]) if one in terms else running[one].value
         for one in each.sums
