@@ -1,5 +1,6 @@
 """Compares a fused function with eager in everything that a caller can observe."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +44,13 @@ def assert_call_matches(fused, fn, args, *, device=None, exact=False, strict=Tru
         assert (got is None) == (wanted is None), f"gradients[{k}] is {got}, not {wanted}"
         if wanted is not None:
             _assert_close(got.cpu(), wanted.cpu(), f"gradients[{k}]", tolerance)
+
+
+@contextmanager
+def traces():
+    """Gives a function that counts the traces since the block began."""
+    before = fuselet.stats().traces
+    yield lambda: fuselet.stats().traces - before
 
 
 def assert_same_tensor(actual, expected, *, exact=False, label="tensor", **tolerance):

@@ -12,7 +12,10 @@ from typing import NamedTuple
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _ATTRIBUTE_STORES = frozenset({"STORE_ATTR", "DELETE_ATTR"})
 _GLOBAL_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME"})
+_CALLS = frozenset({"CALL", "CALL_FUNCTION"})
 _PADDING = frozenset({"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP"})
+
+AN_ATTRIBUTE, ANYTHING = ".", "*"
 
 
 class Names(NamedTuple):
@@ -26,8 +29,8 @@ class Names(NamedTuple):
     """Modules that it imports, each with the number of leading dots."""
     computes_names: bool
     """Whether it gives `getattr` or `hasattr` a name that is not a literal."""
-    tests_types: bool
-    """Whether it asks for the exact type of something that may be a number."""
+    typed: frozenset[str]
+    """The parameters whose exact `type` it tests, with `AN_ATTRIBUTE` and `ANYTHING` for other operands."""
     tries: tuple[range, ...]
     """The offsets that an `except` clause covers."""
 
@@ -39,7 +42,8 @@ def names_in(code: CodeType) -> Names:
     attributes: set[str] = set()
     optional: set[str] = set()
     imports: list[tuple[int, str]] = []
-    computes_names = tests_types = False
+    typed: set[str] = set()
+    computes_names = False
     for position, instruction in enumerate(instructions):
         opname, name = instruction.opname, instruction.argval
         if opname in _ATTRIBUTE_LOADS or opname in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
@@ -60,13 +64,13 @@ def names_in(code: CodeType) -> Names:
                 optional.update(filter(None, [wanted]))
                 computes_names |= wanted is None
             elif name == "type":
-                tests_types |= instructions[position + 1].argval not in ("self", "cls")
+                typed.update(_typed(code, instructions, position))
     if ("AttributeError",) in chains:
         optional |= attributes
     named = frozenset(attributes | optional)
     tries = tuple(_tries(code, instructions))
     return Names(
-        tuple(chains), named, frozenset(optional), tuple(imports), computes_names, tests_types, tries
+        tuple(chains), named, frozenset(optional), tuple(imports), computes_names, frozenset(typed), tries
     )
 
 
@@ -93,11 +97,29 @@ def _past_attributes(instructions: list[dis.Instruction], position: int) -> int:
 
 
 def _literal_second_argument(instructions: list[dis.Instruction], callee: int) -> str | None:
-    """The name in `getattr(a.b, "name")` or `getattr(a.b, "name", default)`."""
-    rest = instructions[_past_attributes(instructions, callee + 1) :][:4]
-    if len(rest) < 3 or rest[0].opname != "LOAD_CONST" or not isinstance(rest[0].argval, str):
+    """The name in `getattr(a.b, "name")` or `getattr(a.b, "name", c.d)`."""
+    at = _past_attributes(instructions, callee + 1)
+    if at + 1 >= len(instructions) or not instructions[callee + 1].opname.startswith("LOAD"):
         return None
-    is_whole = rest[1].opname.startswith("CALL") or (
-        rest[1].opname.startswith("LOAD") and rest[2].opname.startswith(("CALL", "LOAD_ATTR"))
-    )
-    return rest[0].argval if is_whole else None
+    literal, following = instructions[at], instructions[at + 1]
+    has_default = following.opname.startswith("LOAD") and following.opname not in _ATTRIBUTE_LOADS
+    call = instructions[_past_attributes(instructions, at + 1)] if has_default else following
+    is_whole = call.opname in _CALLS and call.arg == 2 + has_default
+    return literal.argval if is_whole and literal.opname == "LOAD_CONST" and type(literal.argval) is str else None
+
+
+def _typed(code: CodeType, instructions: list[dis.Instruction], callee: int) -> list[str]:
+    """What the `type` at `callee` is applied to, unless the answer only goes into a message."""
+    operand, at = instructions[callee + 1], _past_attributes(instructions, callee + 1)
+    if not operand.opname.startswith("LOAD") or operand.opname in _ATTRIBUTE_LOADS:
+        return []
+    if instructions[at].opname not in _CALLS or instructions[at].arg != 1:
+        return [ANYTHING]
+    if instructions[at + 1].argval == "__name__" or instructions[at + 1].opname.startswith("FORMAT"):
+        return []
+    if at > callee + 2 or operand.opname in _GLOBAL_LOADS:
+        return [AN_ATTRIBUTE, *[ANYTHING] * (instructions[at - 1].argval in ("shape", "data", "T"))]
+    name, parameters = operand.argval, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    stores = (each.argval for each in instructions if each.opname.startswith("STORE"))
+    is_reassigned = any(name == stored or (type(stored) is tuple and name in stored) for stored in stores)
+    return [name if name in parameters and not is_reassigned else ANYTHING]

@@ -39,6 +39,9 @@ class Proxy(torch.Tensor):
         return func(*args, **(kwargs or {}))
 
 
+Proxy.__name__ = "Tensor"  # For `type(x).__name__`, which is common in messages.
+
+
 def traced(proxy: torch.Tensor) -> Traced:
     return vars(proxy)[_KEY].traced  # type: ignore[no-any-return]
 

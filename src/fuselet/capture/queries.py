@@ -14,38 +14,9 @@ from fuselet.ir.sizes import Shape, product
 
 # The answers to these follow from the dtype, the device and the number of dims.
 BY_KIND = frozenset(
-    [
-        "dtype",
-        "device",
-        "layout",
-        "ndim",
-        "dim",
-        "ndimension",
-        "element_size",
-        "itemsize",
-        "get_device",
-        "type",
-        "is_floating_point",
-        "is_complex",
-        "is_signed",
-        "is_conj",
-        "is_neg",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_mps",
-        "is_xpu",
-        "is_xla",
-        "is_mkldnn",
-        "is_nested",
-        "is_quantized",
-        "is_sparse",
-        "is_sparse_csr",
-        "result_type",
-        "promote_types",
-        "can_cast",
-        "__hash__",
-    ]
+    "dtype device layout ndim dim ndimension element_size itemsize get_device type is_floating_point "
+    "is_complex is_signed is_conj is_neg is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mkldnn is_nested "
+    "is_quantized is_sparse is_sparse_csr result_type promote_types can_cast __hash__".split()
 )
 
 

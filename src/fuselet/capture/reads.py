@@ -8,6 +8,7 @@ that fetches differently once the function has run was changed by it.
 
 from __future__ import annotations
 
+import contextvars
 import enum
 import functools
 import logging
@@ -25,7 +26,7 @@ from fuselet.capture.tape import Tape
 from fuselet.runtime.private.tensors import MODULE_MEMBERS
 from fuselet.runtime.program import MISSING
 
-MOST_READS = 200_000
+MOST_READS = 100_000
 
 _VALUES = (int, float, str, bytes, complex, range, torch.device)
 _SINGLETONS = (
@@ -63,6 +64,7 @@ class Reads:
         self._owners: list[Source] = []
         self._names = {"__call__"}
         self._optional: set[str] = set()
+        self._alias_tables: set[str] = set()
         self._reads_everything = False
         self._functions: dict[types.CodeType, list[Source]] = {}
         self._methods: dict[types.CodeType, list[tuple[type, str]]] = {}
@@ -81,11 +83,9 @@ class Reads:
         while self._pending:
             batch, self._pending = self._pending, []
             for source in batch:
-                if source not in self._visited and len(self.sources) < MOST_READS:
+                if source not in self._visited and not self._is_exhausted():
                     self._visited.add(source)
                     self._visit(source)
-        if len(self.sources) >= MOST_READS:
-            self._tape.forbid_replay(f"it can reach more than {MOST_READS} Python objects")
 
     def enter(self, frame: types.FrameType) -> bytecode.Names:
         """Records what a frame that is about to run may read."""
@@ -96,6 +96,9 @@ class Reads:
         self._running.add(code)
         self._nested.update(part for part in code.co_consts if isinstance(part, types.CodeType))
         self._learn(names.attributes, names.optional)
+        if code.co_name in ("__getattr__", "__getattribute__"):
+            self._alias_tables |= names.attributes
+            self._learn([source.value for source in self.sources if self._is_alias(source)], ())
         for owner, name in self._methods.get(code, ()):
             self._reach(self.constant(owner), "class_attribute", name)
         for function in self._functions.get(code, ()):
@@ -114,7 +117,7 @@ class Reads:
 
     def read_everything(self) -> None:
         """The code is about to ask for an attribute by a name that it computed."""
-        if not self._reads_everything:
+        if not self._reads_everything and not self._tape.unrepeatable:
             self._reads_everything = True
             strings = {each.value for each in self._visited if type(each.value) is str}
             strings.update(x for code in self._running for x in code.co_consts if type(x) is str)
@@ -145,6 +148,11 @@ class Reads:
         for source in (*self.sources, *self._visited, *self._constants.values()):
             source.value = None
         self.checks.clear()
+
+    def _is_exhausted(self) -> bool:
+        if len(self.sources) >= MOST_READS:
+            self._tape.forbid_replay(f"it can reach more than {MOST_READS} Python objects")
+        return len(self.sources) >= MOST_READS
 
     def _child(self, parent: Source, kind: str, key: object) -> Source:
         if (kind, key) not in parent.children:
@@ -183,6 +191,10 @@ class Reads:
         for owner in self._owners if new else ():
             self._read_attributes(owner, new, new_optional)
 
+    def _is_alias(self, source: Source) -> bool:
+        """Whether it is a string in a table that an attribute hook reads, so maybe an attribute's name."""
+        return type(source.value) is str and source.parent is not None and source.parent.key in self._alias_tables
+
     def _visit(self, source: Source) -> None:
         value = source.value
         kind = type(value)
@@ -193,6 +205,8 @@ class Reads:
             self._check("equals", source, value)
             if kind is str and self._reads_everything:
                 self._learn([value], [value])
+            elif self._is_alias(source):
+                self._learn([value], ())
         elif issubclass(kind, _SINGLETONS) or kind is object:
             self._check("is", source, value)
             if kind is torch.Generator:
@@ -214,10 +228,13 @@ class Reads:
             self._own(self.constant(value))
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self._check("is", source, value)
-            if not isinstance(value.__self__, type | types.ModuleType | None) and is_described(
-                value.__self__
-            ):
+            # The watcher is told of a builtin's calls, but not of a wrapper's.
+            is_state = is_described(value.__self__) or kind is types.MethodWrapperType
+            if is_state and not isinstance(value.__self__, type | types.ModuleType | None):
                 self._reach(source, "attribute", "__self__")
+        elif kind is contextvars.ContextVar:
+            self._check("is", source, value)
+            self._reach(source, "context_value", None)
         elif kind in (set, frozenset) and all(map(_is_key, value)):
             self._check("contents", source, kind(value))
         elif kind in _PARTS:
@@ -295,6 +312,8 @@ class Reads:
                             self._reach(self.constant(base), "class_attribute", name)
 
     def _read_attributes(self, source: Source, names: Iterable[str], optional: Iterable[str]) -> None:
+        if self._is_exhausted():
+            return
         value, names, optional = source.value, set(names), set(optional)
         if isinstance(value, types.ModuleType):
             self._read_entries(self.constant(vars(value)), names, optional)

@@ -97,7 +97,7 @@ class _Replay:
             )
         handle = self._handles[source]
         for source in reversed(missing):
-            key = () if source.kind == "instance_dict" else (source.key,)
+            key = () if source.kind in ("instance_dict", "context_value") else (source.key,)
             handle = self._handles[source] = getattr(self._b, source.kind)(handle, *key)
         return handle
 

@@ -93,6 +93,8 @@ def _read(kind: str, owner: Any, key: Any) -> Any:
                 return dict.get(owner, key, MISSING)
             case "instance_dict":
                 return object.__getattribute__(owner, "__dict__")
+            case "context_value":
+                return owner.get(MISSING)
             case "class_attribute":
                 return next((vars(base)[key] for base in owner.__mro__ if key in vars(base)), MISSING)
         return getattr(owner, key)

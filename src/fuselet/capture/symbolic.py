@@ -244,3 +244,7 @@ class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[misc]
 
     def is_integer(self) -> bool:
         return bool(self.pin().is_integer())
+
+
+# For `type(n).__name__`, which is common in messages.
+SymbolicInt.__name__, SymbolicFloat.__name__ = "int", "float"

@@ -124,9 +124,13 @@ class Tracer(TorchFunctionMode):
                 return answer
             elif rule := rules.find(func):
                 try:
-                    return self._lazy.call(rule, func, args, kwargs)
+                    result = self._lazy.call(rule, func, args, kwargs)
                 except Unsupported as error:
                     why = str(error)
+                else:
+                    if self._watcher.tests_any_type():
+                        self.trace.flusher.flush(tensors_in(result))
+                    return result
             elif func.__name__ == "__get__" and name != "data":
                 self._give_up(f"it reads a tensor's {name}")
         if self.fallback:
@@ -274,8 +278,8 @@ class Tracer(TorchFunctionMode):
         trace = self.trace
         with private.without_function_modes():
             names = trace.reads.enter(frame)
-        if names.tests_types:
-            self._pin_locals(frame)
+        if names.typed:
+            self._reveal_types(frame, names.typed)
         if self._sources_scanned != len(trace.reads.sources):
             self._sources_scanned = len(trace.reads.sources)
             trace.flusher.exposes_gradients |= trace.reads.may_name(AUTOGRAD_NAMES)
@@ -318,14 +322,18 @@ class Tracer(TorchFunctionMode):
                 if reason := "an autograd.Function failed" if result is None else call.record(apply, result):
                     self._abandon(reason)
 
-    def _pin_locals(self, frame: types.FrameType) -> None:
-        """`type(n)` would give a symbolic number away."""
-        self.trace.numbers.open = False
-        variables = frame.f_locals
-        for name, value in list(variables.items()):
-            if type(value) is tuple or isinstance(value, Symbolic):
+    def _reveal_types(self, frame: types.FrameType, typed: frozenset[str]) -> None:
+        """`type` would give a symbolic number or a proxy away."""
+        trace, variables = self.trace, frame.f_locals
+        if bytecode.AN_ATTRIBUTE in typed or bytecode.ANYTHING in typed:
+            trace.loans.pin_all()
+        if bytecode.ANYTHING in typed:
+            trace.numbers.open, typed = False, frozenset(variables)
+        for name in typed & variables.keys():
+            if isinstance(value := variables[name], Symbolic) or type(value) is tuple:
                 variables[name] = concrete(value)
-        self.trace.loans.pin_all()
+            with private.without_function_modes():
+                trace.flusher.flush(tensors_in(value))
 
 
 def _stand_in(leaf: Any) -> Any:

@@ -25,6 +25,8 @@ _TRUSTED_CODE = (torch.nn.Module.__getattr__.__code__,)
 # These ops hand the whole call to the function mode before they read anything.
 _OPS_SEEN_WHOLE = tuple(f"fuselet.ops.{name}" for name in ("dispatch", "embedding", "lora", "matmul"))
 _OWN_MODULES = ("fuselet.capture", "fuselet.runtime", "fuselet.ir", "fuselet.config", *_OPS_SEEN_WHOLE)
+# What an import gives is guarded through `sys.modules`.
+_IMPORT_MODULES = ("importlib._bootstrap", "_frozen_importlib")
 
 _PURE_OWNERS = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, slice, range),
@@ -143,7 +145,7 @@ class Watcher:
             self._observer.on_function_entry(frame)
         elif module in _TRUSTED_MODULES or code in _TRUSTED_CODE:
             self._frames.append((frame, None))
-        elif not module.startswith(_OWN_MODULES):
+        elif not module.startswith((*_OWN_MODULES, *_IMPORT_MODULES)):
             self._frames.append((frame, self._observer.on_frame(frame)))
 
     def _on_c_call(self, function: Any, names: bytecode.Names) -> None:

@@ -15,6 +15,7 @@ overflows or that Python would refuse. Before `commit` that is a miss, and the n
 from __future__ import annotations
 
 import builtins
+import contextvars
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -175,6 +176,10 @@ class ProgramBuilder(ObjectBuilder):
     def instance_dict(self, owner: Handle) -> Handle:
         """`owner.__dict__` or MISSING, without running `__getattribute__` or `__getattr__`."""
         return self._produce(Op.OWN_ATTRIBUTE, [owner], owner, self.constant("__dict__"))
+
+    def context_value(self, variable: Handle) -> Handle:
+        """What a `ContextVar` holds now, or MISSING."""
+        return self.call(self.constant(contextvars.ContextVar.get), [variable, self.constant(MISSING)])
 
     def class_attribute(self, owner: Handle, name: str) -> Handle:
         """The entry for `name` in the first class of `owner.__mro__` that has one, or MISSING."""

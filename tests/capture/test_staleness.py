@@ -1,0 +1,250 @@
+"""Whatever a fused function's Python reads, a change to it is seen on the next call."""
+
+import contextvars
+import dataclasses
+import functools
+import random
+import time
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import fuselet
+from checks import traces
+
+SCALE = 2.0
+SETTINGS = types.SimpleNamespace(inner=types.SimpleNamespace(shift=1.0), table={"k": [1.0]})
+
+
+def helper(x):
+    return x * SCALE
+
+
+def follows(fn, x, *changes):
+    """Calls often enough to replay natively, before and after each change."""
+    fused = fuselet.fuse(fn, strict=True)
+    for change in (lambda: None, *changes):
+        change()
+        with traces() as count:
+            for _ in range(4):
+                torch.testing.assert_close(fused(x), fn(x))
+        assert count() <= 1
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(3, 5, device=device)
+
+
+def test_a_global_read_by_a_callee(x, monkeypatch):
+    changes = [functools.partial(monkeypatch.setitem, globals(), "SCALE", s) for s in (3.0, 4, True, x)]
+    follows(lambda x: helper(x) + 1, x, *changes)
+
+
+def test_a_rebound_callee(x, monkeypatch):
+    follows(lambda x: helper(x) + 1, x, lambda: monkeypatch.setitem(globals(), "helper", torch.neg))
+
+
+def test_a_patched_torch_function(x, monkeypatch):
+    follows(lambda x: torch.relu(x), x, lambda: monkeypatch.setattr(torch, "relu", torch.sigmoid))
+
+
+def test_a_chain_of_attributes_and_items(x, monkeypatch):
+    follows(
+        lambda x: x + SETTINGS.inner.shift * SETTINGS.table["k"][-1],
+        x,
+        lambda: monkeypatch.setattr(SETTINGS.inner, "shift", 5.0),
+        lambda: monkeypatch.setattr(SETTINGS, "inner", types.SimpleNamespace(shift=7.0)),
+        lambda: monkeypatch.setitem(SETTINGS.table, "k", [1.0]),
+        lambda: SETTINGS.table["k"].append(3.0),
+    )
+
+
+def test_a_closure_cell(x):
+    factor = 2.0
+
+    def change():
+        nonlocal factor
+        factor += 1
+
+    follows(lambda x: x * factor, x, change, change, change)
+
+
+def test_default_arguments_and_code(x):
+    def fn(x, k=2.0, *, m=1.0):
+        return x * k + m
+
+    follows(
+        fn,
+        x,
+        lambda: setattr(fn, "__defaults__", (3.0,)),
+        lambda: fn.__kwdefaults__.update(m=4.0),
+        lambda: setattr(fn, "__code__", (lambda x, k=0, *, m=0: x - k * m).__code__),
+    )
+
+
+class Norm(nn.Module):
+    offset = 0.0
+
+    def __init__(self, device):
+        super().__init__()
+        self.weight, self.eps, self.act = nn.Parameter(torch.randn(5, device=device)), 1e-5, nn.Tanh()
+
+    @property
+    def gain(self):
+        return self.weight + self.offset
+
+    def forward(self, x):
+        y = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.gain
+        return self.act(y) if self.training else y * getattr(self, "extra", 1.0)
+
+
+def test_a_module(x, device, monkeypatch):
+    norm = Norm(device)
+    follows(
+        norm.forward,
+        x,
+        lambda: setattr(norm, "eps", 0.5),
+        lambda: setattr(norm, "weight", nn.Parameter(torch.ones(5, device=device))),
+        lambda: norm.weight.data.mul_(3),
+        lambda: setattr(norm.weight, "data", torch.randn(5, device=device)),
+        lambda: setattr(norm, "act", nn.ReLU()),
+        lambda: norm.act.register_forward_hook(lambda module, args, y: y + 1),
+        lambda: monkeypatch.setattr(Norm, "offset", 2.0),
+        lambda: setattr(norm, "offset", 3.0),
+        norm.eval,
+        lambda: setattr(norm, "extra", 4.0),
+        lambda: norm.weight.requires_grad_(False),
+    )
+
+
+def test_a_computed_attribute_name(x):
+    holder = types.SimpleNamespace(a1=1.0, a2=2.0, which=1)
+    follows(
+        lambda x: x * getattr(holder, f"a{holder.which}"),
+        x,
+        lambda: setattr(holder, "a1", 5.0),
+        lambda: setattr(holder, "which", 2),
+    )
+
+
+def test_slots_partials_and_dataclasses(x):
+    @dataclasses.dataclass(slots=True)
+    class Options:
+        gain: float
+
+    options = Options(2.0)
+    fn = functools.partial(lambda x, options, shift: x * options.gain + shift, options=options, shift=1.0)
+    follows(fn, x, lambda: setattr(options, "gain", 3.0), lambda: fn.keywords.update(shift=2.0))
+
+
+def test_a_fused_function_inside_another(x):
+    factor = [2.0]
+    inner = fuselet.fuse(lambda x: x * factor[0])
+    outer = fuselet.fuse(lambda x: inner(x) + 1, strict=True)
+    for factor[0] in (2.0, 2.0, 3.0, 4.0, 4.0):
+        torch.testing.assert_close(outer(x), x * factor[0] + 1)
+    assert len(fuselet.explain(outer)(x).kernels) == 1
+
+
+def test_one_method_serves_many_instances(x, device):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(5, device=device))
+
+        @fuselet.fuse(strict=True)
+        def forward(self, x):
+            return x * self.weight
+
+    with traces() as count:
+        for module in [Scaled() for _ in range(20)]:
+            torch.testing.assert_close(module(x), x * module.weight)
+    assert count() == 1
+
+
+def test_gradients_of_outside_tensors_are_fetched_anew(x):
+    p = nn.Parameter(torch.zeros_like(x))
+
+    @fuselet.fuse(strict=True)
+    @torch.no_grad()
+    def step(lr):
+        if p.grad is not None:
+            p.sub_(p.grad, alpha=lr)
+
+    for p.grad in (None, x, x * 2, None, x * 3):
+        step(0.5)
+    torch.testing.assert_close(p.detach(), x * -3)
+
+
+@pytest.mark.parametrize("source", [random.random, time.perf_counter, iter(range(1, 99)).__next__])
+def test_a_value_that_cannot_be_checked_is_read_every_time(x, source):
+    fused = fuselet.fuse(lambda x: x.double() * 0 + source())
+    with pytest.warns(fuselet.FallbackWarning, match="on every call"):
+        assert len({fused(x)[0, 0].item() for _ in range(8)}) == 8
+
+
+def test_side_effects_happen_on_every_call(x, capsys):
+    log, counter = [], types.SimpleNamespace(n=0)
+
+    def fn(x, k):
+        log.append((x * k, k, x.shape[0]))
+        counter.n += 1
+        print("called")
+        return x + counter.n
+
+    fused = fuselet.fuse(fn)
+    with pytest.warns(fuselet.FallbackWarning):
+        for n in range(1, 9):
+            torch.testing.assert_close(fused(x, 2.0), x + n)
+    assert capsys.readouterr().out.count("called") == len(log) == 8
+    for y, k, rows in log:
+        assert (type(y), type(k), type(rows)) == (torch.Tensor, float, int)
+        torch.testing.assert_close(y, x * 2)
+
+
+def test_a_function_that_fills_a_cache_settles(x):
+    class Cached:
+        table = None
+
+        def __call__(self, x):
+            if self.table is None:
+                self.table = torch.arange(5, device=x.device) * 2.0
+            return x + self.table
+
+    cached = Cached()
+    fused = fuselet.fuse(cached)
+    with traces() as count:
+        for _ in range(10):
+            torch.testing.assert_close(fused(x), x + torch.arange(5, device=x.device) * 2)
+    assert count() == 2
+    assert type(cached.table) is torch.Tensor
+
+
+def test_the_same_tensor_twice_is_not_two_tensors(x):
+    fused = fuselet.fuse(lambda a, b: a + 1 if a is b else a - b, strict=True)
+    y = x + 1
+    for a, b in [(x, y), (x, x), (y, x), (y, y)] * 2:
+        torch.testing.assert_close(fused(a, b), a + 1 if a is b else a - b)
+
+
+def test_the_default_dtype(x):
+    def change():
+        torch.set_default_dtype(torch.float64)
+
+    try:
+        follows(lambda x: x.long() / 2, x, change)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_context_variable(x):
+    gain = contextvars.ContextVar("gain", default=1.0)
+    follows(lambda x: x * gain.get(), x, lambda: gain.set(2.0), lambda: gain.set(3.0))
+
+
+def test_an_attribute_under_another_name(x):
+    config = pytest.importorskip("transformers").GPT2Config()
+    follows(lambda x: x * config.hidden_size, x, lambda: setattr(config, "n_embd", 8))
