@@ -130,3 +130,18 @@ def test_many_outputs_fit_the_smallest_parameter_space(assemble):
     for ptx in kernels:
         assert ptx.count(".param .u64") * 8 <= 4096
         assemble(ptx, "sm_90")
+
+
+def products(x, weight, a, b):
+    return x @ weight.T.contiguous(), fuselet.linear(x, weight), fuselet.lora(x, a, b)
+
+
+@pytest.mark.parametrize("card", ["sm_75", "sm_80", "sm_90", "sm_120"])
+def test_products_use_what_the_card_has(assemble, card):
+    x, weight = torch.ones(8, 4096).bfloat16(), torch.ones(16, 4096).bfloat16()
+    kernels = fuselet.explain(products, target=card)(x, weight, weight, weight.view(4096, 16)).kernels[1:]
+    assert [kernel.name for kernel in kernels] == ["matmul", "matmul", "lora"]
+    for kernel in kernels:
+        assert ("mma.sync" in kernel.assembly) == (card != "sm_75")
+        assert ("st.async" in kernel.assembly) == (card in ("sm_90", "sm_120"))
+        assert " 0 bytes spill stores" in assemble(kernel.assembly, card)

@@ -1,0 +1,48 @@
+"""The CUDA kernels of `matmul` and `lora`, under NVIDIA's sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from conftest import needs_cuda
+
+EVERY_KERNEL = """
+import itertools, torch, fuselet
+
+def make(*shape, dtype=torch.float16):
+    return torch.ones(shape, dtype=dtype).cuda()
+
+shapes = [(3, 257, 97), (8, 136, 40), (5, 4104, 24), (2, 16392, 8)]
+for (rows, depth, columns), dtype in [*itertools.product(shapes, [torch.float16]), (shapes[2], torch.float32)]:
+    x = make(rows, depth, dtype=dtype)
+    results = fuselet.matmul(x, make(depth, columns, dtype=dtype)), fuselet.linear(x, make(columns, depth, dtype=dtype), make(columns, dtype=dtype))
+    assert all(result.cpu().min() >= depth * 0.99 for result in results)
+ids = torch.tensor([1, -1, 2, 2**40, 0]).cuda()
+for depth, rank in [(257, 3), (1160, 16), (1160, 40), (64, 72)]:
+    x, a, b = make(5, depth), make(2, rank, depth), make(2, 97, rank)
+    out = fuselet.lora(x, a, b, scale=make(2), adapter_ids=ids)
+    assert fuselet.lora(x, a[1], b[1], out=out, accumulate=True).cpu().min() > 0
+"""
+
+
+@pytest.mark.cuda
+@needs_cuda
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "1",
+        sys.executable,
+        "-c",
+        EVERY_KERNEL,
+    ]
+    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    done = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
