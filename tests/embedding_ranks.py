@@ -194,6 +194,16 @@ def it_works_inside_a_fused_function(world):
         assert torch.equal(got, wanted) and torch.equal(module.weight.grad, own(module, whole.weight.grad))
 
 
+@check
+def the_form_that_torch_compile_traces_is_the_same(world):
+    whole, ids = nn.Embedding(5, 3, device=world.device), torch.tensor([0, 4, 2, 4], device=world.device)
+    module = VocabParallelEmbedding.from_embedding(whole)
+    with mock.patch("torch.compiler.is_compiling", return_value=True):
+        got = module(ids)
+    (got.sum() + whole(ids).sum()).backward()
+    assert torch.equal(got, whole(ids)) and torch.equal(module.weight.grad, own(module, whole.weight.grad))
+
+
 class World:
     def __init__(self, rank, folder, device):
         self.rank, self.folder, self.device = rank, folder, device

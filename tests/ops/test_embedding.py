@@ -183,6 +183,24 @@ def test_a_fused_function_replays_the_kernels_at_any_size(device):
     assert (fuselet.stats().traces, fuselet.stats().fallbacks) == (before.traces + 1, before.fallbacks)
 
 
+@pytest.mark.parametrize("machine", ["avx512", "sse2", "neon", "sm_70", "sm_120"])
+def test_the_kernels_compile_for_other_machines(machine):
+    def step(ids, weight):
+        return embedding_backward(embedding(ids, weight), ids, 2000)
+
+    report = fuselet.explain(step, target=machine)(zipf(2000, 5000), torch.ones(2000, 8).bfloat16())
+    names = {kernel.name for kernel in report.kernels if kernel.name in kernel.assembly}
+    assert names >= {"embedding", "embedding_count", "embedding_place", "embedding_sums"}
+
+
+def test_a_table_too_large_for_the_kernels_is_left_to_torch(monkeypatch):
+    monkeypatch.setattr("fuselet.ops.embedding.MOST", 8)
+    forget_programs()
+    grad, ids = torch.randn(5, 3), torch.tensor([0, 8, 3, 8, 9])
+    assert_same_bits(embedding_backward(grad, ids, 9), expected_gradient(grad, ids, 9))
+    forget_programs()
+
+
 def test_torch_func_transforms(device):
     ids, weight = torch.randint(8, (3, 10), device=device), torch.randn(4, 2, device=device)
 
