@@ -95,7 +95,7 @@ def _check_module(caller: str, module: Any) -> None:
 
 
 def _separate_copies(cls: Any) -> None:
-    """Torch's deep copies share one class, and with it each weight's property and its entry under `cached()`."""
+    """Torch's deep copies share one class: each weight's property, and its entry under `cached()`."""
     copy_sharing_class = cls.__deepcopy__
 
     def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -117,7 +117,7 @@ def _give_own_class(module: nn.Module) -> None:
 
 
 def _new_property(name: str) -> property:
-    """Torch's property serves any parametrized module; only its cache key comes from the one it was made for."""
+    """Torch's property serves any parametrized module; only its cache key comes from its first owner."""
     owner = nn.Module()
     owner.register_buffer(name, torch.empty(0))
     parametrize.register_parametrization(owner, name, nn.Identity(), unsafe=True)

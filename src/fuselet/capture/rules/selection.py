@@ -6,6 +6,8 @@ import math
 from functools import partial
 from typing import Any
 
+import torch
+
 from fuselet.capture.rules.arguments import check_range, is_number, require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.comparisons import is_finite
@@ -14,7 +16,11 @@ from fuselet.capture.traced import Traced
 from fuselet.ir import graph
 from fuselet.ir.dtypes import bool_
 from fuselet.ir.graph import Node, const, where
-from fuselet.passes.autodiff import with_gradient
+from fuselet.passes.autodiff import Derivative, with_gradient
+from fuselet.passes.derivatives import ELEMENTWISE
+
+# From torch 2.14 on, tensors that tie in `clamp` or `fmax` share the gradient; a tie with a number has none.
+_SHARES_TIES = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
 
 
 def _choice(call: Call, operand: Any) -> Node:
@@ -56,12 +62,29 @@ def _between(g: Node, y: Node, x: Node, low: Node, high: Node) -> list[Node]:
     ]
 
 
-def _above(g: Node, y: Node, x: Node, low: Node) -> list[Node]:
-    return [where(x >= low, g, 0), where(x < low, g, 0)]
+def _between_sharing_ties(g: Node, y: Node, x: Node, low: Node, high: Node) -> list[Node]:
+    at_low, at_high = (where((low < high) & x.eq(bound), g * 0.5, 0) for bound in (low, high))
+    return [
+        where((x < low) | (x > high), 0, where((low < high) & (x.eq(low) | x.eq(high)), g * 0.5, g)),
+        where((x < low) & (low <= high), g, at_low),
+        where(((x > high) & (low <= high)) | (high < low), g, at_high),
+    ]
 
 
-def _below(g: Node, y: Node, x: Node, high: Node) -> list[Node]:
-    return [where(x <= high, g, 0), where(x > high, g, 0)]
+def _clamp_derivative(has_low: bool, has_high: bool, are_numbers: bool) -> Derivative:
+    if has_low and has_high:
+        if _SHARES_TIES and are_numbers:
+            return lambda g, y, x, low, high: [where((x > low) & (x < high), g, 0)]
+        return _between_sharing_ties if _SHARES_TIES else _between
+    inside, outside = ("gt", "lt") if has_low else ("lt", "gt")
+    if _SHARES_TIES and are_numbers:
+        return lambda g, y, x, bound: [where(x.apply(inside, bound), g, 0)]
+    if _SHARES_TIES:
+        return ELEMENTWISE["maximum" if has_low else "minimum"]
+    return lambda g, y, x, bound: [
+        where(x.apply("ge" if has_low else "le", bound), g, 0),
+        where(x.apply(outside, bound), g, 0),
+    ]
 
 
 @rule("clamp clip")
@@ -76,7 +99,7 @@ def clamp(call: Call, x: Traced, min: Any = None, max: Any = None) -> Traced:
     else:
         value = source if low is None else source.apply("maximum", low)
         value = value if high is None else value.apply("minimum", high)
-    derivative = _below if low is None else _above if high is None else _between
+    derivative = _clamp_derivative(low is not None, high is not None, all(map(is_number, bounds)))
     return call.pointwise(with_gradient(value, derivative, source, *limits), *call.tensors)
 
 
@@ -92,7 +115,10 @@ def clamp_max(call: Call, x: Traced, max: Any) -> Traced:
 
 def _ignoring_nan(op: str, call: Call, x: Traced, other: Traced) -> Traced:
     a, b = call.load_all(x, other)
-    return call.pointwise(where(a.apply(op, b) | b.is_nan(), a, b), x, other)
+    value = where(a.apply(op, b) | b.is_nan(), a, b)
+    if _SHARES_TIES:
+        value = with_gradient(value, ELEMENTWISE["maximum" if op == "ge" else "minimum"], a, b)
+    return call.pointwise(value, x, other)
 
 
 rule("fmax")(partial(_ignoring_nan, "ge"))
