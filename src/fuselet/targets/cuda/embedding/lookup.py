@@ -23,9 +23,6 @@ from fuselet.targets.cuda.embedding.vectors import Columns
 # A thread of the lookup moves this much of a row, in no more vectors than this.
 _BYTES, _MOST_VECTORS = 32, 8
 
-# With fewer vectors than this, each has a thread of its own.
-_ENOUGH_THREADS = 1 << 15
-
 
 class Move(NamedTuple):
     """`batch` has a row for each id. `team` threads share the `vectors` of a row."""
@@ -46,10 +43,8 @@ def plan(op: Lookup, hints: dict[Symbol, int], features: frozenset[str]) -> Plan
         columns, lanes = vectors.cut(planner.shapes, op.out.shape[-1], op.out.dtype)
         count = min(_BYTES // (lanes * op.out.dtype.itemsize), _MOST_VECTORS)
         table, out = planner.matrix(op.table, lanes), planner.matrix(op.out, lanes)
-        ids, team = planner.ids(op), columns
-        if planner.shapes.at_least(ids.length * columns.vectors, _ENOUGH_THREADS):
-            team = Columns.of(ceil_div(columns.vectors, count))
-        move = Move(ids, table, out, columns.vectors, team)
+        team = Columns.of(ceil_div(columns.vectors, count))
+        move = Move(planner.ids(op), table, out, columns.vectors, team)
         role = Role(_copy_rows, (move, op.vocabulary), move.blocks(), (lanes, count))
         planner.plan.launches.append(roles.launch(Stage("embedding", [role]), features))
     return planner.plan
