@@ -14,12 +14,12 @@ from fuselet.capture.trace import Trace
 from fuselet.ir import sizes
 
 # Each product's stand-in, and the names that torch gives its arguments.
+_MATMUL = "instead_of_matmul", ("input", "other")
 _PRODUCTS: dict[Callable[..., Any], tuple[str, tuple[str, ...]]] = {
     F.linear: ("instead_of_linear", ("input", "weight", "bias")),
-    **dict.fromkeys(
-        [torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__],
-        ("instead_of_matmul", ("input", "other")),
-    ),
+    torch.matmul: _MATMUL,
+    torch.Tensor.matmul: _MATMUL,
+    torch.Tensor.__matmul__: _MATMUL,
 }
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

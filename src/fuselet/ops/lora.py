@@ -17,6 +17,7 @@ from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Real
 from fuselet.ops import overlap, products
 from fuselet.ops.dispatch import NO_KEYWORDS, Operator, Recording
+from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
 from fuselet.schedule.product import Adapters, LowRank, Matrix, Product
 
@@ -123,7 +124,7 @@ def _formula(
 
 def _terms(x: Tensor, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> Tensor:
     if ids is None:
-        return (x @ a.T * scale) @ b.T
+        return torch.matmul(x @ a.T * scale, b.T)
     result = (x[..., :0] @ x.new_zeros(0, b.shape[1])).detach()
     for number in range(len(a)):
         chosen = (ids == number).reshape(*x.shape[:-1], 1)
@@ -166,7 +167,7 @@ def _with_gradient(
     x: Tensor, a: Tensor, b: Tensor, scale: Scale, out: Tensor | None, accumulate: bool, ids: Tensor | None
 ) -> Tensor:
     fixed, scales = (None, scale) if isinstance(scale, Tensor) else (scale, None)
-    result: Tensor = _Lora.apply(x, a, b, scales, out if accumulate else None, ids, fixed)
+    result: Tensor = _apply_lora(x, a, b, scales, out if accumulate else None, ids, fixed)
     return result if out is None else out.copy_(result)
 
 
@@ -189,6 +190,9 @@ class _Lora(torch.autograd.Function):
         found = _adapter_gradients(grad, x, a, b, scale, ids) if any(for_adapter) else [None] * 3
         wanted = [gradient if needed else None for gradient, needed in zip(found, for_adapter)]
         return grad_x, *wanted, grad if for_addend else None, None, None
+
+
+_apply_lora = direct_apply(_Lora)
 
 
 def _adapter_gradients(grad: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> Any:
@@ -225,7 +229,8 @@ def _record(call: Recording) -> Handle:
         return call.delegate(_formula)
     if isinstance(scale, Buffer) and scale.dtype.bits > 32:
         return call.delegate(_with_plain_scale)
-    if call.needs_gradient:
+    # Autograd on the formula is the faster way for many rows, unless it would hold a float32 copy of x.
+    if call.needs_gradient and (few_rows or x.dtype.is_half):
         return call.delegate(_with_gradient)
     if not few_rows or products.is_too_large(call, shape):
         return call.delegate(_formula)

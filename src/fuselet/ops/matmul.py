@@ -14,6 +14,7 @@ from fuselet.ir import sizes
 from fuselet.ir.graph import Buffer
 from fuselet.ops import overlap, products
 from fuselet.ops.dispatch import NO_KEYWORDS, Operator, Recording
+from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
 from fuselet.schedule.product import Matrix, Product
 
@@ -130,7 +131,7 @@ def _linear_of_copy(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _matmul_with_gradient(x: Tensor, w: Tensor, out: Tensor | None, accumulate: bool) -> Tensor:
-    result: Tensor = _Matmul.apply(x, w, out if accumulate else None)
+    result: Tensor = _apply_matmul(x, w, out if accumulate else None)
     return result if out is None else out.copy_(result)
 
 
@@ -148,6 +149,9 @@ class _Matmul(torch.autograd.Function):
             products.as_rows(x).T @ products.as_rows(grad) if for_w else None,
             grad if for_addend else None,
         )
+
+
+_apply_matmul = direct_apply(_Matmul)
 
 
 class _Linear(torch.autograd.Function):
@@ -202,7 +206,7 @@ def _record_linear(call: Recording) -> Handle:
     if _is_for_torch(call, shape, None, *call.args):
         return call.delegate(F.linear)
     if call.needs_gradient:
-        return call.delegate(_Linear.apply)
+        return call.delegate(direct_apply(_Linear))
     if (rows := products.rows_of(call.shapes, x)) is None:
         return call.delegate(_linear_of_copy)
     return products.launch(

@@ -45,7 +45,9 @@ def suites(device: torch.device) -> Iterator[Suite]:
     meter = replace(DEVICE_TIME, sampler=_long_graph) if on_gpu else WALL_TIME
 
     def cases(*shapes: tuple[int, int, int]) -> dict[str, Callable[[], Workload]]:
-        problems = (Problem(*shape, *rest) for shape, *rest in product(shapes, _HALVES, ("NK", "KN")))
+        problems = (
+            Problem(*shape, dtype, layout) for shape, dtype, layout in product(shapes, _HALVES, ("NK", "KN"))
+        )
         return {str(problem): partial(_matmul, problem, device) for problem in problems}
 
     large = cases(*((rows, 4096, columns) for rows in (1, 3, 8) for columns in (4096, 11008)))

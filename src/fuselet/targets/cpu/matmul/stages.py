@@ -163,8 +163,8 @@ def _add_pieces(product: Product, team: _Team) -> None:
 
 
 def _is_dense(product: Product) -> Value:
-    dense: Value = product.out.column_stride.eq(1)
-    return dense & (product.bias.address.eq(0) | product.bias.column_stride.eq(1))
+    dense_bias: Value = product.bias.address.eq(0) | product.bias.column_stride.eq(1)
+    return dense_bias & product.out.column_stride.eq(1)
 
 
 def _sweep(count: Value, dense: Value, body: Callable[[Value, int], None]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Function
@@ -42,9 +42,8 @@ class Block(NamedTuple):
         def narrow(matrix: Matrix) -> Matrix:
             return Matrix(*matrix[:2], *(stride.cast(uint32).cast(int64) for stride in matrix[2:]))
 
-        return product._replace(
-            **{name: narrow(getattr(product, name)) for name in _MATRICES if self.short_strides}
-        )
+        changes: dict[str, Any] = {name: narrow(getattr(product, name)) for name in _MATRICES}
+        return product._replace(**changes) if self.short_strides else product
 
 
 _MATRICES = ("x", "w", "out", "bias")
