@@ -33,19 +33,19 @@ class Listing(NamedTuple):
     assembly: str
 
 
-def compile_graph(graph: Graph, device: torch.device) -> Region:
-    """Nothing is planned or compiled until the region runs."""
+def compile_graph(graph: Graph, device: torch.device, name: str = "") -> Region:
+    """Nothing is planned or compiled until the region runs. The profiler shows `name` with its kernels."""
     allocated = [buffer for _, buffer in graph.outputs if buffer.address is None]
-    return compile_plans(functools.partial(_plan, graph), list(_numbers(graph)), allocated, device)
+    return compile_plans(functools.partial(_plan, graph), list(_numbers(graph)), allocated, device, name)
 
 
 def compile_plans(
-    plan_for: PlanFor, numbers: list[Number], allocated: list[Buffer], device: torch.device
+    plan_for: PlanFor, numbers: list[Number], allocated: list[Buffer], device: torch.device, name: str = ""
 ) -> Region:
     """A region with a schedule of its own. `numbers` must hold every symbol that its plans take."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return Region(numbers, allocated, device, functools.partial(_plan_and_load, plan_for, device))
+    return Region(numbers, allocated, device, functools.partial(_plan_and_load, plan_for, device), name)
 
 
 def run(graph: Graph, values: Mapping[Symbol, int], device: torch.device | str) -> list[torch.Tensor]:

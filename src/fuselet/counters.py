@@ -1,6 +1,5 @@
 """What this process has done so far."""
 
-import threading
 from dataclasses import dataclass
 
 
@@ -18,16 +17,14 @@ class Stats:
     """Time spent scheduling, compiling and loading kernels."""
 
 
+# No lock, which a fork could leave held. CPython does not switch threads inside the `+=` below.
 _totals = dict(vars(Stats()))
-_lock = threading.Lock()
 
 
 def count(name: str, amount: float = 1) -> None:
-    with _lock:
-        _totals[name] += amount
+    _totals[name] += amount
 
 
 def stats() -> Stats:
     """A snapshot of this process's counts."""
-    with _lock:
-        return Stats(**_totals)
+    return Stats(**_totals)

@@ -11,3 +11,7 @@ class FallbackWarning(UserWarning):
 
 class Unsupported(Exception):
     """Internal: this call cannot become part of a graph, for the reason given. Torch runs it instead."""
+
+
+class DeviceFull(RuntimeError):
+    """Internal: the CUDA driver has no memory left for a kernel."""

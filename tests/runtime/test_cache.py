@@ -1,5 +1,6 @@
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import warnings
@@ -126,14 +127,23 @@ def test_eight_processes_share_an_empty_cache(directory):
             cache.write(str(step % 5), code)
             assert cache.read(str(step % 5)) == code
     """
-    # The cache needs no torch, so these skip the package's own imports.
-    bare = f"""if True:
-        import sys, types
-        sys.modules["fuselet"] = package = types.ModuleType("fuselet")
-        package.__path__ = {sys.modules["fuselet"].__path__!r}\n"""
-    processes = [subprocess.Popen([sys.executable, "-c", bare + script]) for _ in range(8)]
+    processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(8)]
     assert [process.wait() for process in processes] == [0] * 8
     assert cache.summary().entries == 5
+
+
+def test_a_writer_that_is_killed_leaves_nothing_that_is_read(directory):
+    script = """if True:
+        import os, signal
+        from fuselet.runtime import cache
+        os.replace = lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGKILL)
+        cache.write("key", b"code")
+    """
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert (len(list(directory.iterdir())), cache.read("key")) == (1, None)
+    cache.write("key", b"code")
+    assert cache.read("key") == b"code"
+    assert (cache.clear(), list(directory.iterdir())) == (2, [])
 
 
 def answer_kernel(emitted):
@@ -164,6 +174,12 @@ def test_another_cpu_does_not_load_this_ones_code(monkeypatch):
     monkeypatch.setattr(machine, "identity", machine.identity + " and more")
     kernels.build(answer_kernel(emitted), machine)
     assert len(emitted) == 2
+
+
+def test_an_entry_that_does_not_load_is_compiled_again(monkeypatch):
+    monkeypatch.setattr(cache, "read", lambda key: b"no object file")
+    entry, compiled = kernels.build(answer_kernel([]), kernels.machine(torch.device("cpu")))
+    assert (ctypes.CFUNCTYPE(ctypes.c_int64)(entry)(), compiled) == (42, True)
 
 
 def test_an_interrupted_compile_can_be_repeated():

@@ -2,13 +2,14 @@
 
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_void_p
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
-from fuselet.runtime import effects, private
+from fuselet.runtime import effects, kernels, private
 from fuselet.runtime.region import Region
 from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.targets.cuda import driver, loading
@@ -55,7 +56,7 @@ def stand_in(monkeypatch):
 def launch(build, stand_in):
     blocks = Symbol("blocks")
     plan = Plan(Shapes(), {}, [Launch(Kernel("kernel", (), None), [-blocks.size, 2.0], blocks.size, 128, 64)])
-    region = Region([blocks.size], [], torch.device("cuda", 1), lambda hints: (plan, [FUNCTION]))
+    region = Region([blocks.size], [], torch.device("cuda", 1), lambda hints: (plan, [FUNCTION]), "")
     run = build(lambda b, count: (b.bind_int(count, blocks), b.region(region), None)[-1])
     run(0)
     return run
@@ -75,6 +76,22 @@ def test_a_refused_launch_raises(launch, stand_in):
     with pytest.raises(driver.DriverError, match="cuLaunchKernel failed with CUDA error refused"):
         launch(3)
     assert stand_in.contexts == [None]
+
+
+@pytest.mark.parametrize("refusals", [1, 2])
+def test_a_full_device_is_emptied_once_and_then_gives_torchs_error(stand_in, monkeypatch, refusals):
+    statuses, emptied = [0, *[2] * refusals], []
+    machine = SimpleNamespace(
+        identity=f"full {refusals}",
+        compile=lambda module: b"cubin",
+        load=lambda code, name: driver.check(statuses.pop(), "cuModuleLoadData") or FUNCTION,
+    )
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    if refusals == 2:
+        with pytest.raises(torch.OutOfMemoryError, match="cuModuleLoadData"):
+            kernels.build(Kernel("kernel", (), object), machine)
+    assert kernels.build(Kernel("kernel", (), object), machine) == (FUNCTION, True)
+    assert emptied == [True]
 
 
 def test_a_grid_is_never_cut_short(launch, stand_in):

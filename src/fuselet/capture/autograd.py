@@ -41,7 +41,9 @@ class Differentiable:
         outputs: Sequence[Output],
         symbols: Sequence[Symbol],
         device: torch.device,
+        name: str,
     ) -> None:
+        self._backward_name = f"{name}.backward"
         self._inputs, self._layouts, self._symbols, self._device = inputs, layouts, symbols, device
         self._values = [node for node, _ in outputs]
         self.count = len(outputs)
@@ -58,7 +60,8 @@ class Differentiable:
         self.saved = [position for position, node in enumerate(inputs) if node in needed]
         kept = [(node, strides.contiguous(node.shape)) for node in self._statistics]
         # A statistic gets a tensor of its own, even where an output has the same value.
-        self.forward = self._formula(inputs, [*((node.copy(), steps) for node, steps in outputs), *kept])
+        results = [*((node.copy(), steps) for node, steps in outputs), *kept]
+        self.forward = Formula(inputs, results, symbols, device, _through_torch, name)
         self.pick_saved = _picker([*(1 + position for position in self.saved), *range(-len(kept), 0)])
 
     def backward(self, absent: tuple[bool, ...]) -> Formula:
@@ -75,7 +78,8 @@ class Differentiable:
                 source = _uncast(node)
                 node = source if source.dtype is node.dtype else shared.setdefault((source, node.dtype), node)
             outputs.append(None if node is None else (node, layout))
-        formula = self.backwards[absent] = self._formula(inputs, outputs)
+        formula = Formula(inputs, outputs, self._symbols, self._device, _through_torch, self._backward_name)
+        self.backwards[absent] = formula
         return formula
 
     def differentiable_backward(
@@ -92,7 +96,12 @@ class Differentiable:
             outputs = [(node, layout) for node, layout in zip(found, self._layouts) if node is not None]
             present = [node for node in inputs if node is not None]
             function = Differentiable(
-                present, [layouts[k] for k in taken], outputs, self._symbols, self._device
+                present,
+                [layouts[k] for k in taken],
+                outputs,
+                self._symbols,
+                self._device,
+                self._backward_name,
             )
             self._higher[key] = function, taken, given
         function, taken, given = self._higher[key]
@@ -116,9 +125,6 @@ class Differentiable:
             for node, needs_grad in zip(self._values, pattern, strict=True)
         ]
         return cotangents, autodiff.gradients(self._values, cotangents, self._inputs)
-
-    def _formula(self, inputs: Sequence[Node | None], outputs: Sequence[Output | None]) -> Formula:
-        return Formula(inputs, outputs, self._symbols, self._device, _through_torch)
 
 
 def placeholder(like: Node, needs_grad: bool) -> Node:
@@ -160,7 +166,9 @@ def _through_torch(formula: Formula, args: tuple[Any, ...]) -> tuple[Any, ...]:
         copies = rewrite.rebuild(wanted, inputs)
         outputs = [(copies[node], _contiguous(node)) for node in wanted]
         layouts = list(map(_contiguous, inputs))
-        rest = Differentiable(list(inputs.values()), layouts, outputs, formula.symbols, formula.device)
+        rest = Differentiable(
+            list(inputs.values()), layouts, outputs, formula.symbols, formula.device, formula.name
+        )
         if tracked:
             given.update(zip(wanted, apply(rest, args[0], *plain.values())))
         else:

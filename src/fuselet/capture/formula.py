@@ -37,7 +37,9 @@ class Formula:
         symbols: Sequence[Symbol],
         device: torch.device,
         otherwise: Callable[[Formula, tuple[Any, ...]], tuple[Any, ...]],
+        name: str,
     ) -> None:
+        self.name = name
         self.outputs, self.symbols, self.device, self._otherwise = outputs, symbols, device, otherwise
         used = set(graph.in_order((output[0] for output in outputs if output), set(inputs).__contains__))
         self.inputs = {
@@ -97,7 +99,7 @@ class Formula:
             b.tensor(handle, args[position], buffer.shape, strides, buffer.address)
         b.end_guards()
         if whole.outputs:
-            results = b.region(compiler.compile_graph(whole, self.device), list(handles.values()))
+            results = b.region(compiler.compile_graph(whole, self.device, self.name), list(handles.values()))
             handles.update(zip(self._computed(), results, strict=True))
         items = [handles[output[0]] if output else b.constant(None) for output in self.outputs]
         program = b.finish(b.tuple(items))

@@ -18,7 +18,7 @@ from fuselet.capture.loans import History
 from fuselet.capture.tape import Effect
 from fuselet.capture.tracer import Tracer
 from fuselet.errors import FallbackWarning, NotFusable
-from fuselet.runtime import private
+from fuselet.runtime import kernels, private
 from fuselet.runtime.launcher import Front, Launcher
 from fuselet.runtime.private.tensors import has_saved_tensor_hooks, without_top_mode
 from fuselet.runtime.state import State
@@ -79,7 +79,9 @@ class Fused(Front):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
-        return types.MethodType(self, instance) if binds else self
+        # Dynamo cannot trace the making of a bound method.
+        bind: Any = functools.partial if torch.compiler.is_dynamo_compiling() else types.MethodType
+        return bind(self, instance) if binds else self
 
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, as a plain one does."""
@@ -145,7 +147,9 @@ class _Variants:
             print(f"fuselet: tracing {self._name}", file=sys.stderr)
         with collector.paused():
             tracer = Tracer(state, self._history, strict=self.strict, recompute=self.recompute)
-            result, tape = tracer.run(self._fn, args, kwargs), tracer.trace.tape
+            tape = tracer.trace.tape
+            tape.name = self._name
+            result = tracer.run(self._fn, args, kwargs)
             self._draws_seeds |= tape.draws_seeds
             if tracer.fallback:
                 counters.count("fallbacks")
@@ -179,7 +183,7 @@ class _Variants:
         where = f"{location}: " if location else ""
         if self.strict:
             raise NotFusable(f"{where}{reason}")
-        if not self.has_warned:
+        if not self.has_warned and kernels.is_news(reason):
             self.has_warned = True
             warnings.warn(
                 FallbackWarning(f"{where}{self._name} {what}, because {reason}"), stacklevel=_outside()

@@ -92,7 +92,7 @@ class Regions:
 
         if self._tape.graphs is not None:
             self._tape.graphs.append((whole, shapes.hints, device))
-        region = compiler.compile_graph(whole, device)
+        region = compiler.compile_graph(whole, device, self._tape.name)
         memories = self._adopt(self.launch(region, whole), outputs)
         operands = [memory.known for memory in (*inputs, *(write.memory for write in writes))]
         results = [memory.known for memory in memories]
@@ -124,7 +124,7 @@ class Regions:
         copies = rewrite.rebuild((node for node, _ in outputs), reads, rename)
         results = [(copies[node], rewrite.map_sizes(rename, strides)) for node, strides in outputs]
         symbols = [symbol for size in renamed.values() for symbol in sizes.symbols(size)]
-        function = autograd.Differentiable(parameters, layouts, results, symbols, device)
+        function = autograd.Differentiable(parameters, layouts, results, symbols, device, self._tape.name)
 
         args = (
             tuple(self._shapes.hints[symbol] for symbol in renamed),

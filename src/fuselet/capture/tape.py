@@ -114,7 +114,10 @@ class Tape:
         """Each region with its symbols' values, if someone has asked for them by making this a list."""
         self.torch_calls: list[tuple[str, str]] = []
         """The name of each function that torch computes, and why it does."""
-        self.draws_seeds = False
+        self.draws_seeds = self.is_random = False
+        """Whether its kernels use random numbers; and whether they or its torch calls do."""
+        self.name = ""
+        """What the profiler calls the function."""
 
     def add(self, step: Step) -> None:
         self.steps.append(step)

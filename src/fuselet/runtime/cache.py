@@ -142,6 +142,8 @@ def _checksum(name: str, code: bytes) -> bytes:
 
 @functools.cache
 def _source_hash() -> bytes:
+    if not os.path.isfile(config.__file__):
+        return os.urandom(32)  # Imported from an archive: no entry can be trusted to match this source.
     digest = hashlib.sha256()
     for folder, subfolders, names in os.walk(os.path.dirname(config.__file__)):
         subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")

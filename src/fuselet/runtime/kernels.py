@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
 import sys
 import threading
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 import torch
 
 from fuselet import config, counters
+from fuselet.errors import DeviceFull
 from fuselet.runtime import cache
 from fuselet.runtime.private import threads
 from fuselet.schedule.plan import Kernel
+
+_Result = TypeVar("_Result")
 
 
 class Machine(Protocol):
@@ -42,22 +47,39 @@ if hasattr(os, "register_at_fork"):
 MOST_LOADED = 4096
 
 _entries: dict[Machine, dict[str, int]] = {}
+_told: dict[str, bool] = {}
 
 
 @functools.cache
 def unsupported(device: torch.device) -> str | None:
     """Why kernels cannot run on `device`, or None if they can."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
-        return f"fuselet runs on Linux with x86-64 or AArch64, not {sys.platform} with {platform.machine()}"
+        here = f"{sys.platform} with {platform.machine()}"
+        return _for_all(f"fuselet runs on Linux with x86-64 or AArch64, not {here}")
     if device.type == "cpu":
         return None
-    if device.type != "cuda" or torch.version.hip:
-        return f"fuselet has no target for {'ROCm' if device.type == 'cuda' else device.type} devices"
+    if device.type != "cuda":
+        return f"fuselet has no target for {device.type} devices"
+    if torch.version.hip:
+        return _for_all("fuselet has no target for ROCm devices")
     try:
         machine(device)
     except (OSError, RuntimeError, ValueError) as error:
-        return f"fuselet cannot use {device}: {error}"
+        return _for_all(f"fuselet cannot use {device}: {error}")
     return None
+
+
+def _for_all(reason: str) -> str:
+    _told.setdefault(reason, False)
+    return reason
+
+
+def is_news(reason: str) -> bool:
+    """What is amiss with this machine holds for every function, so it is news only the first time."""
+    if reason not in _told:
+        return True
+    told, _told[reason] = _told[reason], True
+    return not told
 
 
 def machine(device: torch.device) -> Machine:
@@ -104,8 +126,20 @@ def build(kernel: Kernel, target: Machine) -> tuple[int, bool]:
     key = f"{target.identity} {kernel.name} {kernel.key!r}"
     with llvm_lock:
         if (code := cache.read(key)) is not None:
-            return target.load(code, kernel.name), False
-        code = target.compile(kernel.emit())
-        entry = target.load(code, kernel.name)
+            with contextlib.suppress(RuntimeError):  # What will not load is compiled again.
+                return target.load(code, kernel.name), False
+        code = _with_room(target.compile, kernel.emit())
+        entry = _with_room(target.load, code, kernel.name)
     cache.write(key, code)
     return entry, True
+
+
+def _with_room(step: Callable[..., _Result], *args: object) -> _Result:
+    """The driver needs device memory for code, all of which torch's allocator may be holding."""
+    with contextlib.suppress(DeviceFull):
+        return step(*args)
+    torch.cuda.empty_cache()
+    try:
+        return step(*args)
+    except DeviceFull as error:
+        raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None

@@ -30,7 +30,12 @@ class Region:
     """
 
     def __init__(
-        self, numbers: Iterable[Number], allocated: Sequence[Buffer], device: torch.device, planner: Planner
+        self,
+        numbers: Iterable[Number],
+        allocated: Sequence[Buffer],
+        device: torch.device,
+        planner: Planner,
+        name: str,
     ) -> None:
         distinct = dict.fromkeys(numbers)
         free = frozenset().union(*map(reals.symbols, distinct))
@@ -38,7 +43,7 @@ class Region:
         self.fallible = [number for number in distinct if isinstance(number, Real)]
         self.allocated, self.device = allocated, device
         self.table = Table(self._plan_and_run, MOST_PLANS)
-        self._planner = planner
+        self._planner, self._name = planner, name
 
     def run(self, values: Mapping[Symbol, int]) -> list[torch.Tensor]:
         """The caller answers for the memory at each address."""
@@ -48,7 +53,7 @@ class Region:
 
     def _plan_and_run(self, inputs: tuple[int, ...]) -> list[Any]:
         plan, entries = self._planner(dict(zip(self.symbols, inputs)))
-        program = _PlanBuilder(self.symbols, self.device).build(plan, entries, self.allocated)
+        program = _PlanBuilder(self.symbols, self.device, self._name).build(plan, entries, self.allocated)
         self.table.add(program)
         if (results := interpreter.execute(program, inputs)) is None:
             _refuse()
@@ -72,9 +77,9 @@ def _dependencies(numbers: Iterable[Number]) -> set[Symbol]:
 
 
 class _PlanBuilder(ObjectBuilder):
-    def __init__(self, symbols: Sequence[Symbol], device: torch.device) -> None:
+    def __init__(self, symbols: Sequence[Symbol], device: torch.device, name: str) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._name = device, name
         self._tensors: dict[Buffer, Handle] = {}
         for symbol in symbols:
             self._known[symbol] = self._register()
@@ -130,7 +135,8 @@ class _PlanBuilder(ObjectBuilder):
     ) -> None:
         blocks, params = self.evaluate(launch.blocks), [self.evaluate(param) for param in launch.params]
         self.constant(entry)  # keeps the kernel loaded
-        common = profiling, self.constant(launch.kernel.name), blocks, self._integer(entry)
+        label = f"{launch.kernel.name}[{self._name}]" if self._name else launch.kernel.name
+        common = profiling, self.constant(label), blocks, self._integer(entry)
         if queue is None:
             self._use(Op.LAUNCH_CPU, [profiling, *used], *common, *params)
         else:

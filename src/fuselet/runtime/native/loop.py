@@ -13,7 +13,7 @@ from fuselet.runtime.table import MISS, PROGRAMS
 
 
 def emit(name: str, layout: abi.Layout) -> Module:
-    """The function `name` writes the addresses of the builtin and the call slot to the array that it takes."""
+    """The function `name` fills an array with the addresses of the builtin and the call slot."""
     module = Module()
     execute, dispatch = (module.function(inner, prefix="internal") for inner in ("execute", "dispatch"))
     launches.define_tuple_of_ints(module, layout)

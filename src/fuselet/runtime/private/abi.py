@@ -127,6 +127,27 @@ def scalar_type(dtype: torch.dtype) -> int:
     return ctypes.c_uint8.from_address(id(dtype) + object.__basicsize__).value
 
 
+class VersionLayout(NamedTuple):
+    """The word of a TensorImpl that points to its version counter, or is null, and the byte of the count."""
+
+    counter: int
+    count: int
+
+
+def probe_versions() -> VersionLayout:
+    """A view has its base's counter, and `.data` has its own. Raises unless one field behaves so."""
+    with torch.inference_mode(False), torch.no_grad():
+        base: Any = private.allocator(torch.device("cpu"))((1,), (1,), torch.float32)
+        view, data = base.detach(), base.data
+        words = [[_word(x._cdata, index) for x in (base, view, data)] for index in range(2, 12)]
+        (counter,) = (n for n, (a, b, c) in enumerate(words, 2) if a == b != c and a and c)
+        fields = (ctypes.c_uint32 * 6).from_address(_word(base._cdata, counter))
+        before = list(fields)
+        base.zero_()
+        (count,) = (n for n in range(6) if (before[n], fields[n]) == (base._version - 1, base._version))
+    return VersionLayout(counter, 4 * count)
+
+
 class _ThreadKeys(ctypes.Structure):
     """How to find a thread's dispatch keys, and where they are for the thread that asked last."""
 
@@ -188,6 +209,6 @@ def _call_slot(kind: type) -> int:
 
 
 def redirect_calls(kind: type, address: int) -> None:
-    """Calling an instance of `kind` now runs `address(instance, args, kwargs)`. Its `__call__` stays visible."""
+    """Calling an instance of `kind` now runs `address(instance, args, kwargs)`, whatever `__call__` says."""
     index = _find("a type's tp_call", id(_Callable), type.__basicsize__, _call_slot(_Callable))
     ctypes.c_int64.from_address(id(kind) + _WORD * index).value = address

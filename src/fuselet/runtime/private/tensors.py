@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -46,6 +46,10 @@ def mutates(operator: Any) -> bool | None:
     return bool(operator._schema.is_mutable) if isinstance(operator, torch._ops.OpOverload) else None
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(_C._storage_address(tensor))
 
@@ -59,17 +63,15 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python that prepares for `torch.func` transforms, or that finds `backward`."""
+    """`function.apply` without the Python that prepares for `torch.func` and that looks for `backward`."""
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def copy_saved_tensor(grad_fn: Any, position: int) -> None:
     """Has a node that is already in autograd's graph keep a copy of one saved tensor."""
-    try:
+    with suppress(RuntimeError):  # Other hooks hold it, or backward has already freed it.
         grad_fn._raw_saved_tensors[position].register_hooks(lambda x: x.detach().clone(), lambda x: x)
-    except RuntimeError:
-        pass  # Other hooks hold it, or backward has already freed it.
 
 
 @functools.cache
@@ -88,5 +90,5 @@ def plain_key_bits(device_type: str) -> int:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the values of a CPU or CUDA tensor are just what its memory holds: not sparse, lazy or wrapped."""
+    """Whether a CPU or CUDA tensor's values are just what its memory holds: not sparse, lazy or wrapped."""
     return dispatch_keys(tensor) in _plain_keys(tensor.device.type)

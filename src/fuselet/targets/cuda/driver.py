@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
+from fuselet.errors import DeviceFull
+
 # Values of the enums in cuda.h
+_OUT_OF_MEMORY = 2
 _DEVICE_MAJOR, _DEVICE_MINOR, _DEVICE_MOST_SHARED_BYTES = 75, 76, 97
 _FUNCTION_STATIC_SHARED_BYTES, _FUNCTION_MOST_DYNAMIC_SHARED_BYTES = 1, 8
 _JIT_ERROR_LOG, _JIT_ERROR_LOG_SIZE, _JIT_INPUT_PTX = 5, 6, 1
@@ -60,7 +63,8 @@ def check(status: int, call: str) -> None:
         reason = (
             f"{name.value.decode()}: {meaning.value.decode()}" if name.value and meaning.value else status
         )
-        raise DriverError(f"fuselet: {call} failed with CUDA error {reason}")
+        error = DeviceFull if status == _OUT_OF_MEMORY else DriverError
+        raise error(f"fuselet: {call} failed with CUDA error {reason}")
 
 
 def _call(name: str, *args: Any) -> None:
