@@ -137,6 +137,10 @@ def _apply(node, args, values, stores):
             return view(node.attr, values, stores)
         case "const" | "scalar":
             return torch.full(shape, reals.evaluate(node.attr, values), dtype=torch_dtype(node.dtype))
+        case "fma":
+            return torch.addcmul(args[2], args[0], args[1])
+        case "accumulate":
+            return args[0] + args[1]
         case "iota":
             return torch.arange(shape[0])
         case "reshape" | "expand":

@@ -15,6 +15,8 @@ from fuselet.schedule.demand import Reduction, Root
 from fuselet.schedule.indexing import Affine
 from fuselet.schedule.lowering import Term, Terms
 
+_MOST_WRITES = 128
+
 
 @dataclass(eq=False)
 class Write:
@@ -38,7 +40,7 @@ class Group:
 
     def absorb(self, other: Group) -> bool:
         reduction, partials = self.reduction or other.reduction, self.partials or other.partials
-        if not self.shared & other.shared:
+        if not self.shared & other.shared or len(self.writes) + len(other.writes) > _MOST_WRITES:
             return False
         if other.reduction not in (None, reduction) or other.partials not in (None, partials):
             return False
@@ -109,6 +111,7 @@ class Grouping:
 
     def _merge(self, writes: list[Write]) -> list[Group]:
         by_loops: dict[frozenset[Symbol], list[Group]] = {}
+        seen = 0
         # Reductions come first, so that they decide the order of the nests that they are in.
         for write in sorted(writes, key=lambda write: (not write.root.reduction, not write.root.partials)):
             root = write.root
@@ -117,13 +120,12 @@ class Grouping:
             joined = Group(
                 [write], root.reduction, root.partials, touched & self._terms.varying.get(loops, 0)
             )
-            others = []
-            for group in by_loops.get(loops, []):
+            groups = by_loops.setdefault(loops, [])
+            for group in list(groups) if joined.shared & seen else ():
                 if group.absorb(joined):
-                    joined = group
-                else:
-                    others.append(group)
-            by_loops[loops] = [*others, joined]
+                    groups.remove(joined := group)
+            groups.append(joined)
+            seen |= joined.shared
         return [group for groups in by_loops.values() for group in groups]
 
     def _hazards(self, groups: list[Group]) -> list[Write]:

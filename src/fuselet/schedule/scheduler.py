@@ -2,7 +2,7 @@
 
 1. `simplify`: value numbering and exact folds.
 2. `reductions`: each reduction's order and pieces.
-3. `reuse`: costly values that are broadcast, and so computed ahead.
+3. `reuse` and `budget`: values to compute ahead, because they are broadcast or the graph is huge.
 4. `demand`: what is fused, what is stored, and which loops a `cat` splits.
 5. `lowering`: scalar terms over loop variables.
 6. `grouping`: levels, and the writes that share a nest.
@@ -20,6 +20,7 @@ from fuselet.ir.sizes import Symbol
 from fuselet.ir.verifier import verify
 from fuselet.passes.simplify import resolve_buffer, simplify
 from fuselet.schedule.binding import bind
+from fuselet.schedule.budget import values_over_budget
 from fuselet.schedule.demand import Demand
 from fuselet.schedule.grouping import Grouping, Write
 from fuselet.schedule.indexing import Loops, dense_strides
@@ -39,6 +40,7 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
     resolve = functools.cache(shapes.resolve) if shapes.replacements else None
     program = order_reductions(simplify(graph, resolve, shapes), shapes, limits)
     program.stored.update([*reused_values(program, shapes, limits.elements_for_reuse)])
+    program.stored.update([*values_over_budget(program)])
     loops = Loops(shapes)
     for node in program.nodes:
         if node.op == "reshape" and 0 not in node.shape:

@@ -16,8 +16,8 @@ from fuselet.schedule.nest import Access, Nest, Param, Step, Store, Stride
 from fuselet.targets.cpu.costs import element_cost
 from fuselet.targets.cpu.lanes import Lanes, Strided, vector_width
 
-# So many loads share one test of whether the vector is whole. More would not find registers.
-_LOADS_AT_ONCE = 5
+# So many accesses share one test of whether the vector is whole. More would not find registers.
+_ACCESSES_AT_ONCE = 5
 
 # A longer body has enough independent work as it is, and would take long to compile twice over.
 _MOST_COST_TO_DOUBLE = 300
@@ -144,7 +144,7 @@ class Scope:
 
     def _next_load(self, access: Access) -> Value:
         if access not in self._loaded:
-            group = [self._waiting.pop() for _ in range(min(_LOADS_AT_ONCE, len(self._waiting)))]
+            group = [self._waiting.pop() for _ in range(min(_ACCESSES_AT_ONCE, len(self._waiting)))]
             self._loaded.update(zip(group, self.load([(each, None) for each in group]), strict=True))
         return self._loaded[access]
 
@@ -198,7 +198,10 @@ class Scope:
         return [Write(access, self._evaluator.encode(value, self.values)) for access, value in stores]
 
     def store(self, stores: Sequence[Store]) -> None:
-        self.write(self.encode(stores))
+        """Where a store may overwrite what a later value needs, all the values come first."""
+        at_once = max(len(stores), 1) if self.nest.overwrites else _ACCESSES_AT_ONCE
+        for first in range(0, len(stores), at_once):
+            self.write(self.encode(stores[first : first + at_once]))
 
 
 class Scratch:

@@ -1,0 +1,38 @@
+"""Cuts a huge graph into nests of bounded size, since LLVM's time grows faster than a function's length."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+
+from fuselet.ir import ops
+from fuselet.ir.graph import Node
+from fuselet.schedule.reductions import Program
+
+# In simple instructions. A math function or an access to memory is heavy.
+_LARGEST_NEST = 2048
+_HEAVY = 16
+_HEAVY_OPS = ops.COSTLY | {"input", "slice"}
+
+
+def values_over_budget(program: Program) -> Iterator[Node]:
+    """The nodes to store, so that none takes too much code to compute from memory."""
+    if len(program.nodes) * _HEAVY <= _LARGEST_NEST:
+        return
+    outputs, heavy = set(program.outputs), 0
+    needs: dict[Node, int] = {}  # a mask of positions in `program.nodes`
+    for position, node in enumerate(program.nodes):
+        own, masks = 1 << position, [needs[arg] for arg in node.args]
+        # The pieces of a `cat` mostly get loops of their own.
+        mask = max(masks, key=int.bit_count) if node.op == "cat" else functools.reduce(operator.or_, masks, 0)
+        mask |= own
+        is_over = (
+            node.op in ops.ARITY and mask.bit_count() + _HEAVY * (mask & heavy).bit_count() > _LARGEST_NEST
+        )
+        is_stored = is_over or node in program.stored
+        if is_stored or node in outputs or node.op in _HEAVY_OPS:
+            heavy |= own
+        needs[node] = own if is_stored else mask
+        if is_over:
+            yield node

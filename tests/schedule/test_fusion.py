@@ -1,0 +1,120 @@
+"""What shares a kernel, on each target, and what a new size costs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fuselet
+from fuselet import compiler
+from fuselet.bench import functions
+from fuselet.ir.dtypes import bfloat16, float32
+from fuselet.ir.graph import cat, scalar
+from fuselet.ir.reals import real, to_bits
+from fuselet.passes.autodiff import gradients
+from graph_checks import Example, outputs
+
+
+def residual_layer_norm(x, residual, weight, shift):
+    total = x + residual
+    return F.layer_norm(total, total.shape[-1:], weight, shift), total
+
+
+def masked_softmax(scores, mask):
+    return (scores * 0.125).masked_fill(mask, -torch.inf).softmax(-1)
+
+
+def arguments(fn, rows, width, dtype, device="cpu"):
+    if fn is residual_layer_norm:
+        shapes = [(rows, width), (rows, width), (width,), (width,)]
+        return [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
+    if fn is masked_softmax:
+        mask = torch.rand(2, 1, rows, width, device=device) < 0.5
+        return [torch.randn(2, 3, rows, width, dtype=dtype, device=device), mask]
+    return functions.arguments(fn, rows, width, dtype, device)
+
+
+every_function = pytest.mark.parametrize(
+    "fn", [*functions.DETERMINISTIC, residual_layer_norm, masked_softmax]
+)
+
+
+@every_function
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+@pytest.mark.parametrize(
+    ("rows", "width", "dtype"), [(5, 64, torch.float32), (64, 4096, torch.bfloat16)], ids=str
+)
+def test_one_kernel(fn, target, rows, width, dtype):
+    report = fuselet.explain(fn, target=target)(*arguments(fn, rows, width, dtype))
+    assert (len(report.kernels), len(report.torch_calls), report.fallback) == (1, 0, None)
+
+
+@every_function
+def test_a_new_leading_size_needs_no_new_plan(fn, device):
+    fused = fuselet.fuse(fn, strict=True)
+    fused(*arguments(fn, 20, 256, torch.float32, device))
+    before = fuselet.stats()
+    for rows in (2, 3, 21, 64, 333):
+        args = arguments(fn, rows, 256, torch.float32, device)
+        torch.testing.assert_close(fused(*args), fn(*args))
+    assert fuselet.stats() == before
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [(37,), (5, 300)], ids=str)
+@pytest.mark.parametrize("norm", [False, True])
+def test_a_backward_pass_reads_its_inputs_once(norm, rows, dtype, device):
+    example = Example()
+    shape = example.sizes(*rows, 72)
+    inputs = [example.input(each, dtype) for each in (shape, shape[-1:], shape[-1:])]
+    for node in inputs:
+        node.needs_grad = True
+    x, weight, shift = (node.widen() for node in inputs)
+    if norm:
+        x = x - x.mean([len(rows)])
+        x = x / (x * x).mean([len(rows)]).apply("sqrt")
+    y = (x * weight + shift).apply("tanh").cast(dtype)
+    graph = outputs(*gradients([y], [example.input(shape, dtype)], inputs))
+    (first,), *later = example.nests(graph)
+    assert len(first.stores) + len(first.partials) == 3
+    assert all(nest.kind == "column" and len(nest.accesses) <= 4 for level in later for nest in level)
+    example.check(graph, device, tolerance=1e-4)
+
+
+def test_views_and_cats_make_no_copies():
+    example = Example()
+    rows, half = example.sizes(6, 10)
+    x = example.input((rows, 2 * half))
+    swapped = cat([-x.slice(1, half, half), x.slice(1, 0, half)], 1)
+    graph = outputs(swapped.reshape((rows, half, 2)).permute((2, 0, 1)) * 2, swapped.sum([1]))
+    assert len(example.nests(graph)) == 1
+    example.check(graph)
+
+
+@pytest.mark.parametrize(("rows", "levels"), [(8, 1), (4096, 2)])
+def test_a_costly_value_is_computed_ahead_only_for_a_large_broadcast(rows, levels):
+    example = Example()
+    shape = example.sizes(rows, 64)
+    graph = outputs(example.input(shape) * example.input(shape[1:]).apply("cos"))
+    assert len(example.nests(graph)) == levels
+    example.check(graph)
+
+
+@pytest.mark.parametrize("shape", [(40, 5, 7), (600, 3, 2), (33, 2, 64)], ids=str)
+def test_many_short_runs_are_added_up_as_columns(shape, device):
+    example = Example()
+    x = example.input(example.sizes(*shape))
+    graph = outputs(x - x.sum([0, 2]))
+    assert example.kinds(graph)[0] in (["column"], ["column_pieces"])
+    example.check(graph, device, tolerance=0)
+
+
+def test_the_launcher_does_the_arithmetic_on_scalars_unless_it_divides_by_zero(device):
+    example = Example()
+    x = example.input(example.sizes(5))
+    chance = scalar(real("bits", example.size(to_bits(0.5))))
+    graph = outputs(x * (1 / (1 - chance)).cast(float32))
+    assert "div" not in [step.op for step in example.nests(graph)[0][0].steps]
+    region = compiler.compile_graph(graph, torch.device(device))
+    for number in (0.5, 1.0, 0.25):
+        example.resize(5, to_bits(number))
+        example.check(graph, device, region=region, tolerance=0)
