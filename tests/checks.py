@@ -26,9 +26,9 @@ def assert_matches_eager(fn, *args, device=None, exact=False, strict=True, kerne
 
 def assert_call_matches(fused, fn, args, *, device=None, exact=False, strict=True, **tolerance):
     """Checks one call of an already fused function, for tests about a sequence of calls."""
-    expected = _observe(fn, copy_arguments(args, device and "cpu"))
+    expected = observe(fn, copy_arguments(args, device and "cpu"))
     fallbacks = fuselet.stats().fallbacks
-    actual = _observe(fused, copy_arguments(args, device))
+    actual = observe(fused, copy_arguments(args, device))
     if strict:
         assert fuselet.stats().fallbacks == fallbacks, "the call ran as plain torch"
 
@@ -100,7 +100,7 @@ class _Observation:
     gradients: list
 
 
-def _observe(fn, args):
+def observe(fn, args):
     arguments = _tensors(args)
     versions = _versions(arguments)
     outputs, structure = tree_flatten(fn(*args))

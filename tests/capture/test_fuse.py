@@ -259,7 +259,11 @@ def test_disabling(setting, x, monkeypatch):
         warnings.simplefilter("error")
         assert torch.equal(fuselet.fuse(lambda x: x.sinh() + 1, strict=True)(x), x.sinh() + 1)
     after = fuselet.stats()
-    assert (after.compiled, after.loaded, after.fallbacks) == (before.compiled, before.loaded, before.fallbacks + 1)
+    assert (after.compiled, after.loaded, after.fallbacks) == (
+        before.compiled,
+        before.loaded,
+        before.fallbacks + 1,
+    )
 
 
 def test_too_many_variants(x, monkeypatch):

@@ -28,7 +28,7 @@ def swap_rows(x):
 
 def view_sees_write(x):
     y = x + 1
-    row, flat = y[1], y.view(-1)
+    row, flat = y[1], (y if y.is_contiguous() else y.t()).view(-1)
     y *= 2
     row.add_(5)
     flat[::3] = 0
@@ -118,7 +118,10 @@ def test_an_operand_that_partly_overlaps_is_refused_as_in_eager(device):
 
 
 def test_a_write_spoils_what_autograd_saved(device):
-    fused, w = fuselet.fuse(lambda x: x.mul_(2), strict=True), torch.ones(3, device=device, requires_grad=True)
+    fused, w = (
+        fuselet.fuse(lambda x: x.mul_(2), strict=True),
+        torch.ones(3, device=device, requires_grad=True),
+    )
     for _ in range(4):
         x = torch.ones(3, device=device)
         loss = (w * x).sum()

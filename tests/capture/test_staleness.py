@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import operator
 import random
 import time
 import types
@@ -248,3 +249,23 @@ def test_a_context_variable(x):
 def test_an_attribute_under_another_name(x):
     config = pytest.importorskip("transformers").GPT2Config()
     follows(lambda x: x * config.hidden_size, x, lambda: setattr(config, "n_embd", 8))
+
+
+def test_a_table_keyed_by_identity(x):
+    class Layer:
+        @fuselet.fuse(strict=True)
+        def scaled(self, x):
+            return x * rates[id(self)]
+
+    layers = [Layer(), Layer()]
+    rates = {id(layer): float(k) for k, layer in enumerate(layers)}
+    with traces() as count:
+        for k in (0, 1) * 4:
+            assert torch.equal(layers[k].scaled(x), x * k)
+    assert count() == 2
+
+
+def test_an_attribute_getter(x):
+    holder, getter = types.SimpleNamespace(gain=1.0, shift=1.0), operator.attrgetter("gain")
+    follows(lambda x: x * getter(holder), x, lambda: setattr(holder, "gain", 2.0))
+    follows(lambda x: x + operator.attrgetter("shift")(holder), x, lambda: setattr(holder, "shift", 2.0))

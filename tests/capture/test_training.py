@@ -169,7 +169,12 @@ def test_a_whole_lstm_cell(device):
 MODELS = {
     "convolutions": (
         lambda: nn.Sequential(
-            nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.SiLU()
+            nn.Conv2d(3, 4, 3),
+            nn.BatchNorm2d(4),
+            nn.ReLU(True),
+            nn.MaxPool2d(2),
+            nn.Conv2d(4, 4, 1),
+            nn.SiLU(),
         ),
         lambda n: torch.randn(n, 3, 8 + n, 8).contiguous(memory_format=torch.channels_last),
     ),

@@ -13,6 +13,7 @@ _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _ATTRIBUTE_STORES = frozenset({"STORE_ATTR", "DELETE_ATTR"})
 _GLOBAL_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME"})
 _CALLS = frozenset({"CALL", "CALL_FUNCTION"})
+_READERS_BY_NAME = frozenset({"__getattribute__", "__getattr__", "attrgetter", "methodcaller"})
 _PADDING = frozenset({"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP"})
 
 AN_ATTRIBUTE, ANYTHING = ".", "*"
@@ -31,6 +32,8 @@ class Names(NamedTuple):
     """Whether it gives `getattr` or `hasattr` a name that is not a literal."""
     typed: frozenset[str]
     """The parameters whose exact `type` it tests, with `AN_ATTRIBUTE` and `ANYTHING` for other operands."""
+    identifies_self: bool
+    """Whether it calls `id`, and only as `id(self)`."""
     tries: tuple[range, ...]
     """The offsets that an `except` clause covers."""
 
@@ -43,6 +46,7 @@ def names_in(code: CodeType) -> Names:
     optional: set[str] = set()
     imports: list[tuple[int, str]] = []
     typed: set[str] = set()
+    identified: set[str] = set()
     computes_names = False
     for position, instruction in enumerate(instructions):
         opname, name = instruction.opname, instruction.argval
@@ -63,14 +67,26 @@ def names_in(code: CodeType) -> Names:
                 wanted = _literal_second_argument(instructions, position)
                 optional.update(filter(None, [wanted]))
                 computes_names |= wanted is None
+            elif name == "id":
+                is_bare = instructions[position + 2].opname in _CALLS
+                identified.add(instructions[position + 1].argval if is_bare else ANYTHING)
             elif name == "type":
                 typed.update(_typed(code, instructions, position))
+    if not _READERS_BY_NAME.isdisjoint(code.co_names):
+        attributes.update(part for text in code.co_consts if type(text) is str for part in text.split("."))
     if ("AttributeError",) in chains:
         optional |= attributes
     named = frozenset(attributes | optional)
     tries = tuple(_tries(code, instructions))
     return Names(
-        tuple(chains), named, frozenset(optional), tuple(imports), computes_names, frozenset(typed), tries
+        tuple(chains),
+        named,
+        frozenset(optional),
+        tuple(imports),
+        computes_names,
+        frozenset(typed),
+        identified == {"self"},
+        tries,
     )
 
 
@@ -105,7 +121,11 @@ def _literal_second_argument(instructions: list[dis.Instruction], callee: int) -
     has_default = following.opname.startswith("LOAD") and following.opname not in _ATTRIBUTE_LOADS
     call = instructions[_past_attributes(instructions, at + 1)] if has_default else following
     is_whole = call.opname in _CALLS and call.arg == 2 + has_default
-    return literal.argval if is_whole and literal.opname == "LOAD_CONST" and type(literal.argval) is str else None
+    return (
+        literal.argval
+        if is_whole and literal.opname == "LOAD_CONST" and type(literal.argval) is str
+        else None
+    )
 
 
 def _typed(code: CodeType, instructions: list[dis.Instruction], callee: int) -> list[str]:

@@ -63,13 +63,15 @@ class EagerCall:
                 known.family.private = False
         trace.ledger.epoch += nature.is_opaque or has_written
 
-        can_restart = trace.tape.effect < Effect.WRITE and not trace.history.forbids_guesses
-        guesses = nature.is_opaque and can_restart
+        trace.tape.is_random |= nature.effect is Effect.HIDDEN and not nature.is_opaque
+        # A wrong guess means starting over, which must neither write nor draw twice.
+        can_restart = trace.tape.effect < Effect.WRITE and not trace.tape.is_random
+        guesses = nature.is_opaque and can_restart and not trace.history.forbids_guesses
         predictor = (
             Predictor(trace.tape, trace.numbers, step, nature.name, guesses) if trace.tape.effect else None
         )
-        if predictor and isinstance(result, tuple | list) and not nature.is_opaque and not nature.is_fresh:
-            predictor.pin()  # The number of results may depend on sizes.
+        if predictor and nature.name.endswith(("split", "chunk", "unbind")):
+            predictor.pin()  # The number of results depends on sizes.
         step.result = self._slots(result, predictor)
         for tensor, old in zip(self.tensors, self._operands, strict=True):
             if trace.ledger.lookup(tensor) is old and (nature.reshapes or not old.describes(tensor)):

@@ -45,8 +45,7 @@ class LazyCalls:
         if self._calls % MOST_CALLS_IN_A_REGION == 0:
             flusher.flush(x for x in self._trace.proxies.alive() if not proxy.traced(x).storage.is_real)
         result = self._apply_in_turn(rule, func, args, kwargs)
-        if any(write.node.needs_grad for write in self._trace.storages.pending):
-            flusher.flush(())
+        self._make_tracked_write()
         if flusher.exposes_gradients:
             made = [x for x in trees.leaves(result) if x in self._trace.proxies]
             if views := [x for x in made if proxy.traced(x).views and proxy.traced(x).requires_grad]:
@@ -63,7 +62,8 @@ class LazyCalls:
             trace, drawn = self._trace, _draw_seed(device)
             memory = trace.ledger.add_computed(drawn, Family(private=True), (), ())
             trace.tape.add(CallStep(_draw_seed, [device], {}, memory.known, effect=Effect.HIDDEN))
-            trace.tape.draws_seeds, self._seeds[device] = True, memory.read(self.shapes)
+            trace.tape.draws_seeds = trace.tape.is_random = True
+            self._seeds[device] = memory.read(self.shapes)
         self._keys += 1
         return self._seeds[device] + graph.scalar(self._keys * _KEY_STEP % 2**63)
 
@@ -79,6 +79,18 @@ class LazyCalls:
         else:
             # As a guard, it leaves the raising to torch, inside the function's own `try`.
             trace.tape.add(CallStep(bool, [flag.known], result=False))
+
+    def _make_tracked_write(self) -> None:
+        """A write that autograd tracks cannot wait, since later reads must go through its node."""
+        trace = self._trace
+        for write in trace.storages.pending:
+            if write.node.needs_grad and write.memory.known.kind.requires_grad:
+                trace.flusher.flush(())
+            elif write.node.needs_grad:
+                # The tensor and all its views start to need a gradient, so each must be described anew.
+                trace.flusher.flush()
+                write.memory.known.family.private = False
+                trace.ledger.epoch += 1
 
     def _apply_in_turn(self, *call: Any) -> Any:
         """Tries again after the pending writes, and then with every value computed."""

@@ -6,6 +6,7 @@ that it cannot start over, so every guard must be settled beforehand, on layouts
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +37,17 @@ def _attention(shapes: Shapes, query: Shape, key: Shape, value: Shape, *_: Any, 
     return (*graph.broadcast_shape([query[:-2], key[:-2], value[:-2]]), query[-2], value[-1])
 
 
+def _windows(shapes: Shapes, lengths: Shape, *settings: Any) -> Shape:
+    """`settings` are the kernel's size, the stride, the padding and the dilation, for each dim or for all."""
+    kernel, *rest = (list(each) if isinstance(each, Sequence) else [each] for each in settings)
+    columns = [
+        each * (len(lengths) // len(each)) for each in (kernel, *([*map(shapes.pin, each)] for each in rest))
+    ]
+    return tuple(
+        shapes.dimension((n + 2 * p - d * (k - 1) - 1) // s + 1) for n, k, s, p, d in zip(lengths, *columns)
+    )
+
+
 def _convolution(
     shapes: Shapes,
     x: Shape,
@@ -46,22 +58,56 @@ def _convolution(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> Shape:
-    count = len(weight) - 2
-
-    def each(value: Any) -> Sequence[Any]:
-        values = value if isinstance(value, Sequence) else [value]
-        return [shapes.pin(n) for n in values] * (count // len(values))
-
-    lengths = x[-count:]
+    lengths = x[2 - len(weight) :]
     if padding != "same":
-        parts = zip(
-            lengths, weight[2:], each(stride), each(0 if padding == "valid" else padding), each(dilation)
+        lengths = _windows(
+            shapes, lengths, weight[2:], stride, 0 if padding == "valid" else padding, dilation
         )
-        lengths = tuple(shapes.dimension((n + 2 * p - d * (k - 1) - 1) // s + 1) for n, k, s, p, d in parts)
-    return (*x[: -count - 1], weight[0], *lengths)
+    return (*x[: 1 - len(weight)], weight[0], *lengths)
 
 
-_RULES: dict[str, Callable[..., Shape]] = {
+def _max_pool(
+    count: int,
+    shapes: Shapes,
+    x: Shape,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Shape | None:
+    lengths = _windows(shapes, x[-count:], kernel_size, stride or kernel_size, padding, dilation)
+    return None if ceil_mode else (*x[:-count], *lengths)
+
+
+def _average_pool(
+    count: int,
+    shapes: Shapes,
+    x: Shape,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    *_: Any,
+) -> Shape | None:
+    return _max_pool(count, shapes, x, kernel_size, stride, padding, 1, ceil_mode)
+
+
+def _adaptive_pool(count: int, shapes: Shapes, x: Shape, size: Any) -> Shape:
+    wanted = size if isinstance(size, Sequence) else [size] * count
+    return (*x[:-count], *(n if m is None else shapes.dimension(m) for n, m in zip(x[-count:], wanted)))
+
+
+def _multi_head(shapes: Shapes, query: Shape, *_: Any, need_weights: bool = True, **__: Any) -> Shape | None:
+    return None if need_weights else query
+
+
+_RULES: dict[str, Callable[..., Shape | None]] = {
+    **{f"max_pool{n}d": functools.partial(_max_pool, n) for n in (1, 2, 3)},
+    **{f"avg_pool{n}d": functools.partial(_average_pool, n) for n in (1, 2, 3)},
+    **{f"adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, n) for n in (1, 2, 3)},
+    "multi_head_attention_forward": _multi_head,
     "linear": _linear,
     **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm", "mv"], _matmul),
     **dict.fromkeys(["addmm", "baddbmm"], lambda shapes, _, a, b, **__: _matmul(shapes, a, b)),
@@ -117,7 +163,7 @@ class Predictor:
             shape = _RULES[self._name](shapes, *args, **kwargs)
         except (TypeError, IndexError, AttributeError):
             return None  # A spelling that the rule does not know.
-        return shape if shapes.hint_all(shape) == list(lengths) else None
+        return shape if shape is not None and shapes.hint_all(shape) == list(lengths) else None
 
     def _by_guess(self, lengths: Sequence[int]) -> Shape | None:
         alike = (x.shape for x in self.operands if x.example[0] == lengths)

@@ -12,6 +12,7 @@ import contextvars
 import enum
 import functools
 import logging
+import operator
 import re
 import sys
 import types
@@ -45,7 +46,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 _TRANSPARENT_BASES = (object, tuple, list, dict, types.SimpleNamespace)
-_STATELESS_MODULES = ("torch._ops", "typing", "_collections", "collections", "operator")
+_STATELESS_MODULES = ("torch._ops", "typing", "_collections", "collections")
 _HEAP_TYPE = 1 << 9
 
 
@@ -90,6 +91,8 @@ class Reads:
     def enter(self, frame: types.FrameType) -> bytecode.Names:
         """Records what a frame that is about to run may read."""
         code, names = frame.f_code, bytecode.names_in(frame.f_code)
+        if names.identifies_self:
+            self._pin_identity(frame.f_locals.get("self"))
         if (code, id(frame.f_globals)) in self._entered:
             return names
         self._entered.add((code, id(frame.f_globals)))
@@ -149,6 +152,13 @@ class Reads:
             source.value = None
         self.checks.clear()
 
+    def _pin_identity(self, value: object) -> None:
+        if (source := self.objects.get(id(value))) is None:
+            self._tape.forbid_replay("it takes the id of an object that it made")
+        elif not source.is_pinned:
+            self._check("identity", source, value)
+            source.is_pinned = True
+
     def _is_exhausted(self) -> bool:
         if len(self.sources) >= MOST_READS:
             self._tape.forbid_replay(f"it can reach more than {MOST_READS} Python objects")
@@ -193,7 +203,11 @@ class Reads:
 
     def _is_alias(self, source: Source) -> bool:
         """Whether it is a string in a table that an attribute hook reads, so maybe an attribute's name."""
-        return type(source.value) is str and source.parent is not None and source.parent.key in self._alias_tables
+        return (
+            type(source.value) is str
+            and source.parent is not None
+            and source.parent.key in self._alias_tables
+        )
 
     def _visit(self, source: Source) -> None:
         value = source.value
@@ -232,6 +246,9 @@ class Reads:
             is_state = is_described(value.__self__) or kind is types.MethodWrapperType
             if is_state and not isinstance(value.__self__, type | types.ModuleType | None):
                 self._reach(source, "attribute", "__self__")
+        elif kind is operator.attrgetter:
+            self._check("is", source, value)
+            self._learn({part for path in value.__reduce__()[1] for part in path.split(".")}, ())
         elif kind is contextvars.ContextVar:
             self._check("is", source, value)
             self._reach(source, "context_value", None)
@@ -246,7 +263,9 @@ class Reads:
             self._visit_items(source)
             if kind not in (tuple, list, dict, torch.Size) and kind.__module__ != "collections":
                 self._own(source)
-        elif kind.__module__ in _STATELESS_MODULES and not isinstance(value, Iterable):
+        elif kind is operator.itemgetter or (
+            kind.__module__ in _STATELESS_MODULES and not isinstance(value, Iterable)
+        ):
             self._check("is", source, value)
         else:
             self._tape.forbid_replay(f"it may read {source}, a {kind.__name__} whose state cannot be checked")

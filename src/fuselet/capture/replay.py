@@ -106,6 +106,8 @@ class _Replay:
         handle = self._fetch(source)
         if test == "is":
             b.check_is(handle, b.constant(expected))
+        elif test == "identity":
+            b.check_is(handle, b.weak_constant(expected))
         elif test == "same":
             b.check_is(handle, self._fetch(expected))
         else:

@@ -66,7 +66,10 @@ class Source(Slot):
 
 
 class Check(NamedTuple):
-    """`test` is "is", "equals", "type", "length", "keys", "contents", or "same" as another source."""
+    """`test` is "is", "equals", "type", "length", "keys", "contents", or "same" as another source.
+
+    "identity" is "is" for an object that the program must not keep alive.
+    """
 
     test: str
     source: Source

@@ -28,6 +28,7 @@ from fuselet.capture.trace import Trace
 from fuselet.capture.watcher import Watcher
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
+from fuselet.runtime.private.tensors import without_top_mode
 from fuselet.runtime.state import State
 
 MOST_CALLS = 100_000
@@ -306,7 +307,7 @@ class Tracer(TorchFunctionMode):
         variables = frame.f_locals
         function, args, kwargs = variables["cls"], variables["args"], variables["kwargs"]
         name = f"{function.__name__}.apply"
-        with private.without_function_modes():
+        with without_top_mode(), private.without_function_modes():
             if reason := self._why_unseen(tensors_in((args, kwargs))):
                 return self._give_up(reason)
             self._note_torch_call(name, "it has a gradient of its own")
@@ -337,8 +338,10 @@ class Tracer(TorchFunctionMode):
 
 
 def _stand_in(leaf: Any) -> Any:
-    return (
-        leaf.detach().clone().requires_grad_(leaf.requires_grad).clone()
-        if isinstance(leaf, torch.Tensor)
-        else leaf
+    """A copy that torch takes or refuses as it would the original."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    copy = leaf.new_empty(0).set_(
+        leaf.untyped_storage().clone(), leaf.storage_offset(), leaf.shape, leaf.stride()
     )
+    return copy.requires_grad_(leaf.requires_grad) if leaf.is_leaf else copy.requires_grad_().clone()

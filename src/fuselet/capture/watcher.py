@@ -26,7 +26,7 @@ _TRUSTED_CODE = (torch.nn.Module.__getattr__.__code__,)
 _OPS_SEEN_WHOLE = tuple(f"fuselet.ops.{name}" for name in ("dispatch", "embedding", "lora", "matmul"))
 _OWN_MODULES = ("fuselet.capture", "fuselet.runtime", "fuselet.ir", "fuselet.config", *_OPS_SEEN_WHOLE)
 # What an import gives is guarded through `sys.modules`.
-_IMPORT_MODULES = ("importlib._bootstrap", "_frozen_importlib")
+_IMPORT_MODULES = ("importlib", "_frozen_importlib")
 
 _PURE_OWNERS = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, slice, range),
@@ -130,8 +130,9 @@ class Watcher:
             elif names and event == "c_call":
                 self._on_c_call(value, names)
             elif self._awaited:
-                self._observer.on_unseen_call(self._awaited)
-                self._awaited = None
+                awaited, self._awaited = self._awaited, None
+                if event == "c_return":  # Otherwise torch has refused the arguments.
+                    self._observer.on_unseen_call(awaited)
 
     def _on_call(self, frame: types.FrameType) -> None:
         caller, code = frame.f_back, frame.f_code
@@ -145,13 +146,15 @@ class Watcher:
             self._observer.on_function_entry(frame)
         elif module in _TRUSTED_MODULES or code in _TRUSTED_CODE:
             self._frames.append((frame, None))
-        elif not module.startswith((*_OWN_MODULES, *_IMPORT_MODULES)):
+        elif module != "fuselet" and not module.startswith((*_OWN_MODULES, *_IMPORT_MODULES)):
             self._frames.append((frame, self._observer.on_frame(frame)))
 
     def _on_c_call(self, function: Any, names: bytecode.Names) -> None:
         name, owner = function.__name__, getattr(function, "__self__", None)
         module = owner.__name__ if isinstance(owner, types.ModuleType) else function.__module__ or ""
-        if module == "builtins" and name in _PURE_BUILTINS:
+        if function is id and names.identifies_self:
+            pass
+        elif module == "builtins" and name in _PURE_BUILTINS:
             if names.computes_names and name in ("getattr", "hasattr"):
                 self._observer.on_computed_name()
         elif (

@@ -1,0 +1,48 @@
+"""Compares many random programs with eager: `python scripts/fuzz.py --programs 50000 --jobs 8`."""
+
+import argparse
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
+
+def failure(device: str, seed: int) -> str | None:
+    import random_programs
+
+    program = random_programs.generate(random.Random(seed))
+    try:
+        random_programs.check(program, device)
+    except Exception:
+        return f"seed {seed}\n{program}\n{traceback.format_exc(limit=-2)}"
+    return None
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1)
+    options = parser.parse_args()
+    seeds, failures = range(options.first, options.first + options.programs), 0
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["FUSELET_CACHE_DIR"] = cache
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+            for done, report in enumerate(pool.map(partial(failure, options.device), seeds, chunksize=10), 1):
+                failures += report is not None
+                if report or done % 500 == 0 or done == len(seeds):
+                    print(report or "", f"{done} programs, {failures} failures", sep="", flush=True)
+    return failures > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,179 @@
+"""Random torch programs, and their comparison with eager. `scripts/fuzz.py` runs many of them.
+
+An exact program uses ops whose bits eager fixes, on any dtypes. A smooth one uses any op on float64, and its
+gradients are compared too. Each is called on two sets of sizes, so that a replay is checked beside a trace.
+"""
+
+import math
+import random
+import warnings
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+import fuselet
+from checks import assert_call_matches, copy_arguments, observe
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float32, torch.float64]
+DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 15, 16, 17, 33, 64, 70]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, float("inf"), float("-inf"), float("nan")]
+
+# a, b and c are tensors; d and e are dims; n is a small count, and k one of the program's numbers.
+VIEWS = """
+{a}.transpose({d}, {e}) ; {a}.unsqueeze({d}) ; {a}.squeeze({d}) ; {a}.flatten() ; {a}.flatten({d})
+{a}.reshape({a}.shape[-1], -1) ; {a}.unflatten({d}, (2, -1)) ; {a}.chunk({n}, {d})[-1] ; {a}.chunk(2, {d})[0]
+{a}.split({n}, {d})[0] ; {a}.unbind({d})[-1] ; {a}[{n}:] ; {a}[..., :-1] ; {a}[..., ::{n}] ; {a}[:, None, 0]
+{a}[..., {a}.shape[-1] // 2 :] ; {a}.narrow({d}, 1, {a}.size({d}) - 1) ; {a}.expand_as({b})
+{a}.expand({n}, *{a}.shape) ; {a}.movedim({d}, {e}) ; {a}.detach() ; {a}.contiguous() ; {a}.clone()
+{a}.flip({d}) ; {a}.roll({n}, {d}) ; {a}.repeat_interleave({n}, {d}) ; F.pad({a}, ({n}, 1))
+torch.cat([{a}, {b}], {d}) ; torch.cat([{a}, {a} * 2, {a}], {d}) ; torch.stack([{a}, {b}], {d})
+"""
+COMMON = """
+{a} + {b} ; {a} - {b} ; {a} * {b} ; {a} + {b} ; {a} * {b} ; {a} * {k} ; {k} - {a} ; -{a} ; {a}.abs()
+{a}.square() ; {a}.relu() ; torch.where({c} > 0, {a}, {b}) ; {a}.masked_fill({b} < 0, {k})
+torch.maximum({a}, {b}) + 0 ; {a}.clamp(-1, 2) + 0 ; {a}.amax({d}) + 0 ; {a}.amin(({d}, {e}), True) + 0
+{a} * {a}.shape[{d}] ; {a} + torch.arange({a}.shape[-1], device={a}.device) ; torch.full_like({a}, {k})
+{a}.mul_({k}) ; {a}.add_({b}) ; {a}.copy_({b}) ; {a}.neg_() ; {a}[0].zero_()
+{a}[..., 1::2].mul_({b}.amax() + 0) ; {a}.masked_fill_({b} > 0, 1) ; {a}.t().sub_(1)
+{a}.index_select({d}, torch.tensor([0, 0], device={a}.device)) ; {a}.diagonal() ; {a}.tril()
+"""
+EXACT = """
+{a} / {b} ; {a} / {k} ; {a}.sign() ; {a}.floor() ; {a}.round() ; {a}.trunc() ; {a} == {b} ; {a} < {k}
+{a} >= {b} ; {a} & {b} ; {a} | {b} ; {a} ^ {b} ; ~{a} ; {a}.logical_and({b}) ; {a}.isnan() ; {a} << {n}
+{a}.to({floating}) ; {a}.nan_to_num().clamp(0, 100).to({dtype}) ; {a}.bool()
+{a}.nan_to_num().clamp(-9, 9).long() // {n} ; {a}.nan_to_num().clamp(-9, 9).int() % {n} ; ({a} > 0).sum({d})
+({a} > {b}).any({d}, True) ; {a}.bool().all() ; {a}.argmax({d}) ; {a}.min({d})[1]
+({a} > 0).float().sum(({d}, {e}), True)
+"""
+SMOOTH = """
+{a}.tanh() ; {a}.sigmoid() ; {a}.sin() ; {a}.tanh().exp() ; {a}.erf() ; F.gelu({a}) ; F.silu({a})
+F.softplus({a}) ; {a} / ({b}.square() + 1) ; ({a}.square() + 1).rsqrt() ; ({a}.abs() + 1).log()
+({a}.abs() + 0.5) ** {k} ; {a}.lerp({b}, {k}) ; {a}.addcmul({b}, {c}) ; {a}.sum({d}) ; {a}.sum({d}, True)
+{a}.sum() ; {a}.mean(({d}, {e}), True) ; {a} - {a}.mean({d}, True) ; {a}.var({d}, correction=0)
+({a}.square() + 1).norm(dim={d}) ; {a}.softmax({d}) ; {a}.log_softmax({d}) ; {a}.logsumexp({d}, True)
+F.layer_norm({a}, {a}.shape[-1:], eps=0.1) ; F.rms_norm({a}, {a}.shape[-2:], eps=0.1) ; {a}.tanh().prod({d})
+{a} @ {b}.transpose(-1, -2) ; {a}.cumsum({d}) ; {a}.tanh_()
+"""
+
+
+def _templates(*tables):
+    return [
+        part.strip() for table in tables for line in table.splitlines() for part in line.split(" ; ") if part
+    ]
+
+
+@dataclass
+class Program:
+    source: str
+    is_exact: bool
+    calls: list
+
+    def function(self):
+        namespace = {"torch": torch, "F": F}
+        exec(self.source, namespace)
+        return namespace["program"]
+
+    def __str__(self):
+        def show(x):
+            return (
+                f"{x.dtype}{list(x.shape)}/{x.stride()}{'+grad' * x.requires_grad}"
+                if torch.is_tensor(x)
+                else x
+            )
+
+        return "\n".join([self.source, *(str(list(map(show, args))) for args in self.calls)])
+
+
+def _layout(rng, shape):
+    """Dense, or permuted, stepped and broadcast."""
+    order = list(range(len(shape)))
+    if rng.random() < 0.3:
+        rng.shuffle(order)
+    strides, span = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = span * rng.choice([1] * 12 + [2, 0])
+        span = max(span, strides[dim] * shape[dim])
+    offset = rng.choice([0, 0, 1, 3])
+    return strides, offset, span + offset
+
+
+def _values(count, dtype, is_exact, generator):
+    values = torch.randn(count, dtype=torch.float64, generator=generator)
+    if not dtype.is_floating_point:
+        return values > 0 if dtype is torch.bool else (values * 50).long().to(dtype)
+    if is_exact:
+        special = torch.tensor(SPECIAL)[torch.randint(len(SPECIAL), (count,), generator=generator)]
+        values = torch.where(torch.rand(count, generator=generator) < 0.1, special, values * 3)
+    return values.to(dtype)
+
+
+def _arguments(recipe, sizes, is_exact, generator, numbers):
+    tensors = []
+    for dims, dtype, needs_grad, layout_seed in recipe:
+        shape = [1 if dim is None else sizes[dim] for dim in dims]
+        strides, offset, count = _layout(random.Random(layout_seed), shape)
+        x = _values(count, dtype, is_exact, generator).as_strided(shape, strides, offset)
+        tensors.append(x.detach().requires_grad_(needs_grad))
+    return (*tensors, *numbers)
+
+
+def generate(rng):
+    is_exact, ndim = rng.random() < 0.5, rng.choice([1, 2, 2, 2, 3, 3, 4])
+    recipe = []
+    for _ in range(rng.randint(1, 3)):
+        dims = [None if rng.random() < 0.1 else dim for dim in range(rng.choice([0, 0, 0, 1, ndim]), ndim)]
+        dtype = rng.choice(DTYPES) if is_exact else torch.float64
+        recipe.append((dims, dtype, not is_exact and rng.random() < 0.6, rng.randrange(1000)))
+    generator, calls = torch.Generator().manual_seed(rng.randrange(2**31)), []
+    sizes = [rng.choice(SIZES if is_exact else SIZES[1:]) for _ in range(ndim)]
+    while math.prod(sizes) > 20_000:
+        sizes[sizes.index(max(sizes))] //= 4
+    for _ in range(2):
+        numbers = [rng.choice([0.5, 1.5, -2.0, 3.0, 0.1]), rng.randint(1, 4)]
+        calls.append(_arguments(recipe, sizes, is_exact, generator, numbers))
+        sizes = [size + rng.choice([0, 0, 2, 1]) * (size > 1) for size in sizes]
+
+    names = [f"x{k}" for k in range(len(recipe))]
+    header = f"def program({', '.join(names)}, real, whole):"
+    templates = _templates(VIEWS, COMMON, *[EXACT if is_exact else SMOOTH] * 2)
+    lines, wanted = [], rng.randint(1, 10)
+    for _ in range(3 * wanted):
+        fields = {key: rng.choice(names[-2:] + names) for key in "abc"}
+        fields |= {key: rng.randrange(-ndim, ndim) for key in "de"}
+        fields |= {"n": rng.randint(1, 3), "k": rng.choice(["real", "whole", "2", "0.25"])}
+        fields |= {"dtype": rng.choice(DTYPES), "floating": rng.choice(FLOATS)}
+        line = f"    v{len(lines)} = {rng.choice(templates).format(**fields)}"
+        if len(lines) < wanted and _runs(
+            "\n".join([header, *lines, line, f"    return v{len(lines)}"]), calls[0]
+        ):
+            names.append(f"v{len(lines)}")
+            lines.append(line)
+    results = dict.fromkeys([names[-1], *rng.sample(names, min(len(names), rng.randint(0, 2)))])
+    return Program("\n".join([header, *lines, f"    return {', '.join(results)},"]), is_exact, calls)
+
+
+def _runs(source, args):
+    """Whether eager takes the program, forward and backward, and its result stays small."""
+    try:
+        result = Program(source, False, []).function()(*copy_arguments(args))
+        if result.requires_grad:
+            result.sum().backward()
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        return False
+    return result.numel() <= 100_000
+
+
+def check(program, device):
+    fn = program.function()
+    fused = fuselet.fuse(fn)
+    options = {"exact": True} if program.is_exact else {"rtol": 1e-7, "atol": 1e-7}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        for args in (*program.calls, program.calls[0]):
+            try:
+                observe(fn, copy_arguments(args))
+            except (RuntimeError, IndexError, ValueError):
+                continue
+            assert_call_matches(fused, fn, args, device=device, **options)
