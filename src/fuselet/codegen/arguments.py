@@ -1,7 +1,7 @@
 """A hand-made kernel's arguments: nested tuples that hold sizes in the plan, and values in the kernel.
 
-Each number in them, symbolic or not, is a parameter. Everything else, such as a dtype, a bool or None, is part of
-the code. The plan and the kernel thus use the same names, and cannot disagree on an order.
+Each number in them, symbolic or not, is a parameter. Everything else, such as a dtype, a bool or None, is
+part of the code. The plan and the kernel thus use the same names, and cannot disagree on an order.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fuselet.codegen.embedding import row_pointer
+from fuselet.codegen.embedding import each, row_pointer
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import bool_, uint8
@@ -13,6 +13,7 @@ from fuselet.schedule.embedding import Matrix
 from fuselet.targets.cpu.lanes import Lanes
 
 LANES = 16
+_CLEARED_BYTES = 128
 
 
 class Row:
@@ -40,12 +41,14 @@ def vectors(width: Value) -> Iterator[tuple[Lanes, Value]]:
 
 
 def clear(matrix: Matrix, index: Value, width: Value) -> None:
-    fn, row = width.fn, Row(matrix, index)
-    if matrix.column_stride is None:
-        clear_bytes(row.start, width * matrix.dtype.itemsize)
-    else:
-        with vectors(width) as (lanes, column):
-            row.store(lanes, column, fn.constant(0, storage(matrix.dtype)))
+    """`width` may be 0. In the cache, plain stores beat the string instructions that memset uses."""
+    fn, row, zero = width.fn, Row(matrix, index), width.fn.constant(0, storage(matrix.dtype))
+    step = _CLEARED_BYTES // matrix.dtype.itemsize
+    whole = width & -step if matrix.column_stride is None else width.like(0)
+    with each(width.like(0), whole, step) as column:
+        row.at(column).store(zero.splat(step))
+    with each(whole, width, LANES) as column:
+        row.store(Lanes(fn, LANES, width - column), column, zero)
 
 
 def clear_bytes(start: Pointer, nbytes: Value) -> None:
