@@ -6,11 +6,13 @@ The text is Python's own reference manual, unless a file is given. One step gets
 import argparse
 import copy
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fuselet
@@ -42,12 +44,23 @@ class WithTorch:
         self.scaler.update()
 
 
+class HalfProductsInFloat32(TorchDispatchMode):
+    """Most CPUs take minutes over float16 matrix products. This rounds as a GPU does, at float32's speed."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_product = op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
+        if is_product and args[0].dtype == torch.float16:
+            return op(*(x.float() for x in args), **(kwargs or {})).half()
+        return op(*args, **(kwargs or {}))
+
+
 def train_step(trainer, tokens, overflows):
     """The loss, the scale after the step, and the seconds from the end of backward to the end of the step."""
-    with torch.autocast(tokens.device.type, torch.float16):
-        loss = trainer.model(tokens, labels=tokens).loss
     trainer.optimizer.zero_grad()
-    trainer.scaler.scale(loss).backward()
+    with HalfProductsInFloat32() if tokens.is_cpu else nullcontext():
+        with torch.autocast(tokens.device.type, torch.float16):
+            loss = trainer.model(tokens, labels=tokens).loss
+        trainer.scaler.scale(loss).backward()
     if overflows:
         next(trainer.model.parameters()).grad[0, 0] = torch.inf
     loss = loss.item()  # waits for the device

@@ -14,7 +14,6 @@ from fuselet.capture.lists.recipes import Recipe, Reply, Sharing
 from fuselet.runtime.lists.batch import Answer, Batch, Column, Layout
 from fuselet.runtime.lists.native import walker
 from fuselet.runtime.lists.walking import Walk, Words
-from fuselet.runtime.private.tensors import bump_versions
 
 Finder = Callable[[Item], tuple[Recipe, Reply] | None]
 
@@ -82,7 +81,9 @@ class Route:
         outputs: Sequence[Any] = self._batch.run_stacked(pool) if stacked else self._batch.run(pool)
         for position, items in self._written:
             entries = call.lists[position]
-            bump_versions(entries if items is None else tuple(map(entries.__getitem__, items)))
+            self._batch.walker.bump_versions(
+                entries if items is None else tuple(map(entries.__getitem__, items))
+            )
         for index in self._strays:
             values = dict(zip(trees.leaves(self.result), trees.leaves(one(call.item(index))), strict=True))
             for position, output in enumerate(outputs):

@@ -6,6 +6,7 @@ of each answer, the addresses of each output, and that of the scratch memory. Ta
 
 from __future__ import annotations
 
+import functools
 import itertools
 from array import array
 from collections.abc import Iterator, Sequence
@@ -79,7 +80,7 @@ class Batch:
     def __init__(
         self, walker: Walker, layouts: Sequence[Layout], answers: Sequence[Answer], choices: Sequence[int]
     ) -> None:
-        self._walker, self._count, self._lists = walker, len(layouts), len(layouts[0].extents)
+        self.walker, self._count, self._lists = walker, len(layouts), len(layouts[0].extents)
         self._queue = answers[0].kernels.queue
         is_here = [answer.kernels.queue.device == self._queue.device for answer in answers]
         self.members = [i for i, layout in enumerate(layouts) if layout.dense and is_here[choices[i]]]
@@ -161,7 +162,7 @@ class Batch:
         pool = addresses[:]
         for answer in answers:
             pool.frombytes(answer.shared + answer.own)
-        return pool if self._walker.are_apart(self._spans, pool) else None
+        return pool if self.walker.are_apart(self._spans, pool) else None
 
     def run(self, pool: Words) -> list[list[torch.Tensor]]:
         """For each output, a tensor for each member."""
@@ -178,13 +179,15 @@ class Batch:
         """For outputs of one element and one dtype: each as a vector with a place for every item."""
         allocate = self._queue.allocator()
         outputs = [allocate((self._count,), (1,), dtypes[0]) for _, _, dtypes in self._outputs]
-        for x in outputs:
-            addresses = range(x.data_ptr(), x.data_ptr() + x.nbytes, x.itemsize)
-            pool.extend(
-                addresses if len(self.members) == self._count else map(addresses.__getitem__, self.members)
-            )
+        for x, offsets in zip(outputs, self._stacked_offsets):
+            pool.extend(offsets)
+            self.walker.shift(pool, len(pool) - len(offsets), x.data_ptr())
         self._launch(pool)
         return outputs
+
+    @functools.cached_property
+    def _stacked_offsets(self) -> list[Words]:
+        return [array("q", [n * dtypes[0].itemsize for n in self.members]) for _, _, dtypes in self._outputs]
 
     def _launch(self, pool: Words) -> None:
         scratch = (
@@ -195,7 +198,7 @@ class Batch:
         pool.append(0 if scratch is None else scratch.data_ptr())
         for stages, template, indices, work in self._launches:
             table = template[:]
-            self._walker.gather(table, pool, indices)
+            self.walker.gather(table, pool, indices)
             self._queue.run(stages, table, work)
 
 

@@ -18,7 +18,7 @@ from fuselet.runtime import kernels, private
 from fuselet.runtime.lists.walking import KEEP, PLAIN_TYPES, SPAN_WORDS, Lists, Walk, Walker, Words
 from fuselet.runtime.native.writer import Writer
 from fuselet.runtime.private import abi
-from fuselet.runtime.private.tensors import plain_key_bits
+from fuselet.runtime.private.tensors import plain_key_bits, version_of
 from fuselet.schedule.plan import Kernel
 
 _ENTRY_POINT = "fuselet_lists"
@@ -49,7 +49,7 @@ class NativeWalker(Walker):
     def __init__(self) -> None:
         from fuselet.targets.cpu.loading import Machine
 
-        layout = abi.probe()
+        layout, self._versions = abi.probe(), abi.probe_versions()
         symbols = abi.symbols() | {f"object.{kind.__name__}": id(kind) for kind in PLAIN_TYPES}
         kernel = Kernel(_ENTRY_POINT, layout, functools.partial(_emit, layout))
         self._address, _ = kernels.build(kernel, Machine(symbols=symbols))
@@ -71,6 +71,12 @@ class NativeWalker(Walker):
 
     def gather(self, table: Words, pool: Words, indices: Words) -> None:
         self._call(1, _at(table), _at(pool), _at(indices), len(indices), 0, 0)
+
+    def shift(self, words: Words, start: int, amount: int) -> None:
+        self._call(3, _at(words), start, len(words), amount, 0, 0)
+
+    def bump_versions(self, tensors: tuple[torch.Tensor, ...]) -> None:
+        self._call(4, id(tensors), *self._versions, 0, 0, 0)
 
     def are_apart(self, spans: Words, pool: Words) -> bool:
         return not spans or bool(self._call(2, _at(spans), len(spans) // SPAN_WORDS, _at(pool), 0, 0, 0))
@@ -103,6 +109,10 @@ def _tested(native: NativeWalker) -> NativeWalker:
         raise RuntimeError("it misread a tensor")
     if len(set(signatures)) != len(signatures) - 1:
         raise RuntimeError("it did not tell two tensors apart")
+    version = version_of(x)
+    native.bump_versions(alike)
+    if version_of(x) != version + 2:
+        raise RuntimeError("it did not bump a version")
     return native
 
 
@@ -110,7 +120,7 @@ def _emit(layout: abi.Layout) -> Module:
     """The entry point takes a function's position here, and then its arguments."""
     w = Writer(Module().function(_ENTRY_POINT), layout)
     which, *arguments = (w.fn.parameter(int64) for _ in range(_ARGUMENTS + 1))
-    functions: list[Callable[..., Value]] = [_walk, _gather, _are_apart]
+    functions: list[Callable[..., Value]] = [_walk, _gather, _are_apart, _shift, _bump_versions]
     for position, function in enumerate(functions):
         with w.fn.when(which.eq(position)):
             w.give(function(w, *arguments))
@@ -194,6 +204,22 @@ def _gather(w: Writer, table: Value, pool: Value, indices: Value, count: Value, 
         index = (indices.as_pointer(int64) + position).load()
         with w.fn.when(index.ne(KEEP)):
             (table.as_pointer(int64) + position).store((pool.as_pointer(int64) + index).load())
+    return w.word(0)
+
+
+def _shift(w: Writer, words: Value, start: Value, stop: Value, amount: Value, *_: Value) -> Value:
+    with w.each(stop - start) as position:
+        word = words.as_pointer(int64) + (start + position)
+        word.store(word.load() + amount)
+    return w.word(0)
+
+
+def _bump_versions(w: Writer, tensors: Value, counter: Value, count: Value, *_: Value) -> Value:
+    with w.each(w.length(tensors)) as position:
+        impl = w.field((w.tuple_items(tensors) + position).load(), w.layout.tensor_impl).load()
+        address = (impl.as_pointer(int64) + counter).load()
+        with w.fn.when(address.ne(0)):  # An inference tensor has none.
+            w.fn.value(f"atomicrmw add {(address + count).as_pointer(int32)}, i32 1 monotonic", int32)
     return w.word(0)
 
 

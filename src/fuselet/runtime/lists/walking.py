@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from fuselet.runtime import effects, private
-from fuselet.runtime.private.tensors import is_plain
+from fuselet.runtime.private.tensors import bump_versions, is_plain
 
 if TYPE_CHECKING:
     Words = array[int]
@@ -75,6 +75,14 @@ class Walker:
         for position, index in enumerate(indices):
             if index != KEEP:
                 table[position] = pool[index]
+
+    def shift(self, words: Words, start: int, amount: int) -> None:
+        """Adds `amount` to the words from `start` on."""
+        words[start:] = array("q", [word + amount for word in words[start:]])
+
+    def bump_versions(self, tensors: tuple[torch.Tensor, ...]) -> None:
+        """They must be tensors that a walk has found usable."""
+        bump_versions(tensors)
 
     def are_apart(self, spans: Words, pool: Words) -> bool:
         """Whether no written span shares a byte with another. It may reorder `spans`, for the next call.
