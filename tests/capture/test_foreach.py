@@ -220,6 +220,20 @@ def test_written_tensors_are_returned_with_new_versions(device):
         fuselet.foreach(lambda p, y: p.add_(y))(params, ys)
 
 
+def test_a_write_to_data_keeps_the_version(device):
+    @fuselet.foreach(strict=True)
+    def descend(p, g):
+        p.data.add_(g, alpha=-2)
+
+    values, grads = randoms(device), randoms(device)
+    params = parameters(values)
+    for _ in range(3):
+        descend(params, grads)
+        values = [value - 2 * grad for value, grad in zip(values, grads)]
+    assert_equal(params, values)
+    assert not any(p._version for p in params)
+
+
 def test_only_strided_items_run_on_their_own(place):
     def lists():
         base = torch.arange(200.0, device=place).view(20, 10)
@@ -277,7 +291,8 @@ LOOPS = {
     "where elements lie": lambda x, s: x.flip(0),
     "all items share": lambda x, s: s.add_(x.sum()) * 1,
     "through a view": lambda x, s: x.t().copy_(x * 2) * 1,
-    "would run in torch": lambda x, s: x @ x,
+    "would run in torch": lambda x, s: x.inverse(),
+    "not one region": lambda x, s: x @ x,
     "returns something other": lambda x, s: (x * 2, x.numel()),
 }
 

@@ -59,6 +59,8 @@ class Regions:
         self._saved: list[_Saved] = []
         self.launch: Callable[[Region, Graph], list[torch.Tensor]] = lambda r, _: r.run(tape.shapes.hints)
         """Gives a region's outputs. `foreach` puts its last region off."""
+        self.unversioned: set[Known] = set()
+        """Tensors that `foreach` writes through `.data`, which leaves their versions alone."""
 
     def run(self, outputs: Sequence[Output], writes: Sequence[Write], device: torch.device) -> list[Memory]:
         """A new tensor for each output. There may be writes only if no output needs a gradient."""
@@ -97,7 +99,8 @@ class Regions:
         operands = [memory.known for memory in (*inputs, *(write.memory for write in writes))]
         results = [memory.known for memory in memories]
         self._tape.add(RegionStep(region, operands, results, Effect.WRITE if writes else Effect.NONE))
-        if written := [write.memory for write in writes if not write.memory.tensor.is_inference()]:
+        tracked = (write.memory for write in writes if write.memory.known not in self.unversioned)
+        if written := [memory for memory in tracked if not memory.tensor.is_inference()]:
             private.bump_versions(tuple(memory.tensor for memory in written))
             self._tape.add(CallStep(private.bump_versions, [tuple(memory.known for memory in written)]))
         return memories

@@ -44,7 +44,9 @@ def survey(op: str, name: str, tensors: Sequence[Tensor]) -> Survey:
     )
     found = Survey(is_simple, devices, frozenset(x.dtype for x in tensors), tuple(x.shape for x in tensors))
     # The signature says no more than the type of a tensor that kernels cannot use.
-    return _surveys.put(walk, found) if walk and all(map(is_usable, tensors)) else found
+    if walk and all(address or is_usable(x) for address, x in zip(walk.addresses, tensors)):
+        _surveys.put(walk, found)
+    return found
 
 
 def require_dtypes(

@@ -53,11 +53,15 @@ class Reply(NamedTuple):
 
 @dataclass(eq=False, frozen=True)
 class Recipe:
-    """`launcher.call` gives a `Reply` for an item, or None. `result` is a tree of columns and Nones."""
+    """`launcher.call` gives a `Reply` for an item, or None. `result` is a tree of columns and Nones.
+
+    `versioned` are the lists whose entries get new versions.
+    """
 
     launcher: Launcher
     kernels: Kernels
     sharing: Sharing
+    versioned: frozenset[int]
     result: Any
 
 
@@ -139,7 +143,8 @@ class _Maker:
         self._trace.tape.steps.clear()
         launcher = Launcher(_no_reply, 1)
         launcher.add(replay.build(self._trace, self._tracer.state, reply, lambda effect: _no_reply))
-        return Recipe(launcher, kernels, self._sharing(own), result)
+        versioned = written - {self._entries.get(known) for known in self._trace.regions.unversioned}
+        return Recipe(launcher, kernels, self._sharing(own), versioned, result)
 
     def _target(self, buffer: Buffer) -> int:
         known = self._addresses.get(buffer.address)  # type: ignore[arg-type]

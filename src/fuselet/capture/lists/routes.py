@@ -57,8 +57,9 @@ class Route:
         self.has_members = bool(members)
         self._strays = sorted(set(range(call.length)).difference(members))
         self._written: list[tuple[int, list[int] | None]] = []
-        for position in frozenset().union(*(answer.kernels.written for answer in answers)):
-            items = [item for item in members if position in answers[choices[item]].kernels.written]
+        versioned = [recipe.versioned for _, recipe in self._witnesses]
+        for position in frozenset().union(*versioned):
+            items = [item for item in members if position in versioned[choices[item]]]
             self._written.append((position, None if len(items) == call.length else items))
 
     def confirm(self, call: ListCall) -> list[Answer] | None:

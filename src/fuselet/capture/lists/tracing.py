@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import itertools
 import types
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,11 @@ from fuselet.capture.traced import to_torch
 from fuselet.capture.tracer import Tracer
 from fuselet.ir.graph import Graph
 from fuselet.runtime import private
+from fuselet.runtime.lists.walking import PLAIN_TYPES
 from fuselet.runtime.region import Region
 from fuselet.runtime.state import State
+
+_GET_DATA = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class Postponed(NamedTuple):
@@ -39,6 +43,15 @@ class ItemTracer(Tracer):
     def on_frame(self, frame: types.FrameType) -> bytecode.Names:
         self.tests_identity |= _has_identity_test(frame.f_code)
         return super().on_frame(frame)
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Optimizers often write to `p.data`. As a call to torch, it would end the region."""
+        if func == _GET_DATA and type(args[0]) in PLAIN_TYPES:
+            view = super()._call(torch.Tensor.detach, args, kwargs)
+            if known := self.trace.ledger.lookup(args[0]):
+                self.trace.regions.unversioned.add(known)
+            return view
+        return super()._call(func, args, kwargs)
 
     def _finish(self, result: Any) -> Any:
         regions, tape = self.trace.regions, self.trace.tape
