@@ -294,6 +294,11 @@ class Pointer:
         value = value if isinstance(value, Value) else self.fn.constant(value, self.dtype)
         self.fn.emit(f"store {value}, {self}, align {align or self.dtype.itemsize}")
 
+    def prefetch(self) -> None:
+        """Asks for the cache line, as far as the second level. The address need not be valid."""
+        read, second_level, data = (self.fn.constant(number, int32) for number in (0, 2, 1))
+        self.fn.call_void("llvm.prefetch.p0", [self, read, second_level, data])
+
     def masked_load(self, mask: Value) -> Value:
         """Consecutive elements. Lanes outside `mask` touch no memory and are zero."""
         return self._masked_read("load", str(self), self.type, f"p{self.space}", mask)

@@ -248,7 +248,7 @@ def substitute(
     divide: Callable[[Size, Size], Size] = lambda a, b: a // b,
 ) -> Size:
     """`size` with symbols replaced, once; `divide` rebuilds the quotients that change."""
-    if isinstance(size, int) or symbols(size).isdisjoint(values):
+    if isinstance(size, int) or values.keys().isdisjoint(symbols(size)):
         return size
     result: Size = 0
     for monomial, factor in size.terms.items():

@@ -88,6 +88,7 @@ class Demand:
         self._program, self._loops = program, loops
         self._cells: dict[tuple[Node, int | None], list[Cell]] = {}
         self._places: dict[tuple[Index, tuple[Size, ...], int], Place] = {}
+        self._edges: dict[Node, list[Size]] = {}
         self._steps: dict[Node, int] = {}
         for node in program.nodes:
             steps = sum(self._steps[arg] for arg in node.args) + bool(node.args)
@@ -253,7 +254,11 @@ class Demand:
     def _route_cat(self, node: Node, place: Place, mask: int) -> Route:
         dim, shapes = node.attr, self._loops.shapes
         position = place.index[dim]
-        edges = list(itertools.accumulate((piece.shape[dim] for piece in node.args), initial=0))
+        if node not in self._edges:
+            self._edges[node] = list(
+                itertools.accumulate((piece.shape[dim] for piece in node.args), initial=0)
+            )
+        edges = self._edges[node]
         first, last = 0, len(node.args) - 1
         if bounds := self._loops.bounds(position):
             first = self._piece_at(bounds[0], edges)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Monomial, Shape, Size, Symbol
+from fuselet.ir.sizes import Atom, Monomial, Shape, Size, Symbol
 
 Index = tuple[Size, ...]
 
@@ -34,6 +34,9 @@ class Loops:
 
     def variables(self, *indices: Size) -> frozenset[Symbol]:
         return frozenset(s for index in indices for s in sizes.symbols(index) if s in self.extents)
+
+    def moves(self, atom: Atom) -> bool:
+        return not self.extents.keys().isdisjoint(atom.symbols)
 
     def over(self, shape: Iterable[Size], taken: Iterable[Symbol] = ()) -> tuple[Index, tuple[Symbol, ...]]:
         """The index of every element of `shape`, and its variables, none of which is among `taken`."""
@@ -129,7 +132,7 @@ class Loops:
         parts: dict[Symbol | None, Size] = {}
         tangled: Size = 0
         for monomial, factor in sizes.terms_of(index).items():
-            moving = [atom for atom in monomial if not atom.symbols.isdisjoint(self.extents)]
+            moving = [atom for atom in monomial if self.moves(atom)]
             if not moving:
                 parts[None] = parts.get(None, 0) + sizes.term(monomial, factor)
             elif isinstance(variable := moving[0], Symbol):
@@ -155,7 +158,7 @@ class Loops:
         return low, high
 
     def division_depth(self, index: Size) -> int:
-        moving = [q for q in sizes.quotients(index) if not q.symbols.isdisjoint(self.extents)]
+        moving = [q for q in sizes.quotients(index) if self.moves(q)]
         return max((1 + self.division_depth(quotient.numerator) for quotient in moving), default=0)
 
     def crossings(self, index: Size, limits: Sequence[Size]) -> tuple[Symbol, list[Size]] | None:

@@ -120,7 +120,7 @@ class Terms:
         affine, tangled = self._loops.split_affine(index)
         value = self._term("index", int64, attr=affine)
         for monomial, factor in sizes.sorted_terms(tangled):
-            quotient = next(atom for atom in monomial if not atom.symbols.isdisjoint(self._loops.extents))
+            quotient = next(atom for atom in monomial if self._loops.moves(atom))
             assert isinstance(quotient, Quotient)
             scale = sizes.term((atom for atom in monomial if atom is not quotient), factor)
             halves = self._integer(quotient.numerator), self._integer(quotient.denominator)

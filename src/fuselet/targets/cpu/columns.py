@@ -21,13 +21,16 @@ from fuselet.targets.cpu.walks import Span, piece_count, piece_span, runs, whole
 # Wide tiles read long stretches of each row. With several passes the whole tile should stay in cache.
 _TILE = 4096
 TILE_READ_AGAIN = 256
+_MOST_COLUMN_VALUES = 1 << 15  # on the stack
 
 # A vector's sums stay in registers down this many rows: few enough streams for the prefetchers to follow.
 _ROWS_AT_ONCE = 4
 
 
 def _tile_width(nest: Nest) -> int:
-    return _TILE if len(list(passes_of(nest))) == 1 else TILE_READ_AGAIN
+    per_column = sum(not step.axes & nest.reduced_axes and step.axes != 0 for step in nest.steps)
+    fitting = _MOST_COLUMN_VALUES // (per_column + len(nest.partials)) // 32 * 32
+    return min(max(fitting, 32), _TILE if len(list(passes_of(nest))) == 1 else TILE_READ_AGAIN)
 
 
 def emit_column_pieces(scope: Scope, span: Span) -> None:
@@ -35,7 +38,9 @@ def emit_column_pieces(scope: Scope, span: Span) -> None:
     nest = scope.nest
     reduced, piece = scope.extents(nest.reduced), scope.param(nest.piece)
     (only,) = passes_of(nest)
-    with runs(scope.fn, [piece_count(reduced, piece), *scope.extents(nest.kept)], span, _TILE) as run:
+    with runs(
+        scope.fn, [piece_count(reduced, piece), *scope.extents(nest.kept)], span, _tile_width(nest)
+    ) as run:
         number, *index = run.index
         tile = _Tile(scope.moved(dict(enumerate(index))), run.count)
         tile.prepare_columns(only.wanted)

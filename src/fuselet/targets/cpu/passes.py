@@ -32,6 +32,10 @@ class Pass(NamedTuple):
     finds: Mapping[int, Scratch] = {}
     leaves: Mapping[int, Scratch] = {}
 
+    def cost(self, nest: Nest) -> int:
+        steps = (nest.steps[number] for number in nest.needed(self.wanted, self.finds))
+        return sum(step_cost(step) for step in steps if step.axes & nest.reduced_axes) + len(self.stores)
+
     def hoist(self, scope: Scope, axes: int) -> None:
         """Evaluates what the pass needs that does not vary along the mask `axes`."""
         steps = scope.nest.steps

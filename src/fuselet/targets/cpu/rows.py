@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
 from fuselet.ir.ops import identity
+from fuselet.schedule.nest import Access, Nest
 from fuselet.targets.cpu.accumulators import RUN, RowAccumulator, combine
 from fuselet.targets.cpu.passes import Pass, passes_of, scratches, stores_after_passes
 from fuselet.targets.cpu.scope import Scope, Scratch, Write
@@ -55,13 +56,24 @@ def emit_row_pieces(scope: Scope, span: Span) -> None:
 
 def _emit_row(row: Scope, kept: Mapping[int, Scratch], piece: _Piece | None) -> None:
     span = whole(row.extents(row.nest.reduced))
-    for each in passes_of(row.nest, kept):
-        results = _emit_pass(row, span, each, piece if each.is_last else None)
+    passes = list(passes_of(row.nest, kept))
+    # Memory would lie idle while the later passes work in cache, so the longest fetches the next row.
+    longest = max(passes[1:], key=lambda each: each.cost(row.nest), default=None)
+    for each in passes:
+        ahead = _streams(row.nest) if each is longest else []
+        results = _emit_pass(row, span, each, piece if each.is_last else None, ahead)
         row.values.update(zip(each.reduces, results, strict=True))
     row.store(stores_after_passes(row.nest))
 
 
-def _emit_pass(row: Scope, span: Span, each: Pass, piece: _Piece | None) -> list[Value]:
+def _streams(nest: Nest) -> list[Access]:
+    loads = [step.attr for step in nest.steps if step.op == "load"]
+    return [access for access in loads if access.strides[-1] == 1 and access.strides[len(nest.kept) - 1] != 0]
+
+
+def _emit_pass(
+    row: Scope, span: Span, each: Pass, piece: _Piece | None, ahead: Sequence[Access] = ()
+) -> list[Value]:
     """Loops over `span` of a row. Gives the result of each of the pass's sums."""
     nest = row.nest
     last = len(nest.kept) + len(nest.reduced) - 1
@@ -73,6 +85,7 @@ def _emit_pass(row: Scope, span: Span, each: Pass, piece: _Piece | None) -> list
         each.hoist(line, 1 << last)
         turns = [turn for accumulator in accumulators for turn in accumulator.begin_run()]
         with line.vectors(last, run.count, turns, only_stores=not each.sums and not piece) as (vector, start):
+            vector.prefetch(ahead, len(nest.kept) - 1)
             values = each.evaluate(vector, run.flat + start)
             for accumulator, value in zip(accumulators, values, strict=True):
                 accumulator.add(value)

@@ -22,6 +22,8 @@ _ACCESSES_AT_ONCE = 5
 # A longer body has enough independent work as it is, and would take long to compile twice over.
 _MOST_COST_TO_DOUBLE = 300
 
+_LINE_BYTES = 64
+
 
 class Write(NamedTuple):
     """`raw` goes to the access's place, `extra` elements on."""
@@ -181,6 +183,13 @@ class Scope:
         spread = [Strided(pointer, stride, widens) for pointer, stride, widens in found if stride is not None]
         vectors = iter(self.lanes.load_all(spread) if spread else ())
         return [pointer.load() if stride is None else next(vectors) for pointer, stride, _ in found]
+
+    def prefetch(self, accesses: Iterable[Access], axis: int, distance: int = 1) -> None:
+        """Asks for this vector's elements so much further along `axis`."""
+        for access in accesses:
+            pointer = self.pointer(access) + self.stride(access.strides[axis]) * distance
+            for lane in range(0, self.width, _LINE_BYTES // access.dtype.itemsize):
+                (pointer + lane).prefetch()
 
     def write(self, writes: Iterable[Write]) -> None:
         spread = []

@@ -9,17 +9,23 @@ from fuselet.targets.cpu.lanes import Strided
 from fuselet.targets.cpu.scope import Scope
 from fuselet.targets.cpu.walks import Span, piece_count, runs
 
-_ROWS, _COLUMNS = 64, 64
-_MOST_STAGED = 8
+_ROWS, _COLUMNS = 64, 160
+# A tile's lines are too short for the hardware to see them coming.
+_ROWS_AHEAD, _COLUMNS_AHEAD = 4, 16
+_MOST_STAGED = 4
 _SHUFFLED_BYTES = 16
 
 
 def transposed_accesses(nest: Nest) -> list[Access]:
     """Those that jump far along the last axis, and are dense along the same other one."""
-    plain = [step.attr for step in nest.steps if step.op == "load"] + [store.access for store in nest.stores]
+    plain = _plain_accesses(nest)
     found = [access for access in plain if isinstance(access.strides[-1], Param) and 1 in access.strides]
     alike = [access for access in found if _dense_axis(access) == _dense_axis(found[0])]
     return list(dict.fromkeys(alike))[:_MOST_STAGED]
+
+
+def _plain_accesses(nest: Nest) -> list[Access]:
+    return [step.attr for step in nest.steps if step.op == "load"] + [store.access for store in nest.stores]
 
 
 def _dense_axis(access: Access) -> int:
@@ -41,6 +47,7 @@ def emit_transposing_map(scope: Scope, span: Span) -> None:
     across, last = _dense_axis(accesses[0]), len(nest.kept) - 1
     stages = {access: fn.stack_array(storage(access.dtype), _ROWS * _COLUMNS) for access in accesses}
     loads = {n: step.attr for n, step in enumerate(nest.steps) if step.op == "load" and step.attr in stages}
+    direct = [a for a in _plain_accesses(nest) if a.strides[last] == 1 and a.strides[across] != 0]
     with runs(fn, tile_counts(scope), span, 1) as run:
         corner = run.along(0)
         corner[across], corner[last] = corner[across] * _ROWS, corner[last] * _COLUMNS
@@ -58,6 +65,7 @@ def emit_transposing_map(scope: Scope, span: Span) -> None:
             line = tile.moved({across: row})
             line.hoist((store.value for store in nest.stores), 1 << last)
             with line.vectors(last, columns, only_stores=True) as (vector, start):
+                vector.prefetch(direct, across, _ROWS_AHEAD)
                 position = row * _COLUMNS + start
                 for number, access in loads.items():
                     vector.values[number] = decode(
@@ -83,6 +91,8 @@ def _transpose(source: Strided, target: Strided, lines: Value, length: Value) ->
             starts = [source.pointer + (line + offset) * source.stride for offset in range(side)]
             with fn.loop(0, length, side) as position:
                 position = position.min(length - side)
+                for start in starts if side > 1 and isinstance(source.stride, Value) else ():
+                    (start + source.stride * _COLUMNS_AHEAD + position).prefetch()
                 destination = target.pointer + (position * target.stride + line)
                 for vector in _transposed([(start + position).load(side) for start in starts]):
                     destination.store(vector)
