@@ -214,7 +214,6 @@ INTRINSICS = {
     "shfl.sync.idx.i32": _shuffle(lambda lane, source: source % WARP),
     "shfl.sync.up.i32": _shuffle(lambda lane, distance: lane - distance),
     "shfl.sync.down.i32": _shuffle(lambda lane, distance: lane + distance),
-    "prefetch.global.L2": "void @NAME(ptr %p) { ret void }",
     "rcp.approx.ftz.f": "float @NAME(float %x) { %y = fdiv float 1.0, %x  ret float %y }",
     "mulhi.ui": lambda fn, s: (
         fn.parameter(uint32).cast(int64) * fn.parameter(uint32).cast(int64) >> 32
@@ -230,7 +229,7 @@ def _for_cpu(kernel):
         r'ptx_kernel|"nvvm\.\w+"="\w+"| addrspace\(\d\)|, !invariant.load !{}', "", str(kernel.emit())
     )
     text = text.replace("addrspacecast", "bitcast").replace("@__assertfail", "@llvm.nvvm.assertfail")
-    text = re.sub(r"declare .* @llvm\.nvvm\..*", "", text).replace("@llvm.nvvm.", "@nvvm.")
+    text = re.sub(r"declare .* @llvm\.nvvm\..*|call .*prefetch.*", "", text).replace("@llvm.nvvm.", "@nvvm.")
     text = text.replace(f"@{kernel.name}(", "@device(")
     module = Module()
     module.globals["device"] = text

@@ -30,7 +30,8 @@ def assemble(tmp_path_factory):
         # CUDA 13 reads PTX for sm_70, but makes code only for later cards.
         card = next(each for each in ARCHITECTURES[ARCHITECTURES.index(target) :] if f"'{each}'" in known)
         (folder / "kernel.ptx").write_text(ptx)
-        command = [ptxas, f"-arch={card}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
+        # With -c it allots registers as the driver's linker does.
+        command = [ptxas, f"-arch={card}", "-c", "-v", "kernel.ptx", "-o", "kernel.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
         return done.stderr
@@ -66,11 +67,14 @@ PROGRAMS = {
     "map_with_tail": (lambda x: x.tanh(), lambda: (half(67),)),
     "odd_map": (bias_gelu, lambda: (half(8, 63), half(63))),
     "transposed_map": (lambda x, y: x + y.t(), lambda: (half(32, 64), half(64, 32))),
+    "strips": (lambda x, y: x * y.exp(), lambda: (half(8, 64), half(64))),
     "padded_map": (lambda x: F.pad(x, (3, 2)).exp().sum(1), lambda: (half(8, 64),)),
     "resident_row": (lambda x: x.softmax(1), lambda: (half(3, 4096),)),
     "odd_row": (lambda x: x.softmax(1), lambda: (half(3, 77),)),
-    "looped_row": (lambda x: x.softmax(1), lambda: (half(2, 40000),)),
-    "row_pieces": (lambda x: x.sum(), lambda: (half(200000),)),
+    "short_row": (lambda x: x.softmax(1), lambda: (half(30, 12),)),
+    "cluster_row": (lambda x: x.softmax(1), lambda: (half(2, 40000),)),
+    "looped_row": (lambda x: x.softmax(1), lambda: (half(2, 140001),)),
+    "row_pieces": (lambda x: x.sum(), lambda: (half(300000),)),
     "row_with_partials": (row_and_column_sums, lambda: (torch.randn(40, 64), torch.randn(40, 64))),
     "column": (lambda x: x.softmax(0), lambda: (half(40, 64),)),
     "column_pieces": (lambda x: x.sum(0), lambda: (half(2000, 8),)),
@@ -85,12 +89,19 @@ def test_each_schedule_assembles_without_spills(assemble, name):
         assert set(re.findall(r"(\d+) bytes spill", assemble(ptx, "sm_90"))) == {"0"}
 
 
+@pytest.mark.parametrize("target", ["sm_70", "sm_80"])
+def test_older_cards_have_every_instruction_that_a_schedule_uses(assemble, target):
+    for fn, arguments in PROGRAMS.values():
+        for ptx in listings(fn, *arguments(), target=target):
+            assemble(ptx, target)
+
+
 @pytest.mark.parametrize("target", ARCHITECTURES)
 def test_each_architecture_assembles(assemble, target):
-    def program(x, y):
-        return (x * y).softmax(1), x.sum(0), y.half() + 1
+    def program(x, y, z):
+        return (x * y).softmax(1), x.sum(0), y.half().sqrt() + 1, z.sum()
 
-    for ptx in listings(program, half(8, 64), half(8, 64), target=target):
+    for ptx in listings(program, half(8, 64), half(8, 64), half(40000), target=target):
         assert f".target {target}" in ptx
         assemble(ptx, target)
 
@@ -114,14 +125,16 @@ def test_memory_written_in_place_stays_out_of_the_read_only_cache():
     ("fn", "shapes"),
     [
         (lambda x: x * 2, [(2,), (64,), (1001,), (70000,)]),
-        (lambda x: x.softmax(1), [(2, 8), (1000, 64), (3, 768), (5, 8192)]),
-        (lambda x: x.softmax(1), [(2, 7), (1000, 65), (3, 4099)]),
+        (lambda x: x.softmax(1), [(2, 24), (1000, 64), (3, 768), (5, 4096)]),
+        (lambda x: x.softmax(1), [(2, 17), (1000, 65), (3, 4095)]),
+        (lambda x: x.softmax(1), [(2, 4104), (3, 11008), (2, 16384)]),
         (lambda x: x.sum(0), [(2, 8), (37, 64), (1000, 512)]),
         (lambda x: x.sum(0), [(1025, 8), (300000, 4)]),
     ],
 )
 def test_other_sizes_share_the_code(fn, shapes):
-    assert len({tuple(listings(fn, torch.randn(shape))) for shape in shapes}) == 1
+    reports = [fuselet.explain(fn, target="sm_90")(torch.randn(shape)) for shape in shapes]
+    assert len({tuple(kernel.source for kernel in report.kernels) for report in reports}) == 1
 
 
 def test_many_outputs_fit_the_smallest_parameter_space(assemble):

@@ -40,8 +40,12 @@ def div(a: Value, b: Value) -> Value:
     inverse = floats.reciprocal(b)
     rough = a * inverse
     is_usual = (abs(rough) < _HUGE) & (a.eq(0) | ((abs(a) >= _TINY) & (abs(rough) >= _TINY)))
-    usual = floats.copysign((-b).fma(rough, a).fma(inverse, rough), rough)
-    return floats.unless_rare(usual, ~is_usual, "div", _div_in_float64, a, b)
+    fn = a.fn
+    result = fn.variable(floats.copysign((-b).fma(rough, a).fma(inverse, rough), rough))
+    with fn.when((~is_usual).any(), rarely=True):
+        lanes = [fn.call_outlined("div", _div_in_float64, a.lane(i), b.lane(i)) for i in range(a.lanes)]
+        result.value = fn.pack(lanes)
+    return result.value
 
 
 def _div_in_float64(a: Value, b: Value) -> Value:

@@ -26,6 +26,7 @@ from fuselet.targets.cuda.layout import (
     loads,
     natural_lanes,
     power_of_two,
+    streams,
 )
 from fuselet.targets.cuda.sweeps import Sweep, reduce_piece, reduce_whole
 from fuselet.targets.cuda.teams import ColumnTeam
@@ -37,9 +38,6 @@ _MOST_PIECES = 8192
 _ROWS_A_THREAD = 8
 _TEAM = 32
 _PIECE_TEAM = 8
-_POINTS = 4
-_AHEAD = 0
-_HEAVY_POINTS = 2
 
 
 def piece(length: Size, shapes: Shapes) -> Size:
@@ -52,8 +50,10 @@ def _lanes(layout: Layout) -> int:
 
 
 def block_size(layout: Layout) -> BlockSize:
-    is_narrow = layout.nest.kind == "column" and _lanes(layout) == 1
-    return BlockSize(ROOMY_BLOCK if is_narrow else BLOCK, ROOMY_BLOCK)
+    nest = layout.nest
+    is_narrow = nest.kind == "column" and _lanes(layout) == 1
+    is_light = nest.kind == "column_pieces" and len(nest.partials) <= 2 and len(streams(nest)) <= 2
+    return BlockSize(ROOMY_BLOCK if is_narrow else BLOCK, ROOMY_BLOCK, resident=2 if is_light else 0)
 
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
@@ -72,17 +72,17 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     across = layout.named("across", ceil_div(vectors, tiles))
     layers = layout.named("layers", block_threads // (team * across))
     light = len(loads(nest)) <= 2 and not any(step.op in COSTLY for step in nest.steps)
-    points = (_POINTS if light else _HEAVY_POINTS) * (2 if lanes == 1 else 1)
+    points = (4 if light else 2) * (2 if lanes == 1 else 1)
     spaces = layout.space(nest.kept), layout.space(nest.reduced)
     shape = *map(layout.divisor, (across, team, tiles)), layout.param(layers), layout.param(count)
-    work = Columns(layout.code(lanes), *spaces, *shape, points, _AHEAD)
+    work = Columns(layout.code(lanes), *spaces, *shape, points)
     return Task(work, layout.params, tiles * ceil_div(count, layers))
 
 
 class Columns(NamedTuple):
     """The columns are cut into `tiles` that are `across` vectors wide, and each column into `pieces`.
 
-    A block takes one tile. If that is narrow, it takes `layers` pieces of it, so that its reads stay together.
+    A block takes one tile. If that is narrow, it takes `layers` pieces of it, so that reads stay together.
     """
 
     code: Code
@@ -94,7 +94,6 @@ class Columns(NamedTuple):
     layers: Param
     pieces: Param
     points: int
-    ahead: int
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body, lanes = Body(fn, self.code, params), self.code.lanes
@@ -119,7 +118,7 @@ class Columns(NamedTuple):
         else:
             start, stop = body.piece_bounds(valid.select(piece, 0), valid.select(stop, 0))
             reduce_piece(
-                Sweep(home, self.reduced, (start + first, stop, step), self.points, ahead=self.ahead),
+                Sweep(home, self.reduced, (start + first, stop, step), self.points),
                 team,
                 piece,
             )

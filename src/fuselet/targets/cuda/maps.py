@@ -31,7 +31,6 @@ _ELEMENTS_IN_FLIGHT = 8
 
 # Enough threads to fill a large GPU a few times over.
 _STRIP_THREADS = 2**17
-_STRIP_POINTS = 2
 
 # Where an input is transposed, a block covers a tile of this many rows and `_TILE_RUNS` runs of columns.
 _TILE_ROWS = 64
@@ -53,9 +52,7 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     points = -(-(_VECTORS_IN_FLIGHT if lanes > 1 else _ELEMENTS_IN_FLIGHT) // max(len(streams(nest)), 1))
     extents = [layout.size(extent) for extent in nest.kept]
     if across is None and _has_costly_columns(nest):
-        return _lay_out_strips(
-            layout, lanes if by_rows else 1, _STRIP_POINTS if by_rows else 4, block_threads
-        )
+        return _lay_out_strips(layout, lanes if by_rows else 1, 2 if by_rows else 4, block_threads)
     if across is not None:
         extents[across] = ceil_div(extents[across], _TILE_ROWS)
         extents[-1] = ceil_div(extents[-1], _TILE_RUNS * _run(lanes) * lanes)

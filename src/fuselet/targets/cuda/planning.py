@@ -22,7 +22,6 @@ _SCHEDULES = {"map": maps, "row": rows, "row_pieces": rows, "column": columns, "
 
 # Every driver takes 4 KB of parameters.
 _MOST_PARAMS = 512
-_RESIDENT = 0
 
 # A work, how many parameters it takes, and how many tasks of the launch run it.
 Body = tuple[Work, int, int]
@@ -65,9 +64,7 @@ def _launches(
     for group in groups.values():
         layouts, sizes = zip(*group, strict=True)
         block_threads = functools.reduce(plan.shapes.max, (size.threads for size in sizes))
-        grid = _Grid(
-            sizes[0].most, sizes[0].cluster, backwards, _RESIDENT or min(size.resident for size in sizes)
-        )
+        grid = _Grid(sizes[0].most, sizes[0].cluster, backwards, min(size.resident for size in sizes))
         tasks = [_SCHEDULES[layout.nest.kind].lay_out(layout, block_threads) for layout in layouts]
         for batch in _batches(tasks):
             yield _launch(batch, block_threads, grid, features)

@@ -12,7 +12,7 @@ from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
-from fuselet.schedule.nest import Param
+from fuselet.schedule.nest import Nest, Param
 from fuselet.targets.cuda import threads, tiers
 from fuselet.targets.cuda.body import Body, Point
 from fuselet.targets.cuda.layout import (
@@ -29,16 +29,19 @@ from fuselet.targets.cuda.layout import (
 )
 from fuselet.targets.cuda.sweeps import Sweep, partial_totals, reduce_piece, reduce_whole, write_partials
 from fuselet.targets.cuda.teams import ClusterTeam, ColumnTeam, RowTeam
-from fuselet.targets.cuda.threads import BLOCK, WARP
+from fuselet.targets.cuda.threads import BLOCK, ROOMY_BLOCK, WARP
 
 LONGEST_WITH_PARTIALS = 8192
 _PARTIAL_PIECES = 256
 _SMALL_BLOCK = 128
-_AHEAD_BYTES = 2**22
-_GRANULE = 32
-_PARTIAL_AHEAD = 1
-_PIN = True
-_CAPS = ((32, 2),)
+
+# A thread that loads at most this much of a row spends too little of its time waiting for the memory to keep
+# it busy. It prefetches for a later block, at a distance that any card's L2 cache can hold.
+_FEW_BYTES = 64
+_AHEAD_BYTES = 3 * 2**20
+
+# So many registers of a row leave enough for the rest, among the 64 that two roomy blocks allow a thread.
+_FEW_WORDS = 32
 
 
 def partial_piece(rows: Size, shapes: Shapes) -> Size:
@@ -51,13 +54,25 @@ def block_size(layout: Layout) -> BlockSize:
     if tier.group < WARP:
         usual = BLOCK if nest.partials else _SMALL_BLOCK
         team = layout.named("threads", ceil_div(team * (usual // team + exceeds(team, usual)), WARP) * WARP)
-    words = tier.held * tiers.kept_words(nest) if tier.held else 0
-    resident = (
-        next((r for most, r in _CAPS if words <= most), 0)
-        if tier.held and not nest.partials and tier.most < 1024
-        else 0
-    )
-    return BlockSize(team, tier.most, tier.cluster, resident)
+    if nest.partials:
+        return BlockSize(team, min(tier.most, LONGEST_WITH_PARTIALS // (tier.held or 1)))
+    has_room = _loads_little(nest, tier) or streams(nest) == loads(nest)
+    has_room = has_room and layout.fills_vectors(natural_lanes(nest))
+    is_light = has_room and tier.held > 0 and tier.held * tiers.kept_words(nest) <= _FEW_WORDS
+    return BlockSize(team, tier.most, tier.cluster, 2 if is_light and tier.most == ROOMY_BLOCK else 0)
+
+
+def _width(nest: Nest) -> int:
+    return sum(access.dtype.itemsize for access in streams(nest))
+
+
+def _loads_little(nest: Nest, tier: tiers.Tier) -> bool:
+    return 0 < tier.held * _width(nest) <= _FEW_BYTES
+
+
+def _prefetches(nest: Nest, tier: tiers.Tier) -> bool:
+    writes_rows = any(store.access.axes & nest.reduced_axes for store in nest.stores)
+    return writes_rows and tier.group >= WARP // 2 and _loads_little(nest, tier)
 
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
@@ -73,21 +88,18 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     pieces = ahead = None
     if nest.piece is None:
         blocks = ceil_div(rows, teams) * tier.cluster
-        if tier.held and _AHEAD_BYTES and (width := sum(access.dtype.itemsize for access in streams(nest))):
-            ahead = layout.param(_AHEAD_BYTES // width // length + 1)
+        if _prefetches(nest, tier):
+            ahead = layout.param(_AHEAD_BYTES // _width(nest) // length + 1)
     elif nest.kind == "row":
         assert tier.held and tier.cluster == 1, "a row that carries partials must fit in a block's registers"
-        blocks, ahead = ceil_div(rows, layout.size(nest.piece)), layout.param(teams * _PARTIAL_AHEAD)
+        blocks = ceil_div(rows, layout.size(nest.piece))
+        ahead = layout.param(teams) if _prefetches(nest, tier) else None
     else:
         count = layout.named("pieces", ceil_div(length, layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
-    code = layout.code(lanes)
-    if _PIN and tier.held:
-        weights = (a for a in loads(nest) if not any(a.strides[: len(nest.kept)]) and a.axes)
-        code = code._replace(overwritten=(*code.overwritten, *weights))
     spaces = layout.space(nest.kept), layout.space(nest.reduced)
     shape = tier, layout.divisor(team), layout.param(teams), pieces, ahead
-    return Task(Rows(code, *spaces, *shape, points, sure // lanes, _GRANULE), layout.params, blocks)
+    return Task(Rows(layout.code(lanes), *spaces, *shape, points, sure // lanes), layout.params, blocks)
 
 
 class Rows(NamedTuple):
@@ -103,7 +115,6 @@ class Rows(NamedTuple):
     ahead: Param | None
     points: int
     sure: int
-    granule: int
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body = Body(fn, self.code, params)
@@ -120,7 +131,7 @@ class Rows(NamedTuple):
         row = block * slots.cast(body.index_type) + slot.cast(body.index_type)
         rows = body.count(self.kept.count)
         if self.pieces is None:
-            self._prefetch(body, member, size, row, rows)
+            self._prefetch(body, member, row, rows)
             reduce_whole(self._sweep(body, member, size, row, (slot < slots) & (row < rows)), team)
         else:
             row, piece = body.divmod(row, self.pieces)
@@ -154,27 +165,21 @@ class Rows(NamedTuple):
             sure=self.sure,
         )
 
-    def _prefetch(self, body: Body, member: Value, size: Value, row: Value, stop: Value) -> None:
-        """Asks for the row that lies `ahead` to be brought into the L2 cache, which takes no register.
-
-        Threads that hold rows are too few, and load too seldom, to keep the memory busy by themselves.
-        """
+    def _prefetch(self, body: Body, member: Value, row: Value, stop: Value) -> None:
+        """Asks for the row that lies `ahead` to be brought into the L2 cache, which takes no register."""
         if self.ahead is None:
             return
-        row += body.count(self.ahead)
-        with body.fn.when(row < stop):
-            home, last = body.unflatten(row, self.kept), body.count(self.reduced.count) - 1
-            for access in (access for access in streams(body.nest) if access.strides[-1] == 1):
-                run = max(self.granule // access.dtype.itemsize, 1)
-                for turn in range(-(-self.tier.held // run)):
-                    index = ((member + size * turn).cast(body.index_type) * run).min(last)
-                    threads.prefetch(body.address(access, [*home, *body.unflatten(index, self.reduced)]))
+        row, index = row + body.count(self.ahead), member.cast(body.index_type) * self.tier.held
+        with body.fn.when((row < stop) & (index < body.count(self.reduced.count))):
+            indices = [*body.unflatten(row, self.kept), *body.unflatten(index, self.reduced)]
+            for access in streams(body.nest):
+                threads.prefetch(body.address(access, indices))
 
     def _in_cluster(self, body: Body, block: Value) -> None:
         blocks = self.tier.cluster
         team = ClusterTeam(body.fn, blocks)
         member, row = block % blocks * team.size + team.member, (block // blocks).cast(body.index_type)
-        self._prefetch(body, member, team.size * blocks, row, body.count(self.kept.count))
+        self._prefetch(body, member, row, body.count(self.kept.count))
         reduce_whole(self._sweep(body, member, team.size * blocks, row, None), team)
 
     def _with_partials(self, body: Body, team: RowTeam, teams: ColumnTeam, piece: Value) -> None:
@@ -196,7 +201,7 @@ class Rows(NamedTuple):
 
         with fn.loop(start, stop, slots, carry=[team.turn, *(total.variable for total in totals)]) as first:
             row = first + slot
-            self._prefetch(body, team.member, team.size, row, stop)
+            self._prefetch(body, team.member, row, stop)
             sweep = self._sweep(body, team.member, team.size, row, (slot < slots) & (row < stop))
             reduce_whole(sweep, team, add_to_columns)
         teams.combine(totals)

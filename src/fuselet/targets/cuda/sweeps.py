@@ -8,9 +8,8 @@ from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
 from fuselet.schedule.nest import Partial, Store
-from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.body import Body, Point
-from fuselet.targets.cuda.layout import Space, streams
+from fuselet.targets.cuda.layout import Space
 from fuselet.targets.cuda.teams import ColumnTeam, RowTeam, Total
 
 
@@ -31,11 +30,9 @@ class Sweep:
         *,
         stay: bool = False,
         sure: int = 0,
-        ahead: int = 0,
     ) -> None:
         self.home, self.body, self._space, self._points = home, home.body, space, points
         self._first, self._stop, self._step = span
-        self._ahead = ahead
         self._inside: dict[Point, Value | None] = {}
         self.resident = self._points_from(self._first, points, sure) if stay else None
 
@@ -79,7 +76,7 @@ class Sweep:
     def _loop_without_masks(
         self, take: Callable[[Sequence[Point]], None], carried: Sequence[Variable]
     ) -> None:
-        """Whole batches, and then what is left one point at a time. Nearly every piece is all whole batches."""
+        """Whole batches, which is all that most pieces have, and then the rest one point at a time."""
         fn = self.body.fn
         first = fn.variable(self._first)
         for count in dict.fromkeys((self._points, 1)):
@@ -88,15 +85,8 @@ class Sweep:
                 return first.value + reach < self._stop
 
             with fn.when(fits()), fn.repeat(fits, first, *carried):
-                for number in range(count if self._ahead and count == self._points else 0):
-                    self._prefetch((first.value + self._step * (self._ahead + number)).min(self._stop - 1))
                 take(self._points_from(first.value, count, count))
                 first.value += self._step * count
-
-    def _prefetch(self, index: Value) -> None:
-        indices = [*self.home.indices, *self.body.unflatten(index, self._space)]
-        for access in streams(self.body.nest):
-            threads.prefetch(self.body.address(access, indices))
 
     def _points_from(self, first: Value, count: int, sure: int) -> list[Point]:
         points = []

@@ -60,7 +60,7 @@ class RowTeam:
     """`size` consecutive threads: a power of two of them below `group`, or up to `group` whole groups.
 
     A group is a warp or half of one. Halves fit a row's length more closely, and take fewer shuffles.
-    A group of 1 is a thread that works alone.
+    With a smaller group than that, the team is never more than one.
     """
 
     def __init__(self, size: Value, member: Value, group: int = WARP) -> None:
@@ -79,10 +79,10 @@ class RowTeam:
 
     def _combine(self, totals: Sequence[Total]) -> None:
         fn, group = self.size.fn, self._group
-        if group == 1:
-            return
         with fn.when(self.size > 1):
             _butterfly(totals, group, self.size)
+        if group < WARP // 2:
+            return
         with fn.when(self.size > group):
             thread, groups = threads.thread_index(fn), LARGEST_BLOCK // group
             rows = self._tables("group_totals", groups, totals)
@@ -106,7 +106,7 @@ class RowTeam:
 
 
 class ClusterTeam(RowTeam):
-    """All the threads of a cluster's `blocks` blocks. Each block writes its totals to every block's memory."""
+    """All the threads of a cluster's `blocks` blocks. Each block writes its totals into all of them."""
 
     def __init__(self, fn: Function, blocks: int) -> None:
         super().__init__(threads.block_size(fn), threads.thread_index(fn))

@@ -46,6 +46,11 @@ def barrier(fn: Function) -> None:
     fn.call_void("llvm.nvvm.barrier0", [])
 
 
+def has_clusters(features: frozenset[str]) -> bool:
+    """The relaxed barrier and `st.async` came with the same PTX as large parameters."""
+    return {"sm_90", "large_parameters"} <= features
+
+
 def arrive_in_cluster(fn: Function, *, with_writes: bool = False) -> None:
     fn.call_void(f"llvm.nvvm.barrier.cluster.arrive{'' if with_writes else '.relaxed'}.aligned", [])
 
@@ -63,7 +68,8 @@ def in_block(pointer: Pointer, rank: Value) -> Pointer:
 
 
 def prefetch(pointer: Pointer) -> None:
-    pointer.fn.call_void("llvm.nvvm.prefetch.global.L2", [pointer])
+    """Brings a line into the L2 cache. Every card can, but LLVM has its intrinsic only from sm_90 on."""
+    pointer.fn.emit(f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({pointer.address()})')
 
 
 def shared_array(fn: Function, name: str, dtype: DType, count: int) -> Pointer:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.schedule.nest import Nest
 from fuselet.targets.cuda.layout import Layout, natural_lanes, power_of_two
-from fuselet.targets.cuda.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP
+from fuselet.targets.cuda.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP, has_clusters
 
 LONGEST = 2**18
 PIECE = 8192
@@ -38,20 +38,21 @@ class Share(NamedTuple):
     sure: int
 
 
-_SHORT = (Tier(4, 4, 1, ROOMY_BLOCK), Tier(8, 8, 1, ROOMY_BLOCK), Tier(4096, 16, WARP // 2, ROOMY_BLOCK))
 _LOOPED = Tier(LONGEST, 0, WARP, LARGEST_BLOCK)
 _PIECES = Tier(PIECE, 0, WARP // 2, ROOMY_BLOCK)
 _CLUSTER = 8
-_CLUSTERS = True
-_SCALAR_HELD = 16
 
 
 def _tiers(layout: Layout) -> list[Tier]:
-    """Single elements take more registers than vectors do, so a thread holds fewer of them."""
-    held = 32 if layout.fills_vectors(natural_lanes(layout.nest)) else _SCALAR_HELD
-    clusters = (1, _CLUSTER) if "sm_90" in layout.features and _CLUSTERS else (1,)
+    lanes = natural_lanes(layout.nest)
+    # With one vector each, the threads of a short row write whole sectors together.
+    short = Tier(16, max(lanes, 4), 16 // max(lanes, 4), ROOMY_BLOCK)
+    # Single elements take more registers than vectors do, so a thread holds fewer of them.
+    held = 32 if layout.fills_vectors(lanes) else 16
+    clusters = (1, _CLUSTER) if has_clusters(layout.features) else (1,)
     blocks = [(most, cluster) for cluster in clusters for most in (ROOMY_BLOCK, LARGEST_BLOCK)]
-    return [*_SHORT, *(Tier(held * most * cluster, held, WARP, most, cluster) for most, cluster in blocks)]
+    long = (Tier(held * most * cluster, held, WARP, most, cluster) for most, cluster in blocks)
+    return [Tier(4, 4, 1, ROOMY_BLOCK), short, Tier(4096, 16, WARP // 2, ROOMY_BLOCK), *long]
 
 
 def share(layout: Layout) -> Share:
