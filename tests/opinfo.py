@@ -24,7 +24,7 @@ from opinfo_checks import Checker, tensors
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 
-RANDOM = "bernoulli dropout dropout2d dropout3d rand_like randn randn_like"
+RANDOM = "bernoulli dropout dropout2d dropout3d rand_like randn randn_like rrelu"
 UNDEFINED = "empty empty_like new_empty"
 NAMED = {
     "Selection and arithmetic": "where clamp lerp addcmul addcdiv masked_fill logaddexp2 tril triu outer",
@@ -51,7 +51,7 @@ EXACT = (
 # OpInfo wraps these to seed them first, which is a side effect of the wrapper and not of the op.
 UNWRAPPED = {
     name: getattr(torch.nn.functional if name.startswith(("dropout", "rrelu")) else torch, name)
-    for name in [*RANDOM.split(), "rrelu"]
+    for name in RANDOM.split()
 }
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"

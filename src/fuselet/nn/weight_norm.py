@@ -50,7 +50,7 @@ def weight_norm(module: _Module, name: str = "weight", dim: int | None = 0, *, e
     _check_module("weight_norm", module)
     if parametrize.is_parametrized(module, name):
         raise ValueError(f"weight_norm: {name!r} of {type(module).__name__} is already parametrized")
-    own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+    own: dict[str, Tensor] = dict(module.named_parameters(recurse=False, remove_duplicate=False))
     own.update(module.named_buffers(recurse=False, remove_duplicate=False))
     if name not in own:
         raise ValueError(f"weight_norm: {type(module).__name__} has no parameter {name!r}; it has {[*own]}")
@@ -62,7 +62,8 @@ def weight_norm(module: _Module, name: str = "weight", dim: int | None = 0, *, e
         _give_own_class(module)
     parametrization = WeightNorm(dim, eps)
     parametrize.register_parametrization(module, name, parametrization, unsafe=True)
-    parametrization.old_keys_hook = module.register_load_state_dict_pre_hook(_OldKeys(name))
+    add_hook: Any = module.register_load_state_dict_pre_hook
+    parametrization.old_keys_hook = add_hook(_OldKeys(name))
     _separate_copies(type(module))
     return module
 
@@ -71,7 +72,7 @@ def remove_weight_norm(module: _Module, name: str = "weight") -> _Module:
     """Makes `module.<name>` a plain parameter that holds its present value, and returns `module`."""
     _check_module("remove_weight_norm", module)
     chains: Any = getattr(module, "parametrizations", {})
-    chain = chains[name] if parametrize.is_parametrized(module, name) else []
+    chain: Any = chains[name] if parametrize.is_parametrized(module, name) else []
     if [type(link) for link in chain] != [WeightNorm]:
         found = ", ".join(type(link).__name__ for link in chain) or "no parametrization"
         raise ValueError(

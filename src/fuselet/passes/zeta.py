@@ -32,16 +32,16 @@ def periodic_zeta(s: int, x: Node) -> Node:
     for order in range(1, s):
         slope = [k * factor / order for k, factor in enumerate(factors)][1:]
         factors = [a + b for a, b in zip([*slope, 0, 0], [0, 0, *slope], strict=True)]
-    return polynomial(cotangent, factors) * math.pi**s
+    return polynomial(cotangent, factors) * math.pow(math.pi, s)
 
 
 def polygamma(order: int, x: Node) -> Node:
     """For order >= 1. Works in float64, and reflects negative arguments."""
     s, wide = order + 1, x.cast(float64)
-    negative = wide < 0
+    negative, sign = wide < 0, -1 if s % 2 else 1
     tail = hurwitz_zeta(s, where(negative, 1 - wide, wide))
-    reflected = periodic_zeta(s, where(negative, wide, 0.5)) - tail * (-1) ** s
-    return (where(negative, reflected, tail) * ((-1) ** s * math.factorial(order))).cast(x.dtype)
+    reflected = periodic_zeta(s, where(negative, wide, 0.5)) - tail * sign
+    return (where(negative, reflected, tail) * (sign * math.factorial(order))).cast(x.dtype)
 
 
 def trigamma(x: Node) -> Node:

@@ -66,6 +66,15 @@ def test_dropout_drops_its_share_and_scales_the_rest(device):
     assert not drop(x, 1.0).any()
 
 
+def test_rrelu_draws_slopes_only_in_training(device):
+    x, rrelu = torch.tensor([[-2.0], [3.0]], device=device).repeat(1, COUNT), fused(F.rrelu)
+    torch.testing.assert_close(rrelu(x, 0.1, 0.5), F.rrelu(x, 0.1, 0.5))
+    y = rrelu(x.requires_grad_(), 0.1, 0.5, training=True)
+    assert_distributed(y[0].detach() / -2, lambda slope: (slope - 0.1) / 0.4)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)
+    assert torch.equal(y[1], x[1])
+
+
 def test_channel_dropout_drops_whole_channels(device):
     y = fused(F.dropout2d)(torch.ones(60, 50, 3, 2, device=device), 0.25)
     assert torch.equal(y, y[..., :1, :1].expand_as(y))

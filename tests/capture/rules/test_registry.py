@@ -1,6 +1,8 @@
 """Every spelling of an op finds its rule: operator, method, `torch.`, `F.`, in place and `out=`."""
 
+import importlib
 import operator
+import pkgutil
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 
 from checks import assert_matches_eager
 from fuselet.capture import rules
+from fuselet.capture.rules import registry
 
 UNARY = (
     "neg negative abs absolute floor trunc fix sqrt rsqrt square reciprocal sigmoid tanh arcsinh exp log1p"
@@ -138,3 +141,11 @@ def test_anothers_function_of_the_same_name_has_no_rule():
     assert rules.find(torch.relu) is not None
     assert rules.find(relu) is None
     assert rules.find(operator.add) is None
+
+
+def test_no_module_of_rules_is_missing_from_the_families():
+    assert rules.find(torch.matrix_exp) is None
+    known = set(registry._RULES)
+    for module in pkgutil.iter_modules(rules.__path__):
+        importlib.import_module(f"{rules.__name__}.{module.name}")
+    assert set(registry._RULES) == known

@@ -75,7 +75,8 @@ def _workload(
     )
 
 
-_forward = partial(_workload, partial)
+def _forward(layout: _Layout, dtype: torch.dtype, device: torch.device) -> Workload:
+    return _workload(partial, layout, dtype, device)
 
 
 def _backward(layout: _Layout, dtype: torch.dtype, device: torch.device) -> Workload:

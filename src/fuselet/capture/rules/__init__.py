@@ -5,25 +5,6 @@ polynomials or reals. It raises `Unsupported`, before any write, for whatever it
 does or that eager might refuse; torch then gives its own answer or its own error.
 """
 
-from fuselet.capture.rules import (  # noqa: F401  (importing a family registers its rules)
-    activations,
-    arithmetic,
-    channel_norms,
-    comparisons,
-    conversions,
-    creation,
-    functions,
-    indexing,
-    joins,
-    moments,
-    normalization,
-    random,
-    reductions,
-    reshapes,
-    selection,
-    special,
-    views,
-)
 from fuselet.capture.rules.call import Scope, apply
 from fuselet.capture.rules.registry import Rule, find
 

@@ -218,11 +218,3 @@ def glu(call: Call, x: Traced, dim: Any = -1) -> Traced:
     value, gate = call.run(torch.chunk, x, 2, dim)
     a, b = call.load_all(value, gate)
     return call.pointwise(a * b.apply("sigmoid"), value, gate)
-
-
-@rule("rrelu", probed=False)
-def rrelu(call: Call, x: Traced, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool = False) -> Traced:
-    require(not training and call.compare("le", lower, upper), "random slopes")
-    call.probe(torch.rrelu, x, lower, upper)
-    source, slope = call.load(x), (call.parameter(lower) + call.parameter(upper)) * 0.5
-    return call.fresh(where(source > 0, source, source * slope).cast(call.dtype))

@@ -123,7 +123,8 @@ def same_shape(shapes: Shapes, a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 
 def broadcast(shapes: Shapes, all_shapes: Sequence[Shape]) -> Shape:
-    result: list[Size] = list(max([(), *all_shapes], key=len))
+    longest = max(all_shapes, key=len, default=())
+    result = list(longest)
     for shape in all_shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
             if result[dim] == 1:

@@ -19,7 +19,7 @@ from fuselet.ir.sizes import Shape, product
 
 
 def _per_channel(call: Call, x: Traced, *tensors: Traced | None) -> Shape:
-    require(x.ndim >= 2 and 0 not in x.shape, "no channels to normalise")
+    require(x.ndim >= 2, "no channels to normalise")
     shapes = (tensor.shape for tensor in tensors if tensor is not None)
     require(all(same_shape(call.shapes, shape, x.shape[1:2]) for shape in shapes), "sizes that do not match")
     return resized((1,) * x.ndim, 1, x.shape[1])
@@ -66,7 +66,7 @@ def _by_running(call: Call, x: Node, running: list[Traced], eps: Node) -> Node:
 
 def _update(call: Call, running: list[Traced], x: Node, dims: list[int], momentum: Any) -> None:
     """The last thing that a rule does. The moments are those of `standardise`, so they are computed once."""
-    if not running:
+    if not running or 0 in x.shape:
         return
     x, share = x.detach(), call.load(momentum, x.dtype)
     mean, count = x.mean(dims), x.count(dims)
@@ -89,6 +89,7 @@ def instance_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Traced:
+    require(0 not in x.shape, "an empty input")
     running = _running(running_mean, running_var)
     channels = _per_channel(call, x, weight, bias, *running)
     call.probe(call.func, x, running_mean, running_var, weight, bias, use_input_stats)

@@ -30,7 +30,7 @@ def _draw(op: str, call: Call, shape: Shape, device: torch.device) -> Node:
 
 def _fraction(bits: Node, shift: int, width: int, dtype: DType) -> Node:
     """A field of `bits` as a number in [0, 1)."""
-    return (bits.apply("shr", shift) & (2**width - 1)).cast(dtype) * 2.0**-width
+    return (bits.apply("shr", shift) & ((1 << width) - 1)).cast(dtype) * 2.0**-width
 
 
 def uniform(call: Call, shape: Shape, dtype: DType, device: torch.device) -> Node:
@@ -95,6 +95,18 @@ def normal_(call: Call, x: Traced, mean: Any = 0.0, std: Any = 1.0, *, generator
     return fill_with(
         call, x, normal(call, x.shape, dtype, x.device) * call.value(std, dtype) + call.value(mean, dtype)
     )
+
+
+@rule("rrelu", probed=False)
+def rrelu(call: Call, x: Traced, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool = False) -> Traced:
+    require(call.compare("le", lower, upper), "bounds out of order")
+    call.probe(torch.rrelu, x, lower, upper)
+    source, low, high = call.load(x), call.parameter(lower), call.parameter(upper)
+    if training:
+        slope = uniform(call, x.shape, source.dtype, x.device) * (high - low) + low
+    else:
+        slope = (low + high) * 0.5
+    return call.fresh(where(source > 0, source, source * slope).cast(call.dtype))
 
 
 def _drop(call: Call, x: Traced, p: Any, training: bool, mask_shape: Shape) -> Traced:

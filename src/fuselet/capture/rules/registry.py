@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn import functional
@@ -13,8 +13,7 @@ Function = Callable[..., Any]
 _Build = TypeVar("_Build", bound=Function)
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     name: str
     build: Function
     probed: bool
@@ -25,25 +24,16 @@ class Rule:
 
 _RULES: dict[str, Rule] = {}
 
+# The modules that register rules, the most used first: a first call imports only as many as it needs.
+# All the rules for one name, in any namespace and in place, are in one of them.
+_FAMILIES = (
+    "arithmetic functions activations conversions views reshapes indexing reductions normalization joins "
+    "selection comparisons creation random moments channel_norms special"
+)
+
 # The mode reports `x &= y` and `x **= y` under these names, whatever they go on to call.
-_IN_PLACE_OPERATORS = {
-    f"__i{operator}__": f"__{operator}__"
-    for operator in [
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]
-}
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE_OPERATORS = {f"__i{operator}__": f"__{operator}__" for operator in _OPERATORS.split()}
 _PREFIXES = {"special_": torch.special, "linalg_": torch.linalg}
 _RENAMED = {
     "pow": torch.Tensor.__pow__,
@@ -84,15 +74,24 @@ def find(func: Function) -> Rule | None:
     namespace = _namespace(func, name)
     if namespace is None:
         return None
+    plain = _IN_PLACE_OPERATORS.get(name, name.removesuffix("_"))
+    _load(f"{namespace}.{name}", name, f"{namespace}.{plain}", plain)
     if found := _lookup(namespace, name):
         return found
-    plain = _IN_PLACE_OPERATORS.get(name, name.removesuffix("_"))
     found = _lookup(namespace, plain)
     if found is None or not found.writable:
         return None
     owners = (torch.Tensor, torch) if namespace == "Tensor" else (torch, functional)
     twin = next((getattr(owner, plain) for owner in owners if hasattr(owner, plain)), None)
-    return None if twin is None else replace(found, name=name, functional=twin)
+    return None if twin is None else found._replace(name=name, functional=twin)
+
+
+def _load(*names: str) -> None:
+    """Imports families until one of `names` has a rule."""
+    for family in _FAMILIES.split():
+        importlib.import_module(f"{__package__}.{family}")
+        if not _RULES.keys().isdisjoint(names):
+            return
 
 
 def _lookup(namespace: str, name: str) -> Rule | None:
@@ -101,6 +100,7 @@ def _lookup(namespace: str, name: str) -> Rule | None:
 
 def _find_property(descriptor: Any) -> Rule | None:
     name = getattr(descriptor, "__name__", "")
+    _load(f"Tensor.{name}")
     return _RULES.get(f"Tensor.{name}") if getattr(torch.Tensor, name, None) is descriptor else None
 
 
