@@ -56,8 +56,10 @@ class Body:
 
     def position(self, access: Access, indices: Sequence[Value]) -> Value:
         """The value of an `index` step."""
-        pairs = zip(indices, access.strides, strict=False)
-        return sum((self._times(index, stride, 1) for index, stride in pairs), self.number(access.base))
+        position = self.number(access.base)
+        for index, stride in zip(indices, access.strides, strict=False):
+            position += self._times(index, stride, 1)
+        return position
 
     def _times(self, index: Value, stride: Stride, unit: int) -> Value | int:
         if stride == 0 or index.number == 0:

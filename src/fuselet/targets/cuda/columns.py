@@ -58,7 +58,8 @@ def block_size(layout: Layout) -> BlockSize:
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
     nest, lanes = layout.nest, _lanes(layout)
-    length, count = layout.count(nest.reduced), 1
+    length = layout.count(nest.reduced)
+    count: Size = 1
     team: Size = _PIECE_TEAM
     if nest.kind == "column_pieces":
         assert nest.piece is not None
@@ -73,9 +74,10 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     layers = layout.named("layers", block_threads // (team * across))
     light = len(loads(nest)) <= 2 and not any(step.op in COSTLY for step in nest.steps)
     points = (4 if light else 2) * (2 if lanes == 1 else 1)
-    spaces = layout.space(nest.kept), layout.space(nest.reduced)
-    shape = *map(layout.divisor, (across, team, tiles)), layout.param(layers), layout.param(count)
-    work = Columns(layout.code(lanes), *spaces, *shape, points)
+    shape = layout.space(nest.kept), layout.space(nest.reduced), layout.divisor(across), layout.divisor(team)
+    work = Columns(
+        layout.code(lanes), *shape, layout.divisor(tiles), layout.param(layers), layout.param(count), points
+    )
     return Task(work, layout.params, tiles * ceil_div(count, layers))
 
 
@@ -106,11 +108,11 @@ class Columns(NamedTuple):
         team = ColumnTeam(size, is_used.select(member, line), across)
         column = (tile * body.count(self.across.value) + slot.cast(body.index_type)) * lanes
         piece = stack * body.count(self.layers) + layer.cast(body.index_type)
-        valid = is_used & (column < body.count(self.kept.count)) & (piece < body.count(self.pieces))
+        valid = is_used & (column < body.count(self.kept.length)) & (piece < body.count(self.pieces))
         home = Point(body, body.unflatten(valid.select(column, 0), self.kept), lanes, valid)
         first, stop, step = (
             member.cast(body.index_type),
-            body.count(self.reduced.count),
+            body.count(self.reduced.length),
             size.cast(body.index_type),
         )
         if body.nest.kind == "column":

@@ -35,9 +35,9 @@ class Divisor(NamedTuple):
 
 
 class Space(NamedTuple):
-    """Axes flattened into `count` indices. `inner` holds the extents of all but the outermost axis."""
+    """Axes flattened into `length` indices. `inner` holds the extents of all but the outermost axis."""
 
-    count: Param
+    length: Param
     inner: tuple[Divisor, ...]
 
 

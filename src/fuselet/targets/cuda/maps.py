@@ -114,7 +114,7 @@ class Map(NamedTuple):
         if self.across is not None:
             _run_points([self._in_tile(body, number, self.across) for number in numbers])
             return
-        lanes, count = self.code.lanes, body.count(self.space.count)
+        lanes, count = self.code.lanes, body.count(self.space.length)
         whole = count & -lanes
         starts = [number * lanes for number in numbers]
         with fn.when(starts[0] < whole):
@@ -134,7 +134,7 @@ class Map(NamedTuple):
         tile, place = number // _tile_points(lanes), number % _tile_points(lanes)
         row = place // (warp * _TILE_RUNS) * (warp // run) + place % warp // run
         column = place // warp % _TILE_RUNS * run + place % run
-        valid = tile < body.count(self.space.count)
+        valid = tile < body.count(self.space.length)
         indices = body.unflatten(valid.select(tile, 0), self.space)
         indices[across] = indices[across] * _TILE_ROWS + row
         indices[-1] = (indices[-1] * (_TILE_RUNS * run) + column) * lanes
@@ -156,7 +156,7 @@ class Strips(NamedTuple):
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body, lanes = Body(fn, self.code, params), self.code.lanes
         first, vector = body.divmod(_thread_number(body, block, 1), self.vectors)
-        count, step, last = body.count(self.rows.count), body.count(self.strips), lane_axis(body.nest)
+        count, step, last = body.count(self.rows.length), body.count(self.strips), lane_axis(body.nest)
         with fn.when(first < step):
             home = Point(body, [*[first.like(0)] * last, vector * lanes], lanes)
             home.hoist([store.value for store in body.nest.stores], axes=(1 << last) - 1)

@@ -97,9 +97,14 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     else:
         count = layout.named("pieces", ceil_div(length, layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
-    spaces = layout.space(nest.kept), layout.space(nest.reduced)
-    shape = tier, layout.divisor(team), layout.param(teams), pieces, ahead
-    return Task(Rows(layout.code(lanes), *spaces, *shape, points, sure // lanes), layout.params, blocks)
+    shape = (
+        layout.space(nest.kept),
+        layout.space(nest.reduced),
+        tier,
+        layout.divisor(team),
+        layout.param(teams),
+    )
+    return Task(Rows(layout.code(lanes), *shape, pieces, ahead, points, sure // lanes), layout.params, blocks)
 
 
 class Rows(NamedTuple):
@@ -129,7 +134,7 @@ class Rows(NamedTuple):
             self._with_partials(body, team, ColumnTeam(slots, slot, size), block)
             return
         row = block * slots.cast(body.index_type) + slot.cast(body.index_type)
-        rows = body.count(self.kept.count)
+        rows = body.count(self.kept.length)
         if self.pieces is None:
             self._prefetch(body, member, row, rows)
             reduce_whole(self._sweep(body, member, size, row, (slot < slots) & (row < rows)), team)
@@ -152,7 +157,7 @@ class Rows(NamedTuple):
             body, body.unflatten(row if valid is None else valid.select(row, 0), self.kept), 1, valid
         )
         first, step = (each.cast(body.index_type) * self.code.lanes for each in (member, size))
-        stop = body.count(self.reduced.count)
+        stop = body.count(self.reduced.length)
         if piece is not None:
             start, stop = body.piece_bounds(piece, stop)
             first += start
@@ -170,7 +175,7 @@ class Rows(NamedTuple):
         if self.ahead is None:
             return
         row, index = row + body.count(self.ahead), member.cast(body.index_type) * self.tier.held
-        with body.fn.when((row < stop) & (index < body.count(self.reduced.count))):
+        with body.fn.when((row < stop) & (index < body.count(self.reduced.length))):
             indices = [*body.unflatten(row, self.kept), *body.unflatten(index, self.reduced)]
             for access in streams(body.nest):
                 threads.prefetch(body.address(access, indices))
@@ -179,13 +184,13 @@ class Rows(NamedTuple):
         blocks = self.tier.cluster
         team = ClusterTeam(body.fn, blocks)
         member, row = block % blocks * team.size + team.member, (block // blocks).cast(body.index_type)
-        self._prefetch(body, member, row, body.count(self.kept.count))
+        self._prefetch(body, member, row, body.count(self.kept.length))
         reduce_whole(self._sweep(body, member, team.size * blocks, row, None), team)
 
     def _with_partials(self, body: Body, team: RowTeam, teams: ColumnTeam, piece: Value) -> None:
         """The block's teams take the rows of one piece by turns, and each thread sums its own columns."""
         nest, fn = body.nest, body.fn
-        start, stop = body.piece_bounds(piece, body.count(self.kept.count))
+        start, stop = body.piece_bounds(piece, body.count(self.kept.length))
         slot, slots = teams.member.cast(body.index_type), teams.size.cast(body.index_type)
         columns = [partial_totals(body, self.code.lanes) for _ in range(self.points)]
         totals = [total for column in columns for total in column]

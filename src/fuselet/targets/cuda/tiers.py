@@ -78,7 +78,7 @@ def share(layout: Layout) -> Share:
 def kept_words(nest: Nest) -> int:
     """The most registers that one element of a row needs from one pass to the next."""
     passes = [[nest.steps[number].args[0] for number in reductions] for reductions in nest.passes]
-    passes.append([each.value for each in (*nest.stores, *nest.partials)])
+    passes.append([store.value for store in nest.stores] + [partial.value for partial in nest.partials])
     known: set[int] = set()
     most = 0
     for ended, wanted in enumerate(passes[:-1], 1):
