@@ -166,6 +166,7 @@ _INTEGER: dict[str, Emitter] = {
 }
 
 _FLOAT: dict[str, Emitter] = {
+    "square": lambda x: x * x,
     **_COMPARISONS,
     **_ARITHMETIC,
     **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "copysign", "fma")},

@@ -6,9 +6,10 @@ from fuselet.ir.dtypes import DType
 
 # Elementwise ops by their number of operands. Operands share a dtype, except the condition of `where`.
 # None of them sees a half type: capture computes in float32 and rounds with a cast, as eager does.
+# `square` is `x * x`, but a sum of squares of widened floats is owed only their narrow type's precision.
 _ELEMENTWISE = {
     1: "neg abs sqrt floor ceil trunc round not signbit exp exp2 expm1 log log2 log10 log1p sin cos tan "
-    "asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma",
+    "asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma square",
     2: "add sub mul div maximum minimum floor_div trunc_div remainder fmod copysign nextafter pow gcd "
     "and or xor shl shr atan2 hypot eq ne lt le gt ge random_bits random_uniform",
     3: "where fma",

@@ -57,22 +57,31 @@ def emit_row_pieces(scope: Scope, span: Span) -> None:
 def _emit_row(row: Scope, kept: Mapping[int, Scratch], piece: _Piece | None) -> None:
     span = whole(row.extents(row.nest.reduced))
     passes = list(passes_of(row.nest, kept))
-    # Memory would lie idle while the later passes work in cache, so the longest fetches the next row.
-    longest = max(passes[1:], key=lambda each: each.cost(row.nest), default=None)
-    for each in passes:
-        ahead = _streams(row.nest) if each is longest else []
+    for each, ahead in zip(passes, _prefetches(row.nest, passes), strict=True):
         results = _emit_pass(row, span, each, piece if each.is_last else None, ahead)
         row.values.update(zip(each.reduces, results, strict=True))
     row.store(stores_after_passes(row.nest))
 
 
-def _streams(nest: Nest) -> list[Access]:
+def _prefetches(nest: Nest, passes: Sequence[Pass]) -> list[dict[Access, int]]:
+    """For each pass, what it asks for and how many rows ahead, so that memory never lies idle.
+
+    The first, which only reads, asks for the place of the result. The longest of the rest gets the next row.
+    """
     loads = [step.attr for step in nest.steps if step.op == "load"]
-    return [access for access in loads if access.strides[-1] == 1 and access.strides[len(nest.kept) - 1] != 0]
+    longest = max(passes[1:], key=lambda each: each.cost(nest), default=None)
+    wanted = [dict.fromkeys(loads if each is longest else (), 1) for each in passes]
+    if longest:
+        wanted[0] = {store.access: 0 for store in passes[-1].stores}
+    across = len(nest.kept) - 1
+    return [
+        {a: rows for a, rows in each.items() if a.strides[-1] == 1 and a.strides[across] != 0}
+        for each in wanted
+    ]
 
 
 def _emit_pass(
-    row: Scope, span: Span, each: Pass, piece: _Piece | None, ahead: Sequence[Access] = ()
+    row: Scope, span: Span, each: Pass, piece: _Piece | None, ahead: Mapping[Access, int] = {}
 ) -> list[Value]:
     """Loops over `span` of a row. Gives the result of each of the pass's sums."""
     nest = row.nest
@@ -85,7 +94,8 @@ def _emit_pass(
         each.hoist(line, 1 << last)
         turns = [turn for accumulator in accumulators for turn in accumulator.begin_run()]
         with line.vectors(last, run.count, turns, only_stores=not each.sums and not piece) as (vector, start):
-            vector.prefetch(ahead, len(nest.kept) - 1)
+            for access, rows in ahead.items():
+                vector.prefetch([access], len(nest.kept) - 1, rows)
             values = each.evaluate(vector, run.flat + start)
             for accumulator, value in zip(accumulators, values, strict=True):
                 accumulator.add(value)

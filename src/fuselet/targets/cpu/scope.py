@@ -34,9 +34,13 @@ class Write(NamedTuple):
 
 
 def vector_lanes(nest: Nest, features: frozenset[str]) -> int:
-    """Two registers' worth, so that two chains of dependent instructions are in flight."""
+    """Two registers' worth keeps two chains of instructions in flight. AVX-512 has too few ports to gain."""
     bits = [access.dtype.bits for access in nest.accesses if access.strides[nest.lane_axis] != 0]
-    is_single = min(bits, default=0) == 64 or element_cost(nest, nest.lane_axis) > _MOST_COST_TO_DOUBLE
+    is_single = (
+        "avx512" in features
+        or min(bits, default=0) == 64
+        or element_cost(nest, nest.lane_axis) > _MOST_COST_TO_DOUBLE
+    )
     return vector_width(features) * (1 if is_single else 2)
 
 
