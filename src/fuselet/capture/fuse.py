@@ -7,7 +7,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 import torch
 
@@ -20,6 +20,7 @@ from fuselet.capture.tracer import Tracer
 from fuselet.errors import FallbackWarning, NotFusable
 from fuselet.runtime import kernels, private
 from fuselet.runtime.launcher import Front, Launcher
+from fuselet.runtime.private.modules import set_forward
 from fuselet.runtime.private.tensors import has_saved_tensor_hooks, without_top_mode
 from fuselet.runtime.state import State
 
@@ -48,7 +49,7 @@ def fuse(fn: Any = None, *, strict: bool = False, recompute: bool = True) -> Any
     if fn is None:
         return functools.partial(fuse, strict=strict, recompute=recompute)
     if isinstance(fn, torch.nn.Module):
-        fn.forward = fuse(fn.forward, strict=strict, recompute=recompute)
+        set_forward(fn, fuse(fn.forward, strict=strict, recompute=recompute))
         return fn
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(fuse(fn.__func__, strict=strict, recompute=recompute))
@@ -57,11 +58,33 @@ def fuse(fn: Any = None, *, strict: bool = False, recompute: bool = True) -> Any
     return Fused(unfused(fn), strict, recompute)
 
 
-def fuse_quietly(fn: _Function) -> _Function:
+def fuse_quietly(fn: _Function, *, recompute: bool = True) -> _Function:
     """For the library's own ops, whose plain body is meant to serve other devices and transforms."""
-    fused = Fused(fn, strict=False, recompute=True)
+    fused = Fused(fn, strict=False, recompute=recompute)
     fused._fuselet_variants.has_warned = True
     return cast(_Function, fused)
+
+
+class Outcome(NamedTuple):
+    """Of a trace. `refusal` is why it cannot be replayed."""
+
+    regions: int
+    writes: bool
+    draws_seeds: bool
+    refusal: str | None
+
+
+def latest_outcome(fused: Callable[..., Any]) -> Outcome | None:
+    assert isinstance(fused, Fused)
+    return fused._fuselet_variants.outcome
+
+
+def is_tracing() -> bool:
+    """Whether fuselet or torch's compiler is following this call."""
+    if torch.compiler.is_compiling():
+        return True
+    count = private.function_mode_count()
+    return count > 0 and isinstance(private.function_mode_at(count - 1), Tracer)
 
 
 def unfused(fn: _Function) -> _Function:
@@ -107,6 +130,7 @@ class _Variants:
         self._name = getattr(fn, "__qualname__", type(fn).__name__)
         self.launcher = Launcher(self._miss, MOST_VARIANTS)
         self._history = History()
+        self.outcome: Outcome | None = None
         self._failures: dict[Hashable, Failure] = {}
         self.has_warned = self._draws_seeds = False
 
@@ -151,6 +175,8 @@ class _Variants:
             tape.name = self._name
             result = tracer.run(self._fn, args, kwargs)
             self._draws_seeds |= tape.draws_seeds
+            refusal = tracer.fallback or tape.unrepeatable
+            self.outcome = Outcome(tape.regions, tape.effect is Effect.WRITE, tape.draws_seeds, refusal)
             if tracer.fallback:
                 counters.count("fallbacks")
                 self._fail(signature).keeps_tracing = False

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fuselet.capture import proxy, rules, trees
-from fuselet.capture.known import Family
+from fuselet.capture.known import Family, memory_of
 from fuselet.capture.origins import Origin
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import require
@@ -26,6 +26,9 @@ MOST_CALLS_IN_A_REGION = 256
 
 # Odd, so that each random op of a call gets another key from the call's one seed.
 _KEY_STEP = 0x1E3779B97F4A7C15
+
+_SAVE_THEIR_INPUT = ("layer_norm", "group_norm", "gelu", "silu", "mish", "softplus", "pow", "square")
+_PLAIN_TRAINING = Modes(inference=False, grad=True, cpu_autocast=None, cuda_autocast=None)
 
 
 class LazyCalls:
@@ -139,6 +142,9 @@ class LazyCalls:
             raise Unsupported(f"unusual arguments ({error})") from error
         finally:
             trace.storages.operands = ()
+        if rule.name in _SAVE_THEIR_INPUT and modes == _PLAIN_TRAINING and seen[0].requires_grad:
+            if seen[0].storage.is_real and args and isinstance(args[0], Traced):
+                memory_of(seen[0].storage).known.is_saved_by_eager = True
         for value in seen:
             value.was_read |= modes.grad
 

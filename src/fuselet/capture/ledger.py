@@ -38,13 +38,13 @@ class Ledger:
 
     def add(self, tensor: torch.Tensor, family: Family) -> Known:
         known = self._known[id(tensor)] = Known(tensor, family)
-        known.epoch, self.largest = self.epoch, max(self.largest, tensor.numel())
+        known.epoch = self.epoch
         return known
 
     def add_computed(self, tensor: torch.Tensor, family: Family, shape: Shape, strides: Shape) -> Memory:
         """For a tensor whose layout the trace has worked out."""
         known = self.add(tensor, family)
-        known.shape, known.strides = shape, strides
+        known.shape, known.strides, self.largest = shape, strides, max(self.largest, tensor.numel())
         return Memory(tensor, known)
 
     def move(self, memory: Memory, tensor: torch.Tensor) -> None:

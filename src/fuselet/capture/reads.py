@@ -24,6 +24,7 @@ import torch
 from fuselet.capture import bytecode
 from fuselet.capture.sources import Check, Source
 from fuselet.capture.tape import Tape
+from fuselet.runtime.private import custom_functions
 from fuselet.runtime.private.tensors import MODULE_MEMBERS
 from fuselet.runtime.program import MISSING
 
@@ -59,6 +60,8 @@ class Reads:
         self.checks: list[Check] = []
         self.objects: dict[int, Source] = {}
         """The first way found to each tensor or other object with an identity."""
+        self.hides_a_gradient = False
+        """Whether the code can reach an `autograd.Function` by a way that the watcher would not see."""
         self._constants: dict[int, Source] = {}
         self._visited: set[Source] = set()
         self._pending: list[Source] = []
@@ -242,6 +245,8 @@ class Reads:
             self._own(self.constant(value))
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self._check("is", source, value)
+            if custom_functions.shown_alias(value) and not self._lend(source):
+                self.hides_a_gradient = True
             # The watcher is told of a builtin's calls, but not of a wrapper's.
             is_state = is_described(value.__self__) or kind is types.MethodWrapperType
             if is_state and not isinstance(value.__self__, type | types.ModuleType | None):

@@ -64,6 +64,7 @@ class Regions:
 
     def run(self, outputs: Sequence[Output], writes: Sequence[Write], device: torch.device) -> list[Memory]:
         """A new tensor for each output. There may be writes only if no output needs a gradient."""
+        self._tape.regions += 1
         inputs = inputs_of([*(node for node, _ in outputs), *(write.node for write in writes)])
         if any(node.needs_grad for node, _ in outputs):
             return self._run_differentiable(outputs, inputs, device)
@@ -148,8 +149,13 @@ class Regions:
             _Saved(knowns[k], step, 2 + k, grad_fn, position) for position, k in enumerate(function.saved)
         ]
         self._saved += saved
-        self._copy([] if self._recompute else saved)
+        self.keep_copies()
         return memories
+
+    def keep_copies(self) -> None:
+        """Without `recompute`: of each saved input that the caller can reach, and that eager would let change."""
+        if not self._recompute:
+            self._copy([x for x in self._saved if not (x.known.family.private or x.known.is_saved_by_eager)])
 
     def _copy(self, chosen: Sequence[_Saved]) -> None:
         for saved in chosen:

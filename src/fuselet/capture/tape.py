@@ -107,7 +107,7 @@ class Tape:
         self.shapes = Shapes()
         self.modes = Modes.current()
         self.steps: list[Step] = []
-        self.effect = Effect.NONE
+        self.effect, self.regions = Effect.NONE, 0
         self.unrepeatable: str | None = None
         """Why a later call cannot simply replay the steps."""
         self.graphs: list[tuple[Graph | PlanFor, dict[Symbol, int], torch.device]] | None = None

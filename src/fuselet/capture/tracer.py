@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from fuselet import config
 from fuselet.capture import bytecode, proxy, queries, rules, substitutes, torch_calls, trees
 from fuselet.capture.eager_calls import AUTOGRAD_NAMES, EagerCall, tensors_in
-from fuselet.capture.known import DISABLED, why_foreign
+from fuselet.capture.known import DISABLED, Known, why_foreign
 from fuselet.capture.lazy_calls import LazyCalls
 from fuselet.capture.loans import History
 from fuselet.capture.rules.strides import Layout
@@ -231,6 +231,10 @@ class Tracer(TorchFunctionMode):
                 gc.collect(0)  # A proxy that only a dead cycle holds needs no value.
             trace.flusher.flush()
             self.result_template = trace.ledger.template(result)
+            for known in trees.leaves(self.result_template):
+                if isinstance(known, Known):
+                    known.family.private = False
+            trace.regions.keep_copies()
             trace.loans.take_back()
             if changed := trace.reads.changed():
                 trace.history.forbids_symbols |= bool(trace.loans.symbols)
@@ -263,6 +267,8 @@ class Tracer(TorchFunctionMode):
             self.trace.numbers.open = False
             with private.without_function_modes():
                 self.trace.flusher.flush()
+                self.trace.ledger.expose_all()
+                self.trace.regions.keep_copies()
 
     def _refuse(self, reason: str) -> None:
         self._abandon(reason)
@@ -279,6 +285,8 @@ class Tracer(TorchFunctionMode):
         trace = self.trace
         with private.without_function_modes():
             names = trace.reads.enter(frame)
+        if trace.reads.hides_a_gradient:
+            self._give_up("it may call an autograd.Function where the trace cannot see")
         if names.typed:
             self._reveal_types(frame, names.typed)
         if self._sources_scanned != len(trace.reads.sources):
@@ -330,7 +338,7 @@ class Tracer(TorchFunctionMode):
             trace.loans.pin_all()
         if bytecode.ANYTHING in typed:
             trace.numbers.open, typed = False, frozenset(variables)
-        for name in typed & variables.keys():
+        for name in typed.intersection(variables):
             if isinstance(value := variables[name], Symbolic) or type(value) is tuple:
                 variables[name] = concrete(value)
             with private.without_function_modes():

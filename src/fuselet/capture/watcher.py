@@ -13,13 +13,14 @@ from typing import Any, Protocol
 import torch
 
 from fuselet.capture import bytecode
-from fuselet.runtime.private.tensors import FUNCTION_APPLY
+from fuselet.runtime.private import custom_functions
 
 # Frames of these modules only pass a call on to the function mode, or read state that the launcher checks.
 _TRUSTED_MODULES = frozenset(
     "torch torch._tensor torch._jit_internal torch._VF torch._ops torch.functional torch.nn.functional "
     "torch.nn._reduction torch.overrides torch.compiler torch.autograd torch.autograd.grad_mode "
-    "torch.amp.autocast_mode torch.cuda torch.jit._trace torch.utils._device abc typing enum".split()
+    "torch.amp.autocast_mode torch.cuda torch.jit._trace torch.utils._device abc typing enum "
+    "fuselet.ops.weight_norm".split()
 )
 _TRUSTED_CODE = (torch.nn.Module.__getattr__.__code__,)
 # These ops hand the whole call to the function mode before they read anything.
@@ -44,6 +45,8 @@ _TORCH_QUERIES = frozenset(
     "_get_tracing_state _is_tracing _has_torch_function _has_torch_function_unary "
     "_has_torch_function_variadic _log_api_usage_once _are_functorch_transforms_active _set_grad_enabled".split()
 )
+# These cannot be given a proxy: newer torch refuses to retype what `__torch_dispatch__` returns.
+_SUBCLASSERS = ("as_subclass", "_make_subclass")
 _TENSOR_MODULES = frozenset({"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"})
 
 
@@ -72,12 +75,14 @@ class Watcher:
 
     def start(self) -> None:
         self._outer, self._is_on = sys.getprofile(), True
+        custom_functions.show_apply(self, True)
         sys.setprofile(self._on_event)
 
     def stop(self) -> None:
         if self._is_on:
             self._is_on = False
             self._frames.clear()
+            custom_functions.show_apply(self, False)
             sys.setprofile(self._outer if callable(self._outer) else None)
             if hasattr(self._outer, "enable"):
                 self._outer.enable()  # cProfile's hook is in C, and cannot be set back from here.
@@ -141,7 +146,7 @@ class Watcher:
         module = str(frame.f_globals.get("__name__"))
         if module == "contextlib" and caller.f_globals.get("__name__") == "torch.overrides":
             return  # `handle_torch_function`, on its way to the tracer.
-        if code is FUNCTION_APPLY:
+        if code is custom_functions.APPLY_CODE:
             self._applying = frame
             self._observer.on_function_entry(frame)
         elif module in _TRUSTED_MODULES or code in _TRUSTED_CODE:
@@ -164,6 +169,8 @@ class Watcher:
             or (module.startswith("torch") and name in _TORCH_QUERIES)
         ):
             pass
+        elif name in _SUBCLASSERS:
+            self._observer.on_unseen_call(name)
         elif isinstance(owner, torch.Tensor) or module in _TENSOR_MODULES or _is_torch_function(function):
             self._awaited = name
         else:
