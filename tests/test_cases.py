@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import fuselet
 from cases import CASES, RAISES, SEQUENCES
@@ -16,6 +17,8 @@ MAY_USE_TORCH = {"stride_lazy_negation_flag"}
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore::fuselet.errors.FallbackWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_case_matches_eager(name, device):
+    if name == "div_int_min_by_minus_one" and torch.__version__ < "2.13":
+        pytest.skip("older torch's own division kills the process")
     fn, build = CASES[name]
     assert_matches_eager(
         fn,

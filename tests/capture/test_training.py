@@ -1,6 +1,7 @@
 """Gradients through fused functions, torch calls in the middle, and torch's modes."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -120,6 +121,27 @@ def test_a_users_own_gradient(device):
     assert fuselet.explain(fn)(leaf(3), 1.0).torch_calls == ["Reverse.apply"]
     with pytest.raises(fuselet.NotFusable, match="Reverse.apply"):
         fuselet.fuse(fn, strict=True)(leaf(3), 1.0)
+
+
+reverse, partial_reverse = Reverse.apply, functools.partial(Reverse.apply)
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.FallbackWarning")
+@pytest.mark.parametrize(
+    ("fn", "is_fused"),
+    [
+        (lambda x, weight: reverse(x.tanh(), weight).exp(), True),
+        (lambda x, weight: partial_reverse(x.tanh(), weight).exp(), False),
+        (Reverse.apply, False),
+    ],
+)
+def test_a_users_own_gradient_by_another_name(fn, is_fused, device):
+    fused, usual = fuselet.fuse(fn), (reverse, vars(torch.autograd.Function)["apply"])
+    with traces() as count:
+        for n in range(2, 6):
+            assert_call_matches(fused, fn, (leaf(n, 3), n / 4), device=device, strict=is_fused)
+    assert count() == 1
+    assert (reverse, vars(torch.autograd.Function)["apply"]) == usual
 
 
 def slope(y, x):
@@ -261,6 +283,9 @@ def test_the_default_device(device):
             assert fused().device.type == place
 
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+
+
 def with_tangent(fn, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
@@ -275,7 +300,7 @@ def with_tangent(fn, x):
         lambda fn, x: torch.autograd.functional.jacobian(fn, x, vectorize=True),
         lambda fn, x: torch.autograd.functional.hessian(lambda x: fn(x).sum(), x, vectorize=True),
         lambda fn, x: torch.fx.experimental.proxy_tensor.make_fx(fn)(x)(x + 1),
-        lambda fn, x: torch.jit.trace(lambda x: fn(x), x)(x + 1),
+        pytest.param(lambda fn, x: torch.jit.trace(lambda x: fn(x), x)(x + 1), marks=needs_jit),
         with_tangent,
     ],
 )

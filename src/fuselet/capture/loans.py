@@ -10,6 +10,7 @@ from fuselet.capture.sources import Source
 from fuselet.capture.symbolic import Numbers
 from fuselet.ir import reals
 from fuselet.ir.sizes import Symbol
+from fuselet.runtime.private import custom_functions
 
 _MOST_REMEMBERED = 10_000
 
@@ -45,6 +46,10 @@ class Loans:
 
     def lend(self, source: Source) -> bool:
         value = source.value
+        if alias := custom_functions.shown_alias(value):
+            if is_lent := not source.is_fixed and _is_replaceable(source):
+                self._put(source, alias)
+            return is_lent
         if (
             not self._numbers.open
             or source.is_fixed

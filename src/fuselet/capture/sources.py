@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fuselet.capture.tape import Slot
+from fuselet.runtime.private import custom_functions
 from fuselet.runtime.program import MISSING
 
 _READ_ONLY = (
@@ -99,7 +100,8 @@ def _read(kind: str, owner: Any, key: Any) -> Any:
             case "context_value":
                 return owner.get(MISSING)
             case "class_attribute":
-                return next((vars(base)[key] for base in owner.__mro__ if key in vars(base)), MISSING)
+                members = (vars(base)[key] for base in owner.__mro__ if key in vars(base))
+                return custom_functions.as_usual(next(members, MISSING))
         return getattr(owner, key)
     except (AttributeError, IndexError, ValueError):
         return MISSING
