@@ -108,7 +108,7 @@ _RULES: dict[str, Callable[..., Shape | None]] = {
     **{f"avg_pool{n}d": functools.partial(_average_pool, n) for n in (1, 2, 3)},
     **{f"adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, n) for n in (1, 2, 3)},
     "multi_head_attention_forward": _multi_head,
-    "linear": _linear,
+    **dict.fromkeys(["linear", "adapted_linear"], _linear),
     **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm", "mv"], _matmul),
     **dict.fromkeys(["addmm", "baddbmm"], lambda shapes, _, a, b, **__: _matmul(shapes, a, b)),
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
@@ -121,7 +121,7 @@ _RULES: dict[str, Callable[..., Shape | None]] = {
         ["cumsum", "tril", "triu", "batch_norm", "sort", "argsort"], lambda shapes, x, *_, **__: x
     ),
 }
-_ALWAYS_CONTIGUOUS = ("linear", "embedding")
+_ALWAYS_CONTIGUOUS = ("linear", "adapted_linear", "embedding")
 
 
 class Predictor:

@@ -99,6 +99,8 @@ class Reads:
         if (code, id(frame.f_globals)) in self._entered:
             return names
         self._entered.add((code, id(frame.f_globals)))
+        if type(frame.f_globals) is not dict:
+            self._tape.forbid_replay(f"the globals of {code.co_name} are not a plain dict")
         self._running.add(code)
         self._nested.update(part for part in code.co_consts if isinstance(part, types.CodeType))
         self._learn(names.attributes, names.optional)

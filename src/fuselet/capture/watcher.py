@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from fuselet.capture import bytecode
-from fuselet.runtime.private import custom_functions
+from fuselet.runtime.private import custom_functions, modules
 
 # Frames of these modules only pass a call on to the function mode, or read state that the launcher checks.
 _TRUSTED_MODULES = frozenset(
@@ -24,7 +24,9 @@ _TRUSTED_MODULES = frozenset(
 )
 _TRUSTED_CODE = (torch.nn.Module.__getattr__.__code__,)
 # These ops hand the whole call to the function mode before they read anything.
-_OPS_SEEN_WHOLE = tuple(f"fuselet.ops.{name}" for name in ("dispatch", "embedding", "lora", "matmul"))
+_OPS_SEEN_WHOLE = tuple(
+    f"fuselet.ops.{name}" for name in ("adapted", "dispatch", "embedding", "lora", "matmul")
+)
 _OWN_MODULES = ("fuselet.capture", "fuselet.runtime", "fuselet.ir", "fuselet.config", *_OPS_SEEN_WHOLE)
 # What an import gives is guarded through `sys.modules`.
 _IMPORT_MODULES = ("importlib", "_frozen_importlib")
@@ -151,7 +153,9 @@ class Watcher:
             self._observer.on_function_entry(frame)
         elif module in _TRUSTED_MODULES or code in _TRUSTED_CODE:
             self._frames.append((frame, None))
-        elif module != "fuselet" and not module.startswith((*_OWN_MODULES, *_IMPORT_MODULES)):
+        elif module == modules.__name__ or (
+            module != "fuselet" and not module.startswith((*_OWN_MODULES, *_IMPORT_MODULES))
+        ):
             self._frames.append((frame, self._observer.on_frame(frame)))
 
     def _on_c_call(self, function: Any, names: bytecode.Names) -> None:
