@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fuselet.capture.explain import explain
     from fuselet.capture.foreach import foreach
     from fuselet.capture.fuse import fuse
+    from fuselet.integrations.patching import patch, unpatch
     from fuselet.ops.clip import clip_grad_norm_
     from fuselet.ops.embedding import embedding, embedding_backward
     from fuselet.ops.lora import lora
@@ -36,7 +37,9 @@ __all__ = [
     "linear",
     "lora",
     "matmul",
+    "patch",
     "stats",
+    "unpatch",
     "unscale",
     "weight_norm",
 ]
@@ -53,6 +56,8 @@ _HOMES = {
     "linear": "ops.matmul",
     "lora": "ops.lora",
     "matmul": "ops.matmul",
+    "patch": "integrations.patching",
+    "unpatch": "integrations.patching",
     "unscale": "ops.unscale",
     "weight_norm": "ops.weight_norm",
 }

@@ -1,0 +1,103 @@
+"""Fuses the module-level functions that a `forward` calls, such as rotary, without writing to its globals.
+
+The instance gets a copy of `forward`, with its decorators, whose globals pass each lookup on to the real ones.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from fuselet.capture.fuse import is_tracing
+from fuselet.integrations.discovery import Candidate
+
+_MOST_PARAMETERS = 7
+_LIBRARIES = ("torch", "fuselet", "builtins", "functools", "typing", "logging", "warnings")
+
+
+def takes_few_arguments(fn: Callable[..., Any], most: int) -> bool:
+    """Code that is handed caches, masks and any keywords steers other code, rather than computing."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    if code is None or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR):
+        return False
+    return bool(0 < code.co_argcount + code.co_kwonlyargcount <= most)
+
+
+def helpers_of(forward: Callable[..., Any]) -> dict[str, tuple[Any, Callable[..., Any]]]:
+    """By name: each global that may be a function of tensors, and the function itself."""
+    body = inspect.unwrap(forward)
+    if not isinstance(body, types.FunctionType) or _with_globals(forward, body.__globals__) is None:
+        return {}
+    instructions = list(dis.get_instructions(body))
+    if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in instructions):
+        return {}
+    found = {}
+    for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
+        value = body.__globals__.get(name)
+        function = _dressed_up(value, name) if isinstance(value, nn.Module) else value
+        if isinstance(function, types.FunctionType) and takes_few_arguments(function, _MOST_PARAMETERS):
+            if (function.__module__ or "").partition(".")[0] not in _LIBRARIES:
+                found[name] = value, function
+    return found
+
+
+def _dressed_up(module: nn.Module, name: str) -> Any:
+    """The function behind a module that only calls it, as transformers makes for its hub of kernels."""
+    variables = inspect.getclosurevars(type(module).forward).nonlocals.values()
+    return next((value for value in variables if getattr(value, "__name__", None) == name), None)
+
+
+class _Globals(dict[str, Any]):
+    def __init__(self, real: dict[str, Any], candidates: Mapping[str, tuple[Any, Candidate]]) -> None:
+        # The interpreter reads these straight from the dict.
+        super().__init__({name: value for name, value in real.items() if name.startswith("__")})
+        self._real, self._candidates = real, candidates
+
+    def __missing__(self, name: str) -> Any:
+        value = self._real[name]
+        original, candidate = self._candidates.get(name, (None, None))
+        if candidate is None or value is not original or candidate.chosen is candidate.__wrapped__:
+            return value
+        return candidate.chosen
+
+
+class WithHelpers:
+    """A `forward` whose helpers are candidates, each given with the global that it stands in for."""
+
+    def __init__(self, forward: Callable[..., Any], candidates: Mapping[str, tuple[Any, Candidate]]) -> None:
+        self.__wrapped__, self.__name__ = forward, "forward"
+        self.candidates = {name: candidate for name, (_, candidate) in candidates.items()}
+        copy = _with_globals(forward, _Globals(inspect.unwrap(forward).__globals__, candidates))
+        assert copy is not None
+        self._copy = copy
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.__wrapped__ if is_tracing() else self._copy)(*args, **kwargs)
+
+
+def _with_globals(fn: Any, namespace: dict[str, Any]) -> Callable[..., Any] | None:
+    """None if a decorator holds the function that it wraps anywhere but in its closure."""
+    if not isinstance(fn, types.FunctionType):
+        return None
+    closure = fn.__closure__
+    if (inner := vars(fn).get("__wrapped__")) is not None:
+        replacement, namespace = _with_globals(inner, namespace), fn.__globals__
+        holds = [cell == types.CellType(inner) if _is_function(cell) else False for cell in closure or ()]
+        if replacement is None or not any(holds):
+            return None
+        closure = tuple(
+            types.CellType(replacement) if held else cell for cell, held in zip(closure or (), holds)
+        )
+    copy = types.FunctionType(fn.__code__, namespace, fn.__name__, fn.__defaults__, closure)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy if inner is None else functools.update_wrapper(copy, fn)
+
+
+def _is_function(cell: types.CellType) -> bool:
+    return cell != types.CellType() and isinstance(cell.cell_contents, types.FunctionType)

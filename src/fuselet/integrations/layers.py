@@ -1,0 +1,96 @@
+"""Layers whose meaning is known, and the `forward` that sends each to fuselet's kernels."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm as WeightNormHook
+
+from fuselet.capture.fuse import fuse_quietly
+from fuselet.ops.embedding import embedding
+from fuselet.ops.weight_norm import weight_norm
+from fuselet.runtime.private import modules
+
+
+class Route(NamedTuple):
+    """What becomes of a module. Without a `forward` it stays as it is, and `note` says why."""
+
+    forward: Callable[..., Any] | None
+    note: str
+
+
+def is_class(module: nn.Module, home: str, name: str) -> bool:
+    """Whether it has that class's `forward`. It tells by name, so that no optional library is imported."""
+    forward = type(module).forward
+    return (forward.__module__, getattr(forward, "__qualname__", "")) == (home, f"{name}.forward")
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    return is_class(module, "transformers.pytorch_utils", "Conv1D")
+
+
+def has_plain_weights(module: nn.Module) -> bool:
+    return all(type(p) is nn.Parameter and p.is_floating_point() for p in module.parameters())
+
+
+# Inside a fused function, `F.linear` runs on the skinny kernels wherever the rows are few.
+linear = fuse_quietly(nn.Linear.forward)
+
+
+@fuse_quietly
+def conv1d(self: Any, x: Tensor) -> Tensor:
+    return torch.nn.functional.linear(x, self.weight.t(), self.bias)
+
+
+@fuse_quietly
+def _embedding(self: nn.Embedding, input: Tensor) -> Tensor:
+    is_usual = self.max_norm is None and not self.sparse and not self.scale_grad_by_freq
+    if is_usual and self.weight.is_floating_point() and input.dtype in (torch.int32, torch.int64):
+        if input.device == self.weight.device:
+            return embedding(input, self.weight, self.padding_idx)
+    return nn.Embedding.forward(self, input)
+
+
+def _parametrization(self: Any, weight_g: Tensor, weight_v: Tensor) -> Tensor:
+    return weight_norm(weight_v, weight_g, self.dim)
+
+
+def _compute_weight(self: WeightNormHook, module: nn.Module) -> Tensor:
+    return weight_norm(getattr(module, f"{self.name}_v"), getattr(module, f"{self.name}_g"), self.dim)
+
+
+# A bound method is pickled by its name, so a saved model loads as a plain one.
+for _forward in (conv1d, _embedding, _parametrization):
+    _forward.__name__ = "forward"
+_compute_weight.__name__ = "compute_weight"
+
+FORWARDS = (linear, conv1d, _embedding, _parametrization)
+
+
+def route(module: nn.Module) -> Route | None:
+    forward = type(module).forward
+    if forward is modules.WeightNormParametrization.forward:
+        return Route(_parametrization, "weight norm kernels")
+    if forward is nn.Linear.forward or is_conv1d(module):
+        found = Route(conv1d if is_conv1d(module) else linear, "skinny matmul kernels, for few rows")
+    elif forward is nn.Embedding.forward:
+        found = Route(_embedding, "embedding kernels")
+    else:
+        return None
+    return found if has_plain_weights(module) else Route(None, "its weights are quantised, sharded or lazy")
+
+
+def weight_norm_hooks(module: nn.Module) -> list[WeightNormHook]:
+    """Those of `torch.nn.utils.weight_norm`."""
+    return [hook for hook in modules.pre_hooks(module) if type(hook) is WeightNormHook]
+
+
+def route_hooks(module: nn.Module, *, on: bool) -> None:
+    for hook in weight_norm_hooks(module):
+        vars(hook).pop("compute_weight", None)
+        if on:
+            vars(hook)["compute_weight"] = types.MethodType(_compute_weight, hook)

@@ -1,0 +1,164 @@
+"""`patch` and `unpatch`: chooses what becomes of each of a model's modules."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from fuselet.integrations import helpers, layers, peft
+from fuselet.integrations.discovery import NOTHING_TO_FUSE, Candidate
+from fuselet.integrations.helpers import WithHelpers
+from fuselet.integrations.layers import Route
+from fuselet.integrations.report import Entry, PatchReport, Status
+from fuselet.runtime.private.modules import set_forward
+
+_MOST_PARAMETERS = 5
+
+# The rest of torch's own modules are each one op, which already runs at memory speed or is no op to fuse.
+_WORTH_FUSING = (nn.Sequential, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.GELU, nn.SiLU, nn.Mish, nn.GLU)
+
+_patchers: weakref.WeakKeyDictionary[nn.Module, _Patcher] = weakref.WeakKeyDictionary()
+_ours: weakref.WeakSet[Any] = weakref.WeakSet([*layers.FORWARDS, peft.forward])
+
+
+def patch(model: nn.Module) -> PatchReport:
+    """Makes this one instance use fuselet's kernels. The report fills in as the model is first called."""
+    _check("patch", model)
+    patcher = _patchers.setdefault(model, _Patcher())
+    patcher.install(model)
+    return PatchReport(type(model).__name__, lambda: list(patcher.entries(model)))
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undoes `patch`."""
+    _check("unpatch", model)
+    for module in model.modules():
+        layers.route_hooks(module, on=False)
+        if _is_patched(module):
+            set_forward(module, None)
+
+
+def _check(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}: model is a {type(model).__name__} but must be a torch.nn.Module")
+
+
+def _is_patched(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(forward, types.MethodType) and forward.__func__ in _ours
+
+
+def _has_foreign_forward(module: nn.Module) -> bool:
+    # Unpickling a patched module leaves its class's own method here.
+    plain = types.MethodType(type(module).forward, module)
+    return vars(module).get("forward", plain) != plain and not _is_patched(module)
+
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    """The children that count towards how much of the model a module is."""
+    if peft.is_adapter_layer(module):
+        return []
+    return [child for name, child in module.named_children() if name != "parametrizations"]
+
+
+class _Patcher:
+    """Modules of one kind share a candidate, so that a model's layers are traced once between them."""
+
+    def __init__(self) -> None:
+        self._candidates: dict[Hashable, Candidate] = {}
+        self._with_helpers: dict[Callable[..., Any], WithHelpers | None] = {}
+
+    def install(self, root: nn.Module) -> None:
+        for _, module, route, _ in self._walk(root):
+            layers.route_hooks(module, on=True)
+            if route and route.forward:
+                _ours.add(route.forward)
+                set_forward(module, types.MethodType(route.forward, module))
+            elif _is_patched(module):
+                set_forward(module, None)
+
+    def _reinstall(self, module: nn.Module) -> Callable[..., Any]:
+        """Gives the function behind the module's new `forward`."""
+        if not _is_patched(module):
+            return type(module).forward  # It has been unpatched, or someone has wrapped the candidate.
+        self.install(module)
+        return module.forward.__func__ if _is_patched(module) else type(module).forward  # type: ignore[attr-defined]
+
+    def entries(self, root: nn.Module) -> Iterator[Entry]:
+        for name, module, route, status in self._walk(root):
+            kind = parametrize.type_before_parametrizations(module).__name__
+            if route and route.note:
+                yield Entry(name, kind, status, route.note)
+            if route and isinstance(route.forward, WithHelpers):
+                for helper, candidate in route.forward.candidates.items():
+                    if candidate.is_decided and candidate.refusal != NOTHING_TO_FUSE:
+                        yield Entry(f"{name}:{helper}", f"{helper} in {kind}", *_verdict(candidate))
+            for hook in layers.weight_norm_hooks(module):
+                yield Entry(
+                    f"{name}:{hook.name}", f"weight norm of {kind}", Status.ROUTED, "weight norm kernels"
+                )
+
+    def _walk(self, root: nn.Module) -> Iterator[tuple[str, nn.Module, Route | None, Status]]:
+        seen: set[nn.Module] = set()
+        pending: list[tuple[str, nn.Module, Status | None]] = [("", root, None)]
+        while pending:
+            name, module, cover = pending.pop()
+            if module in seen:
+                continue
+            seen.add(module)
+            route, status = self._decide(module, cover)
+            yield name, module, route, status
+            cover = status if status in (Status.FUSED, Status.WAITING) else cover
+            children = list(module.named_children())
+            if peft.is_adapter_layer(module):
+                children = [("base_layer", module.get_submodule("base_layer"))]
+            pending += [(f"{name}.{key}".lstrip("."), child, cover) for key, child in reversed(children)]
+
+    def _decide(self, module: nn.Module, cover: Status | None) -> tuple[Route | None, Status]:
+        """`cover` is the status of a parent that is traced as a whole, this module with it."""
+        if _has_foreign_forward(module):
+            return Route(None, "it has a forward of its own, as offloading and `fuse` give"), Status.LEFT
+        if route := peft.route(module) if peft.is_adapter_layer(module) else layers.route(module):
+            return route, Status.ROUTED if route.forward else Status.LEFT
+        forward, parts = type(module).forward, _parts(module)
+        if not isinstance(forward, types.FunctionType) or forward is nn.Module.forward:
+            return None, Status.LEFT
+        if forward.__module__.startswith(("torch.", "fuselet.")) and not isinstance(module, _WORTH_FUSING):
+            return Route(None, "" if parts or cover else "torch's own kernel serves it"), Status.LEFT
+        if cover:
+            return Route(None, "with its parent"), cover
+        if any(map(_parts, parts)):
+            note = ""
+        elif not helpers.takes_few_arguments(forward, _MOST_PARAMETERS):
+            note = "it takes a cache or other options, so only what it calls is fused"
+        else:
+            candidate = self._candidate((forward, *map(type, parts)), forward, self._reinstall)
+            status, note = _verdict(candidate)
+            if candidate.chosen is not forward:
+                return Route(candidate.chosen, note), status
+            if note == NOTHING_TO_FUSE:
+                return Route(None, note), Status.LEFT
+        return Route(self._helped(forward), note), Status.LEFT
+
+    def _candidate(self, key: Hashable, fn: Callable[..., Any], on_verdict: Any = None) -> Candidate:
+        if key not in self._candidates:
+            self._candidates[key] = Candidate(fn, on_verdict)
+        return self._candidates[key]
+
+    def _helped(self, forward: Callable[..., Any]) -> WithHelpers | None:
+        if forward not in self._with_helpers:
+            found = helpers.helpers_of(forward).items()
+            candidates = {name: (value, self._candidate(fn, fn)) for name, (value, fn) in found}
+            self._with_helpers[forward] = WithHelpers(forward, candidates) if candidates else None
+        return self._with_helpers[forward]
+
+
+def _verdict(candidate: Candidate) -> tuple[Status, str]:
+    if not candidate.is_decided:
+        return Status.WAITING, "its first call will tell"
+    return (Status.LEFT, candidate.refusal) if candidate.refusal else (Status.FUSED, "its own code")
