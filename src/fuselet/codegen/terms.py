@@ -105,7 +105,9 @@ class Evaluator:
             return elementwise.convert(args[0], self.nest.steps[source].dtype, step.dtype, tame_nans=tame)
         if step.op == "exp" and "cuda" in self.fn.module.features and self._is_below_maximum(step.args[0]):
             return exponential.exp_up_to_one(args[0])
-        if step.op in ("mul", "square") and all(self._is_widened_to_double(self.nest.steps[arg]) for arg in step.args):
+        if step.op in ("mul", "square") and all(
+            self._is_widened_to_double(self.nest.steps[arg]) for arg in step.args
+        ):
             return elementwise.ExactProduct(args[0], args[-1])
         lanes = max(arg.lanes for arg in args)
         return elementwise.apply(step.op, *(arg.splat(lanes) for arg in args))

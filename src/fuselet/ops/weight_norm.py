@@ -29,8 +29,8 @@ def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0, *, eps: float = 0.0) 
     # The norm of extreme values, or g over it, may be beyond `work`. An exact power of two brings both back.
     far = 2.0 ** (512 if work == torch.float64 else 64)
     lift = torch.ones_like(norm).masked_fill(norm < 1 / far, far).masked_fill(norm > far, 1 / far)
-    scale = g.to(norm.dtype) / (norm * lift)
-    return (v.to(work) * lift.to(work) * scale.to(work)).to(v.dtype)
+    scale = g.to(work) / (norm * lift).to(work)
+    return (v.to(work) * lift.to(work) * scale).to(v.dtype)
 
 
 def norms(v: Tensor, dim: int | None, eps: float) -> Tensor:

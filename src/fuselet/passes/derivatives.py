@@ -78,6 +78,7 @@ ELEMENTWISE: dict[str, Callable[..., Sequence[Node | None]]] = {
     **dict.fromkeys(["floor", "ceil", "trunc", "round", "floor_div", "trunc_div"], _flat),
     "neg": lambda g, y, x: [-g],
     "abs": lambda g, y, x: [g * sign(x)],
+    "square": lambda g, y, x: [g * (x + x)],
     "sqrt": lambda g, y, x: [g / (y + y)],
     "exp": lambda g, y, x: [g * y],
     "exp2": lambda g, y, x: [g * y * math.log(2)],

@@ -22,6 +22,19 @@ def test_a_norm_and_its_gradient_hold_at_any_scale(dtype, scales, device):
     torch.testing.assert_close(x.grad, x.new_tensor([0.6, 0, -0.8]).expand_as(x))
 
 
+@pytest.mark.parametrize("length", [5, 300, 200_000])
+def test_rows_of_unlike_scales_each_get_their_own_norm(length, device):
+    scales = torch.tensor([[1], [1e-30], [0], [1e-12], [1e17], [1e30], [torch.inf], [torch.nan]])
+    x, norms = (
+        (torch.randn(8, length) * scales).to(device),
+        fuselet.fuse(torch.linalg.vector_norm, strict=True),
+    )
+    expected = x.double().norm(dim=1).float()
+    torch.testing.assert_close(norms(x, dim=1), expected, rtol=1e-6, atol=0, equal_nan=True)
+    many = x.repeat(1 + 4000 // length, 1)
+    torch.testing.assert_close(norms(many, dim=1)[:8], norms(x, dim=1), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_float64_norm_keeps_infinities_and_nans(device):
     inf, nan = torch.inf, torch.nan
     x = torch.tensor([[inf, 1], [nan, 1e300], [nan, 1e-300], [inf, nan], [0, 0]], dtype=torch.float64)

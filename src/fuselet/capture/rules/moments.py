@@ -32,7 +32,7 @@ def _over(x: Node, scale: Node) -> Node:
     far = 2.0 ** (512 if x.dtype is float64 else 64)
     lift = where(scale < 1 / far, far, where(scale > far, 1 / far, const(1, scale.dtype)))
     vanishes = scale.eq(0)
-    return x * lift.cast(x.dtype) * where(vanishes, 0, 1 / where(vanishes, 1, scale * lift)).cast(x.dtype)
+    return x * lift.cast(x.dtype) * where(vanishes, 0, 1 / where(vanishes, 1, (scale * lift).cast(x.dtype)))
 
 
 def _spread(
@@ -99,7 +99,7 @@ def _euclidean_norm(x: Traced, dims: list[int], dtype: DType) -> Node:
     if x.dtype is float64:
         value = _length_in_three_ranges(wide, dims)
     else:
-        value = (wide * wide).sum(dims).apply("sqrt")
+        value = wide.apply("square").sum(dims).apply("sqrt")
     return with_gradient(value.cast(dtype), lambda g, y, x: [g.cast(x.dtype) * _over(x, y)], source)
 
 
