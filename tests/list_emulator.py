@@ -18,10 +18,10 @@ class EmulatedQueue(queues.Queue):
         text = str(code.kernel.emit()).replace(f"byval([{self.table_size} x i64])", "")
         return code._replace(kernel=gpu_emulator.on_cpu(code.kernel._replace(emit=lambda: text)))
 
-    def _launch(self, loaded, table, work):
+    def _launch(self, stages, table, work):
         assert len(table) == self.table_size
-        blocks = work.pieces if loaded.stage.over == "pieces" else work.items
-        effects.launch_cpu(1, loaded.entry, blocks, loaded.code.threads, table.buffer_info()[0])
+        for stage, code, entry in stages:
+            effects.launch_cpu(1, entry, work.units(stage), code.threads, table.buffer_info()[0])
 
 
 @contextmanager

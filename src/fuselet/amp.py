@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from fuselet.ops import gradients
@@ -38,16 +39,25 @@ class GradScaler(torch.amp.GradScaler):
         return {flag.device: flag} if grads else {}
 
     def _check_inf_per_device(self, optimizer: Optimizer) -> dict[Any, Any]:
-        """For optimizers that unscale as they step."""
+        """For optimizers that unscale as they step. Torch's own check rewrites every gradient."""
         scale, _ = self._check_scale_growth_tracker("_check_inf_per_device")
         flag = scale.new_zeros(())
-        if isinstance(optimizer, TwoPassOptimizer):
-            optimizer.check_next_step(flag)
-        else:
-            with torch.no_grad():
-                check_groups(gradients.groups(*_gradients_of(optimizer)), scale.reciprocal(), flag)
+        with torch.no_grad():
+            check_groups(gradients.groups(*_gradients_of(optimizer)), scale.reciprocal(), flag)
         flags = self._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {flag.device: flag}
         return flags
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        is_ours = self._enabled and isinstance(optimizer, TwoPassOptimizer) and "closure" not in kwargs
+        if not is_ours or (state := self._per_optimizer_states[id(optimizer)])["stage"] is not OptState.READY:
+            return super().step(optimizer, *args, **kwargs)
+        assert isinstance(optimizer, TwoPassOptimizer)
+        scale, _ = self._check_scale_growth_tracker("step")
+        flag = scale.new_zeros(())
+        with optimizer.checking(scale, flag):
+            result = optimizer.step(*args, **kwargs)
+        state.update(found_inf_per_device={flag.device: flag}, stage=OptState.STEPPED)
+        return result
 
 
 def _gradients_of(optimizer: Optimizer) -> tuple[list[Tensor], Survey]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +48,8 @@ class TwoPassOptimizer(torch.optim.Optimizer):
     grad_norm: Tensor | None = None
     """With `max_grad_norm`, the last step's unscaled gradient norm before clipping, as a float64 tensor."""
 
+    _unchecked: tuple[Tensor, Tensor] | None = None
+
     def _set_options(self, max_grad_norm: float | None, master_weights: bool) -> None:
         if max_grad_norm is not None and not max_grad_norm >= 0:
             raise ValueError(
@@ -67,18 +71,23 @@ class TwoPassOptimizer(torch.optim.Optimizer):
 
     # Stepping
 
-    def check_next_step(self, found_inf: Tensor) -> None:
-        """Has the next step look for overflow itself, and set this flag."""
-        self._own_flag = found_inf
+    @contextmanager
+    def checking(self, scale: Tensor, found_inf: Tensor) -> Iterator[None]:
+        """A step in this block unscales by `scale`, looks for overflow itself, and sets `found_inf`."""
+        self._unchecked = scale, found_inf
+        try:
+            yield
+        finally:
+            del self._unchecked
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        own_flag, loss = vars(self).pop("_own_flag", None), None
+        loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
             if members := [found for group in self.param_groups if (found := self._members(group)).params]:
-                verdict = self._first_pass(members, own_flag)
+                verdict = self._first_pass(members)
                 for each in members:
                     self._update(each, verdict)
         return loss
@@ -90,15 +99,15 @@ class TwoPassOptimizer(torch.optim.Optimizer):
             params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
         return Members(group, params, present, gradients.survey(type(self).__name__, "gradients", present))
 
-    def _first_pass(self, members: Sequence[Members], own_flag: Tensor | None) -> Verdict:
-        scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if own_flag is None and self.max_grad_norm is None:
-            return Verdict(None if scale is None else scale.double().reciprocal().view(()), _single(skip))
+    def _first_pass(self, members: Sequence[Members]) -> Verdict:
+        given = self._unchecked or (getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        scale, skip = map(_single, given)
+        if self._unchecked is None and self.max_grad_norm is None:
+            return Verdict(None if scale is None else scale.double().reciprocal(), skip)
         _, _, grads, found = members[0]
         if len(members) > 1:
             grads = [grad for each in members for grad in each.grads]
             found = gradients.survey(type(self).__name__, "gradients", grads)
-        scale, skip = _single(scale), _single(skip if own_flag is None else own_flag)
         home = found.devices[0] if skip is None else skip.device
         limit = None if self.max_grad_norm is None else float(self.max_grad_norm)
         careful = clip.needs_care(found, 2)
@@ -132,7 +141,7 @@ class TwoPassOptimizer(torch.optim.Optimizer):
         lists = []
         for name, make in zip(wanted[::2], wanted[1::2], strict=True):
             try:
-                lists.append([state[name] for state in states])
+                lists.append(list(map(operator.itemgetter(name), states)))
             except KeyError:
                 for p, state in zip(members.params, states, strict=True):
                     if name not in state and (made := make(p)) is not None:

@@ -6,7 +6,8 @@ import ctypes
 import functools
 import warnings
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -24,6 +25,7 @@ from fuselet.schedule.plan import Kernel
 _ENTRY_POINT = "fuselet_lists"
 _ARGUMENTS = 6
 _USUAL_WORDS = 8
+_MIXER = 0x1E3779B97F4A7C15
 _ZERO = array("q", [0])
 
 
@@ -132,17 +134,26 @@ class _Signature:
     """Words that follow their buffer's capacity. Those that do not fit are only counted."""
 
     def __init__(self, w: Writer, words: Pointer) -> None:
-        self._w, self._capacity, self._words = w, words.load(), words + 1
-        self.used, self.digest = w.local(), w.local()
+        self._w, self._capacity, self.words = w, words.load(), words + 1
+        self.used = w.local()
         self.used.store(0)
-        self.digest.store(0)
 
-    def add(self, word: Value) -> None:
-        used = self.used.load()
-        with self._w.fn.when(used < self._capacity):
-            (self._words + used).store(word)
-        self.used.store(used + 1)
-        self.digest.store(self.digest.load() * 1_000_003 + word)
+    @contextmanager
+    def adding(self, count: Value | int) -> Iterator[Pointer]:
+        start = self.used.load()
+        self.used.store(start + count)
+        with self._w.fn.when(start + count <= self._capacity):
+            yield self.words + start
+
+    def digest(self) -> Value:
+        fn, stop = self._w.fn, self.used.load().min(self._capacity)
+        # Sums of sums tell orders apart, and take one cycle a word where a multiplication takes several.
+        sums = [fn.variable(fn.constant(0)) for _ in range(3)]
+        with fn.when(stop > 0), fn.loop(0, stop, carry=sums) as position:
+            added = (self.words + position).load()
+            for total in sums:
+                total.value = added = total.value + added
+        return (sums[2].value * _MIXER + sums[1].value) * _MIXER + sums[0].value
 
 
 def _walk(w: Writer, lists: Value, keys: Value, sizes: Value, *outputs: Value) -> Value:
@@ -155,7 +166,7 @@ def _walk(w: Writer, lists: Value, keys: Value, sizes: Value, *outputs: Value) -
             address = addresses + (item * columns + column)
             _describe(w, signature, entry, keys, sizes.as_pointer(int64), address)
         (offsets + (item + 1)).store(signature.used.load())
-    (offsets + (count + 1)).store(signature.digest.load())
+    (offsets + (count + 1)).store(signature.digest())
     return signature.used.load()
 
 
@@ -170,7 +181,6 @@ def _describe(
         return answer.load().cast(int64)
 
     kind, (tensor, parameter) = w.type_of(entry), (w.object(kind.__name__) for kind in PLAIN_TYPES)
-    out.add(kind)
     w.leave_if(kind.ne(tensor) & kind.ne(parameter), unusable)
     handle = w.field(entry, w.layout.tensor_impl)
     keys = w.field(handle.load(), w.layout.impl_keys).load()
@@ -187,14 +197,15 @@ def _describe(
     w.leave_if((address & (itemsize - 1)).ne(0) | (~is_empty & address.eq(0)), unusable)
     at.store(address)
     requires_grad = (w.call("requires_grad", handle.load()) & 1).cast(int64)
-    out.add(keys)
-    out.add(ndim << 32 | (device & 0xFFFF) << 16 | dtype << 1 | requires_grad)
-    with w.each(ndim) as dim:
-        out.add((shape + dim).load())
-        out.add((strides + dim).load())
+    with out.adding(3 + 2 * ndim) as words:
+        facts = ndim << 32 | (device & 0xFFFF) << 16 | dtype << 1 | requires_grad
+        words.store(w.fn.pack([kind, keys, facts]))
+        with w.each(ndim) as dim:
+            (words + (3 + 2 * dim)).store(w.fn.pack([(shape + dim).load(), (strides + dim).load()]))
     w.fn.jump(described)
     w.fn.begin(unusable)
-    out.add(w.word(0))
+    with out.adding(2) as words:
+        words.store(w.fn.pack([kind, w.word(0)]))
     w.fn.jump(described)
     w.fn.begin(described)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,6 +23,9 @@ class Work(NamedTuple):
     items: int
     pieces: int
     elements: int
+
+    def units(self, stage: Stage) -> int:
+        return self.pieces if stage.over == "pieces" else self.items
 
 
 class Queue:
@@ -53,14 +55,13 @@ class Queue:
 
     def run(self, stages: list[Loaded], table: Words, work: Work) -> None:
         namespace, name = private.PROFILING
+        if namespace.get(name) is not True:
+            return self._launch(stages, table, work)
         for loaded in stages:
-            if namespace.get(name) is True:
-                with private.profiler_range(loaded.code.kernel.name):
-                    self._launch(loaded, table, work)
-            else:
-                self._launch(loaded, table, work)
+            with private.profiler_range(loaded.code.kernel.name):
+                self._launch([loaded], table, work)
 
-    def _launch(self, loaded: Loaded, table: Words, work: Work) -> None:
+    def _launch(self, stages: list[Loaded], table: Words, work: Work) -> None:
         raise NotImplementedError
 
 
@@ -71,11 +72,12 @@ class CpuQueue(Queue):
         super().__init__(device)
         self.piece, self._kernel = lists.PIECE, lists.list_kernel
 
-    def _launch(self, loaded: Loaded, table: Words, work: Work) -> None:
-        amount, units = (work.elements, work.pieces) if loaded.stage.over == "pieces" else (work.items,) * 2
-        effects.launch_cpu(
-            min(amount // loaded.code.grain + 1, units), loaded.entry, 0, table.buffer_info()[0]
-        )
+    def _launch(self, stages: list[Loaded], table: Words, work: Work) -> None:
+        for stage, code, entry in stages:
+            amount = work.elements if stage.over == "pieces" else work.items
+            effects.launch_cpu(
+                min(amount // code.grain + 1, work.units(stage)), entry, 0, table.buffer_info()[0]
+            )
 
 
 class CudaQueue(Queue):
@@ -91,13 +93,10 @@ class CudaQueue(Queue):
         is_current = private.current_device() == self.device.index
         return (private.allocator if is_current else private.public_allocator)(self.device)
 
-    def _launch(self, loaded: Loaded, table: Words, work: Work) -> None:
-        blocks = work.pieces if loaded.stage.over == "pieces" else work.items
-        stream, words = (
-            private.current_stream(self.device.index),
-            (ctypes.c_int64 * len(table)).from_buffer(table),
-        )
-        self._driver.launch(loaded.entry, blocks, loaded.code.threads, 0, self._context, stream, words)
+    def _launch(self, stages: list[Loaded], table: Words, work: Work) -> None:
+        launches = [(entry, work.units(stage), code.threads, 0) for stage, code, entry in stages]
+        stream = private.current_stream(self.device.index)
+        self._driver.launch_each(launches, self._context, stream, *table.buffer_info())
 
 
 def queue_for(device: torch.device) -> Queue:

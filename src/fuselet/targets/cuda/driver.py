@@ -147,12 +147,24 @@ def launch(
     shared_bytes: int,
     context: int,
     stream: int,
-    params: Sequence[int] | ctypes.Array[ctypes.c_int64],
+    params: Sequence[int],
 ) -> None:
-    """The parameters go as one buffer, so a kernel may take them singly or as an array."""
-    words = params if isinstance(params, ctypes.Array) else (ctypes.c_int64 * len(params))(*params)
-    size = c_size_t(ctypes.sizeof(words))
-    extra = LAUNCH_BUFFER, ctypes.addressof(words), LAUNCH_BUFFER_SIZE, ctypes.addressof(size), LAUNCH_END
-    shape = blocks, 1, 1, threads, 1, 1, shared_bytes
+    words = (ctypes.c_int64 * len(params))(*params)
+    launch_each(
+        [(function, blocks, threads, shared_bytes)], context, stream, ctypes.addressof(words), len(words)
+    )
+
+
+def launch_each(
+    launches: Sequence[tuple[int, int, int, int]], context: int, stream: int, address: int, words: int
+) -> None:
+    """Each launch is a function, its blocks, threads and shared bytes. All take the `words` at `address`.
+
+    Those go as one buffer, so a kernel may take them singly or as an array.
+    """
+    size = c_size_t(8 * words)
+    extra = (c_void_p * 5)(LAUNCH_BUFFER, address, LAUNCH_BUFFER_SIZE, ctypes.addressof(size), LAUNCH_END)
     with _current(context):
-        _call("cuLaunchKernel", function, *shape, stream, None, (c_void_p * 5)(*extra) if params else None)
+        for function, blocks, threads, shared_bytes in launches:
+            shape = blocks, 1, 1, threads, 1, 1, shared_bytes
+            _call("cuLaunchKernel", function, *shape, stream, None, extra if words else None)
