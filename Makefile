@@ -3,11 +3,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+ELSEWHERE ?= $(or $(TMPDIR),/tmp)/fuselet-versions
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench ops
+.PHONY: demo test lint check-install check-versions bench ops
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -21,6 +22,15 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check-install:
+	$(PYTHON) scripts/check_install.py '$(TORCH)'
+
+# The tests on the oldest and the newest supported versions, and then on the slower paths.
+check-versions:
+	$(MAKE) test VENV=$(ELSEWHERE)/oldest PYTHON=python3.10 TORCH='torch==2.6.*'
+	$(MAKE) test VENV=$(ELSEWHERE)/newest PYTHON=python3.13 TORCH=torch
+	FUSELET_LAUNCHER=python FUSELET_CPU=avx2 $(MAKE) test
+
 bench: $(INSTALLED)
 	$(BIN)/fuselet bench $(ARGS)
 
@@ -32,4 +42,5 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q src
 	touch $@
