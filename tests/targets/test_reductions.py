@@ -42,7 +42,9 @@ def threads():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize("row", [(3,), (9,), (16,), (17,), (77,), (5, 7), (4099,), (140_001,)], ids=str)
+@pytest.mark.parametrize(
+    "row", [(3,), (9,), (16,), (17,), (28,), (77,), (5, 7), (4099,), (140_001,)], ids=str
+)
 def test_rows(row, dtype, device, threads):
     x = torch.randn(max(5, 40_000 // math.prod(row)), *row, device=device).to(dtype)
     formula = softmax_and_sum(range(1, x.ndim))

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from fuselet.codegen.values import Value
 from fuselet.targets.cpu.scope import Scope
 from fuselet.targets.cpu.walks import Span, runs
 
 
 def emit_map(scope: Scope, span: Span) -> None:
-    nest = scope.nest
-    last = len(nest.kept) - 1
-    with runs(scope.fn, scope.extents(nest.kept), span) as run:
-        line = scope.moved(run.along(0))
-        line.hoist((store.value for store in nest.stores), 1 << last)
-        with line.vectors(last, run.count, only_stores=True) as (vector, _):
-            vector.store(nest.stores)
+    extents = scope.extents(scope.nest.kept)
+    with runs(scope.fn, extents, span, several_lines=len(extents) > 2) as run:
+        first = scope.moved(run.along(0))
+        if len(extents) <= 2:
+            _emit_line(first, run.count)
+            return
+        # Stepping through many axes costs as much as a short line does.
+        with scope.fn.loop(0, run.lines) as line:
+            _emit_line(first.moved({len(extents) - 2: line}), run.count)
+
+
+def _emit_line(line: Scope, count: Value) -> None:
+    stores, last = line.nest.stores, line.nest.lane_axis
+    line.hoist((store.value for store in stores), 1 << last)
+    with line.vectors(last, count, only_stores=True) as (vector, _):
+        vector.store(stores)

@@ -11,10 +11,10 @@ from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float64
 from fuselet.ir.ops import identity
 from fuselet.schedule.nest import Access, Nest
+from fuselet.targets.cpu import short_rows
 from fuselet.targets.cpu.accumulators import RUN, RowAccumulator, combine
 from fuselet.targets.cpu.passes import Pass, Sum, passes_of, scratches, stores_after_passes
 from fuselet.targets.cpu.scope import Scope, Scratch, Write
-from fuselet.targets.cpu.short_rows import LENGTH_CLASSES
 from fuselet.targets.cpu.walks import Span, piece_count, piece_span, product, runs, whole
 
 # Beside a float32 sum this large, the squares that underflowed are too small to matter.
@@ -102,7 +102,7 @@ def _emit_pass(
     for at in roots:
         one, total = each.sums[at], fn.variable(results[at].cast(float64))
         # Short rows must get the bits that their own schedule gives them.
-        is_long = span.end - span.begin > LENGTH_CLASSES[-1]
+        is_long = span.end - span.begin > short_rows.LONGEST
         with fn.when(~(is_long & (total.value >= _LEAST_SAFE_SUM) & (total.value < math.inf)), rarely=True):
             exact = Pass([], [one], [one.value], [], False, each.finds)
             (total.value,) = _emit_loops(row.moved({}), span, exact, None, {}, ())

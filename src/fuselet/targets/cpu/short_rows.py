@@ -8,11 +8,20 @@ from fuselet.codegen.builder import Variable
 from fuselet.codegen.values import Value
 from fuselet.ir.ops import identity
 from fuselet.targets.cpu.accumulators import combine, fold, order_matters
+from fuselet.targets.cpu.lanes import vector_width
 from fuselet.targets.cpu.passes import Pass, Sum, passes_of, scratches, stores_after_passes
 from fuselet.targets.cpu.scope import Scope, Scratch
 from fuselet.targets.cpu.walks import Span, runs
 
-LENGTH_CLASSES = (4, 8, 16)
+
+LENGTH_CLASSES = (4, 8, 16, 32)
+
+LONGEST = 28
+
+
+def length_classes(features: frozenset[str]) -> list[int]:
+    """Past two terms for each lane of a row's accumulator, a fold would add in another order."""
+    return [length for length in LENGTH_CLASSES if length <= 4 * vector_width(features)]
 
 
 def emit_short_rows(scope: Scope, span: Span, kept_values: Sequence[int], longest: int) -> None:

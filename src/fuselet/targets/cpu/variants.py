@@ -43,8 +43,12 @@ def choose(part: Part, shapes: Shapes, features: frozenset[str], large: int) -> 
         kept = _kept(part, shapes, columns.TILE_READ_AGAIN)
         is_narrow = is_large_with(nest.kept[-1], vector_width(features), *nest.reduced)
         return Body(nest, kept_values=kept, longest=vector_width(features) if is_narrow else None)
-    length, classes = nest.reduced[0], short_rows.LENGTH_CLASSES
-    if len(nest.reduced) == 1 and not nest.partials and is_large_with(length, classes[-1], nest.kept[-1]):
+    length, classes = nest.reduced[0], short_rows.length_classes(features)
+    if (
+        len(nest.reduced) == 1
+        and not nest.partials
+        and is_large_with(length, min(classes[-1], short_rows.LONGEST), nest.kept[-1])
+    ):
         longest = next(bound for bound in classes if shapes.at_least(bound, part.size(length)))
         return Body(nest, "short_rows", tuple(values_to_keep(nest, len(nest.kept) - 1)), longest=longest)
     return Body(nest, kept_values=_kept(part, shapes, 1))

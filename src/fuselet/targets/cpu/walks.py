@@ -23,11 +23,15 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """`count` consecutive indices of the last axis, from `index`, which is flat index `flat`."""
+    """`count` consecutive indices of the last axis, from `index`, which is flat index `flat`.
+
+    If `lines` is more than 1, the run is that many whole lines, one after another along the axis before.
+    """
 
     index: list[Value]
     count: Value
     flat: Value
+    lines: Value
 
     def along(self, first_axis: int) -> dict[int, Value]:
         return dict(enumerate(self.index, first_axis))
@@ -61,10 +65,12 @@ def runs(
     span: Span,
     longest: Value | int | None = None,
     carry: Sequence[Variable] = (),
+    *,
+    several_lines: bool = False,
 ) -> Iterator[Run]:
     """Covers `span` with runs along the last axis, of at most `longest` indices."""
     if len(extents) == 1 and longest is None:
-        yield Run([span.begin], span.end - span.begin, span.begin)
+        yield Run([span.begin], span.end - span.begin, span.begin, fn.constant(1))
         return
     index = _unflatten(fn, span.begin, extents) if len(extents) > 1 else []
     flat = Variable(span.begin)
@@ -75,8 +81,14 @@ def runs(
             count = span.end - flat.value
             count = count.min(extents[-1] - index[-1].value) if index else count
             count = count if longest is None else count.min(longest)
-        yield Run([position.value for position in index] or [flat.value], count, flat.value)
-        flat.value = flat.value + count
+        lines = fn.constant(1)
+        if several_lines:
+            most = divide(span.end - flat.value, extents[-1]).min(extents[-2] - index[-2].value)
+            lines = count.eq(extents[-1]).select(most, lines)
+        yield Run([position.value for position in index] or [flat.value], count, flat.value, lines)
+        flat.value = flat.value + (count * lines if several_lines else count)
+        if several_lines:
+            index[-2].value = index[-2].value + (lines - 1)
         for position, extent in zip(index[:0:-1], extents[:0:-1], strict=False):
             advanced = position.value + count
             wraps = advanced.eq(extent)
