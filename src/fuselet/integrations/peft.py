@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import types
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fuselet.ops.lora import lora
 from fuselet.runtime.private.modules import has_hooks
 
 _STATE = ("base_layer", "lora_A", "lora_B", "lora_dropout", "lora_variant", "scaling", "active_adapters")
+_BARE_FORWARDS = (nn.Linear.forward, layers.linear, layers.conv1d)
 _DORA = "DoraLinearVariant"
 
 # Past this many, launching once for each run of rows is slower than PEFT's gathering them.
@@ -67,9 +69,9 @@ def _runs(names: Any, x: Tensor) -> list[tuple[str, Any]] | None:
 
 def _is_bare(layer: nn.Module) -> bool:
     """Whether reading its weights is all that calling it comes to."""
-    own = layer.__dict__.get("forward")
-    is_ours = own is None or getattr(own, "__func__", None) in (layers.linear, layers.conv1d)
-    return is_ours and not has_hooks(layer)
+    method = layer.forward
+    is_usual = isinstance(method, types.MethodType) and method.__func__ in _BARE_FORWARDS
+    return is_usual and not has_hooks(layer)
 
 
 def _is_understood(self: Any, name: str, rows: slice | None) -> bool:
