@@ -237,6 +237,15 @@ class Function:
             counter.value = index + step
 
 
+@contextmanager
+def each(
+    start: Value | int, stop: Value, step: Value | int = 1, carry: Sequence[Variable] = ()
+) -> Iterator[Value]:
+    """A loop that may run no times."""
+    with stop.fn.when(stop > start), stop.fn.loop(start, stop, step, carry=carry) as index:
+        yield index
+
+
 def _elements(numbers: Sequence[float], dtype: DType) -> str:
     element = type_name(dtype)
     return ", ".join(f"{element} {literal(number, dtype)}" for number in numbers)

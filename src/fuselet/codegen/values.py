@@ -279,6 +279,11 @@ class Pointer:
         ref = self.fn.assign(f"getelementptr {type_name(self.dtype)}, {self}, {index}")
         return Pointer(self.fn, ref, self.dtype, self.space)
 
+    @staticmethod
+    def select(condition: Value, if_true: Pointer, if_false: Pointer) -> Pointer:
+        ref = condition.fn.assign(f"select {condition}, {if_true}, {if_false}")
+        return Pointer(condition.fn, ref, if_true.dtype, if_true.space)
+
     def to(self, dtype: DType) -> Pointer:
         return Pointer(self.fn, self.ref, dtype, self.space)
 

@@ -170,22 +170,26 @@ class Lanes:
                 pointer = pointer + place.stride
 
     def _store_short(self, writes: Sequence[tuple[Strided, Value]]) -> None:
-        count, staged = self._short_count, []
+        count, strided = self._short_count, []
         for place, value in writes:
-            pointer = place.pointer
-            if not self._can_mask(place):
-                staged.append((place, self._stage(value.dtype, value)))
-            elif self._has_masks or value.dtype.bits >= 32:
-                pointer.masked_store(value, self._first(count, self.width))
+            if not place.is_dense:
+                strided.append((place, self._stage(value.dtype, value)))
+            elif self._has_masks:
+                place.pointer.masked_store(value, self.mask)
             else:
-                pointer.to(uint32).masked_store(
-                    value.bitcast(uint32), self._first(count >> 1, self.width // 2)
-                )
-                (pointer + (count - 1)).store(value.lane(count - 1))
-        if staged:
+                self._store_first(place.pointer, value, count)
+        if strided:
             with self.fn.loop(0, count) as lane:
-                for place, stage in staged:
+                for place, stage in strided:
                     (place.pointer + lane * place.stride).store((stage + lane).load())
+
+    def _store_first(self, pointer: Pointer, value: Value, count: Value) -> None:
+        """One store for each bit of `count`, to the stack if it is 0. AMD's masked stores are slow."""
+        stage = self._stage(value.dtype, value)
+        for bit in reversed(range(self.width.bit_length() - 1)):
+            start = count & -(2 << bit)
+            target = Pointer.select((count & 1 << bit).ne(0), pointer, stage)
+            (target + start).store((stage + start).load(1 << bit))
 
     # Whole or short
 

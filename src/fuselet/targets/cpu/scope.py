@@ -35,6 +35,8 @@ class Write(NamedTuple):
 
 def vector_lanes(nest: Nest, features: frozenset[str]) -> int:
     """Two registers' worth keeps two chains of instructions in flight. AVX-512 has too few ports to gain."""
+    if nest.kind == "map" and all(step.dtype.compute.bits <= 16 for step in nest.steps if step.axes):
+        return min(4 * vector_width(features), 32)
     bits = [access.dtype.bits for access in nest.accesses if access.strides[nest.lane_axis] != 0]
     is_single = (
         "avx512" in features

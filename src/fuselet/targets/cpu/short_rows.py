@@ -13,7 +13,6 @@ from fuselet.targets.cpu.passes import Pass, Sum, passes_of, scratches, stores_a
 from fuselet.targets.cpu.scope import Scope, Scratch
 from fuselet.targets.cpu.walks import Span, runs
 
-
 LENGTH_CLASSES = (4, 8, 16, 32)
 
 LONGEST = 28
