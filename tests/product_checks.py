@@ -38,7 +38,7 @@ def target(request, fresh_programs):
 
 @contextlib.contextmanager
 def launches():
-    """Gives a list that fills with the names of the kernels that ran, and "blas" for each product of torch's."""
+    """Gives a list that fills with the names of the kernels run, and "blas" for torch's products."""
     found = []
     with torch.autograd.profiler.profile() as profile:
         yield found
@@ -55,7 +55,7 @@ def only_kernels():
 
 
 def integers(*shape, dtype=torch.float16, device="cpu", most=4):
-    """Their sums are exact in float32, in any order, so a result that is rounded once has only one right value."""
+    """Their sums are exact in float32, in any order, so a result rounded once has one right value."""
     return torch.randint(-most, most + 1, shape).to(device, dtype)
 
 

@@ -1,5 +1,7 @@
 """`lora`, with one adapter and with one for each row."""
 
+# ruff: noqa: F811  (fixtures are imported by name)
+
 import pytest
 import torch
 

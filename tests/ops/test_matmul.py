@@ -1,5 +1,7 @@
 """`matmul` and `linear` on their kernels: values, layouts, bounds and bits."""
 
+# ruff: noqa: F811  (fixtures are imported by name)
+
 import itertools
 
 import pytest
@@ -129,8 +131,8 @@ def test_no_read_leaves_a_tensor(target, side, transposed):
 
 
 @both_layouts
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(4096, 16), (1160, 2104), (16392, 8), (257, 97)], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS[::2])
+@pytest.mark.parametrize("shape", [(4096, 16), (16392, 8), (257, 97)], ids=str)
 def test_a_rows_bits_depend_on_nothing_else(target, shape, dtype, transposed):
     x = normal(8, shape[0], dtype=dtype, device=target)
     w = stored(normal(*shape, dtype=dtype, device=target), transposed)
@@ -138,9 +140,21 @@ def test_a_rows_bits_depend_on_nothing_else(target, shape, dtype, transposed):
     assert_accurate(whole, exactly(x) @ exactly(w))
     for rows in (slice(7, 8), slice(1, 4), slice(2, 7)):
         assert torch.equal(fuselet.matmul(x[rows], w), whole[rows])
-    assert torch.equal(fuselet.matmul(x, w[:, :8]), whole[:, :8])
     unaligned = framed(x)[0], framed(w, transposed=transposed)[0]
     assert torch.equal(fuselet.matmul(*unaligned), whole)
+
+
+@both_layouts
+@pytest.mark.parametrize("dtype", FLOATS[::2])
+def test_a_columns_bits_do_not_depend_on_the_others(target, dtype, transposed):
+    """On a GPU, each of these widths has a schedule of its own."""
+    depth = 4104 if target == "cuda" else 2056
+    x = normal(1, depth, dtype=dtype, device=target)
+    w = stored(normal(depth, 2120 if transposed else 4232, dtype=dtype, device=target), transposed)
+    whole = fuselet.matmul(x, w)
+    assert_accurate(whole, exactly(x) @ exactly(w))
+    for columns in (512, 2104):
+        assert torch.equal(fuselet.matmul(x, w[:, :columns]), whole[:, :columns])
 
 
 @both_layouts

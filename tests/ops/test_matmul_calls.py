@@ -1,5 +1,7 @@
 """`matmul` and `linear` as calls: errors, many rows, gradients, torch's modes, streams and `fuse`."""
 
+# ruff: noqa: F811  (fixtures are imported by name)
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -261,7 +263,7 @@ def test_a_side_stream_runs_while_the_default_one_is_busy(rows):
     x, w, side = integers(rows, 17000, device="cuda"), integers(17000, 24, device="cuda"), torch.cuda.Stream()
     expected, out = fuselet.matmul(x, w), x.new_zeros(rows, 24)
     side.wait_stream(torch.cuda.current_stream())
-    fuselet.matmul(x, w, out=out, stream=side)
+    fuselet.matmul(x, w, out=out, accumulate=True, stream=side)  # Loading a kernel waits for every stream.
     torch.cuda.synchronize()
     torch.cuda._sleep(10**9)
     fuselet.matmul(x, w, out=out, accumulate=True, stream=side)

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from fuselet.codegen import halves
-from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import decode, storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, float32, float64, int64, uint64
 from fuselet.schedule.product import Matrix, Product
 
 
-@contextmanager
-def each(
-    start: Value | int, stop: Value, step: Value | int = 1, carry: Sequence[Variable] = ()
-) -> Iterator[Value]:
-    """A loop that may run no times."""
-    with stop.fn.when(stop > start), stop.fn.loop(start, stop, step, carry=carry) as index:
-        yield index
-
-
 def element(matrix: Matrix, row: Value | int, column: Value | int, layer: Value | int = 0) -> Pointer:
-    """The address of one element, whose indices are not negative. `layer` is the place of its matrix in the stack."""
+    """The address of one element, whose indices are not negative. `layer` picks a matrix of the stack."""
     address: Value = matrix.address
     space = address.fn.module.table_space  # tensors live where constants do
     pointer = address.as_pointer(storage(matrix.dtype), space)

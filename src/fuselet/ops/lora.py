@@ -39,7 +39,7 @@ def lora(
     The adapter is float32 or has the dtype of x. The hidden values stay in float32, and the result is rounded
     once. `out` and `accumulate` are as in `matmul`.
 
-    With `adapter_ids`, which has an id for each row of x, a and b are stacks of shape [A, r, K] and [A, N, r],
+    With `adapter_ids`, an id for each row of x, a and b are stacks of shape [A, r, K] and [A, N, r],
     and `scale` may have a number for each adapter. A row whose id is -1, or out of range, gives zeros.
     """
     args = x, a, b, scale, out, accumulate, adapter_ids

@@ -26,7 +26,7 @@ def matmul(
 ) -> Tensor:
     """`x @ w`, for x of shape [..., K] and w of shape [K, N] with any strides.
 
-    Up to 8 rows run on fuselet's kernels, where a row's bits do not depend on the other rows; more go to torch.
+    Up to 8 rows run on fuselet's kernels, where a row's bits do not depend on the others; more go to torch.
     `out` receives the result, or with `accumulate` has it added before the one rounding. `stream` is the CUDA
     stream to run on: as with `torch.cuda.stream`, it is for the caller to make it wait for the inputs.
     """

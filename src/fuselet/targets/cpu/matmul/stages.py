@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from fuselet.codegen import arguments, products
-from fuselet.codegen.builder import Function, Module
-from fuselet.codegen.products import each, element
+from fuselet.codegen.builder import Function, Module, each
+from fuselet.codegen.products import element
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import int64, uint64
@@ -163,8 +163,9 @@ def _add_pieces(product: Product, team: _Team) -> None:
 
 
 def _is_dense(product: Product) -> Value:
-    dense_bias: Value = product.bias.address.eq(0) | product.bias.column_stride.eq(1)
-    return dense_bias & product.out.column_stride.eq(1)
+    bias_step: Value = product.bias.address.eq(0).select(1, product.bias.column_stride)
+    out_step: Value = product.out.column_stride
+    return bias_step.eq(1) & out_step.eq(1)
 
 
 def _sweep(count: Value, dense: Value, body: Callable[[Value, int], None]) -> None:

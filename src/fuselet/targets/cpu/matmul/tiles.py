@@ -10,8 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuselet.codegen import products
-from fuselet.codegen.builder import Function, Variable
-from fuselet.codegen.products import each
+from fuselet.codegen.builder import Function, Variable, each
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import float32, int32, int64
@@ -99,7 +98,7 @@ class AlongDepth(_Tiler):
             xs, tile = self._x_rows(row), self._tile()
             with each(0, whole, self.width, tile) as k:
                 for start in later:
-                    _prefetch(start + k)
+                    (start + k).prefetch()
                 self._step(
                     tile, [(x + k).load(self.width) for x in xs], [self._weights(s + k) for s in starts]
                 )
@@ -126,11 +125,6 @@ class AlongDepth(_Tiler):
             source.value = copy.address()
         in_use = fn.vector(range(self.width), int32) < count.cast(int32)
         return in_use.select(self._weights(source.value.as_pointer(start.dtype)), 0.0)
-
-
-def _prefetch(pointer: Pointer) -> None:
-    read, second_level, data = (pointer.fn.constant(number, int32) for number in (0, 2, 1))
-    pointer.fn.call_void("llvm.prefetch.p0", [pointer, read, second_level, data])
 
 
 def _round_up(count: Value, step: int) -> Value:

@@ -19,10 +19,8 @@ from fuselet.targets.cuda.matmul.runs import VECTOR_BYTES, is_aligned
 from fuselet.targets.cuda.matmul.tiles import Tiling
 from fuselet.targets.cuda.threads import WARP
 
-ALONG = [2, 4]
-ACROSS = [4, 2]
-HINTS = inline.STREAMING
-XF = 0
+# For each layout, a quad's columns and a turn's steps. A warp then reads runs of 64 bytes or more.
+_ALONG_DEPTH, _ALONG_COLUMNS = (2, 4), (4, 2)
 
 
 class Block(NamedTuple):
@@ -57,8 +55,7 @@ def has_short_strides(shapes: Shapes, *products: Product) -> bool:
 def tiling_for(plan: Plan, product: Product, features: frozenset[str]) -> Tiling:
     shapes, x, w = plan.shapes, product.x, product.w
     along_depth, vector = runs_along_depth(plan, product), VECTOR_BYTES // w.dtype.itemsize
-    quad_columns, steps = ALONG if along_depth else ACROSS
-    quad_columns = min(quad_columns, vector)
+    quad_columns, steps = _ALONG_DEPTH if along_depth else _ALONG_COLUMNS
     tensor_cores = "sm_80" in features and w.dtype.is_half and x.dtype is w.dtype
     one_row = not tensor_cores and is_one_row(shapes, product)
     aligned_x = is_aligned(shapes, x, product.depth, vector)
@@ -66,9 +63,10 @@ def tiling_for(plan: Plan, product: Product, features: frozenset[str]) -> Tiling
         aligned_w = is_aligned(shapes, w.transposed(), product.depth, vector)
     else:
         aligned_w = is_aligned(shapes, w, product.columns, quad_columns)
-    return Tiling(
-        along_depth, quad_columns, vector, steps, tensor_cores, one_row, aligned_x, aligned_w, HINTS, XF
-    )
+    has_room = tensor_cores or one_row or (along_depth and x.dtype.bits < w.dtype.bits)
+    is_unrolled = aligned_x and aligned_w and has_room
+    choices = tensor_cores, one_row, aligned_x, aligned_w, inline.STREAMING, is_unrolled
+    return Tiling(along_depth, quad_columns, vector, steps, *choices)
 
 
 def is_one_row(shapes: Shapes, product: Product) -> bool:

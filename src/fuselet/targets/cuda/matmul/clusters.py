@@ -17,11 +17,6 @@ from fuselet.targets.cuda.matmul.inline import ptx
 CLUSTER = 8
 
 
-def has_clusters(features: frozenset[str]) -> bool:
-    """`st.async` came with the same PTX as large parameters."""
-    return {"sm_90", "large_parameters"} <= features
-
-
 class Inbox:
     """Room for `places` floats from each block, of which each will send `expected`.
 
@@ -37,10 +32,10 @@ class Inbox:
             nbytes = expected.cast(uint32) * (CLUSTER * float32.itemsize)
             ptx(fn, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [self._arrivals, nbytes])
             ptx(fn, "fence.mbarrier_init.release.cluster;")
-        ptx(fn, "barrier.cluster.arrive.relaxed;")
+        threads.arrive_in_cluster(fn)
 
     def wait_until_open(self) -> None:
-        ptx(self._fn, "barrier.cluster.wait;")
+        threads.wait_for_cluster(self._fn)
 
     def send(self, place: Value, value: Value, ranks: Iterable[int]) -> None:
         """Each block of `ranks` must `receive`, or it might be gone by the time that this arrives."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from fuselet.codegen import arguments, products
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Module
-from fuselet.codegen.products import each, element
+from fuselet.codegen.builder import Module, each
+from fuselet.codegen.products import element
 from fuselet.codegen.terms import decode
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import sizes
@@ -21,17 +21,20 @@ from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.schedule.product import ROWS, LowRank, Product, runs_along_depth
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.matmul import blocks, inline
-from fuselet.targets.cuda.matmul.clusters import CLUSTER, Inbox, has_clusters
+from fuselet.targets.cuda.matmul.clusters import CLUSTER, Inbox
 from fuselet.targets.cuda.matmul.product import plan_matmul
 from fuselet.targets.cuda.matmul.runs import Run, elements, is_aligned
-from fuselet.targets.cuda.matmul.tiles import Tile, Tiling, sum_of_warps, sum_tile
-from fuselet.targets.cuda.threads import WARP
+from fuselet.targets.cuda.matmul.tiles import Tile, Tiling, Turns, sum_of_warps, sum_tile
+from fuselet.targets.cuda.threads import BLOCK, WARP
 
-# The ranks that kernels are made for, each with its warps and the steps of a turn. Past the last, working
-# the hidden values out in every cluster costs more than a second launch.
-_SHAPES = {16: (8, 2), 32: (8, 4), 64: (16, 4)}
+# The ranks that kernels are made for. Past the last, working the hidden values out in every cluster costs
+# more than a second launch.
+_RANKS = (16, 32, 64)
 _LONGEST_FOR_ONE_BLOCK, _LONGEST = 1024, 1 << 17
-_MOST_BLOCKS = 128
+_MOST_STEPS = 8
+
+# All the clusters must fit on the card at once. With many groups of rows, one for each fills it.
+_MOST_CLUSTERS, _MANY_GROUPS = 8, 32
 
 
 class _Shape(NamedTuple):
@@ -53,28 +56,37 @@ class _Work(NamedTuple):
 
 def plan_lora(plan: Plan, pair: LowRank, features: frozenset[str]) -> None:
     shapes, (down, up) = plan.shapes, pair
-    most_rank = next((rank for rank in _SHAPES if shapes.at_least(rank, up.depth)), None)
+    most_rank = next((rank for rank in _RANKS if shapes.at_least(rank, up.depth)), None)
     if most_rank is None or not runs_along_depth(plan, down) or shapes.less(_LONGEST, down.depth):
         for step in pair.through_memory(plan):
             plan_matmul(plan, step, features)
         return
-    warps, steps = _SHAPES[most_rank]
-    cluster = CLUSTER if has_clusters(features) and shapes.less(_LONGEST_FOR_ONE_BLOCK, down.depth) else 1
-    one_group = blocks.is_one_group(shapes, up)
+    shape, groups = _choose_shape(plan, pair, most_rank, features), blocks.row_groups(up)
+    most = _MOST_CLUSTERS if shape.one_group or shapes.less(groups, _MANY_GROUPS) else 1
+    if shape.tiling.tensor_cores and most_rank < _RANKS[-1] and most > 1:
+        most *= 2  # two such blocks fit on a multiprocessor
+    cluster = shape.block.cluster
+    count = shapes.min(sizes.ceil_div(up.columns, cluster * shape.columns) * cluster, most * CLUSTER)
+    form, params = arguments.split(_Work(down, up, count))
+    kernel = Kernel("lora", (shape, form), functools.partial(_emit, shape, form, features))
+    plan.launches.append(Launch(kernel, params, groups * count, shape.block.warps * WARP))
+
+
+def _choose_shape(plan: Plan, pair: LowRank, most_rank: int, features: frozenset[str]) -> _Shape:
+    shapes, (down, up) = plan.shapes, pair
+    tiling, one_group = blocks.tiling_for(plan, down, features), blocks.is_one_group(shapes, up)
+    size = 2 * BLOCK if tiling.tensor_cores and most_rank == _RANKS[-1] else BLOCK
+    is_long = threads.has_clusters(features) and shapes.less(_LONGEST_FOR_ONE_BLOCK, down.depth)
     # Threads that would idle beside one row take more columns, unless a block would then wait too long for b.
-    is_wide = blocks.is_one_row(shapes, up) and (most_rank == min(_SHAPES) or not one_group)
-    shape = _Shape(
-        blocks.tiling_for(plan, down, features)._replace(steps=steps, hints="", ahead=0),
-        blocks.Block(warps, cluster, 1, blocks.has_short_strides(shapes, down, up)),
+    is_wide = blocks.is_one_row(shapes, up) and (most_rank == _RANKS[0] or not one_group)
+    return _Shape(
+        tiling._replace(steps=min(most_rank // tiling.vector * BLOCK // size, _MOST_STEPS), hints=""),
+        blocks.Block(size // WARP, CLUSTER if is_long else 1, 1, blocks.has_short_strides(shapes, down, up)),
         most_rank,
-        warps * WARP // (1 if is_wide else ROWS),
+        size if is_wide else size // ROWS,
         is_aligned(shapes, up.w.transposed(), up.depth, most_rank),
         one_group,
     )
-    count = shapes.min(sizes.ceil_div(up.columns, cluster * shape.columns) * cluster, _MOST_BLOCKS)
-    form, params = arguments.split(_Work(down, up, count))
-    kernel = Kernel("lora", (shape, form), functools.partial(_emit, shape, form, features))
-    plan.launches.append(Launch(kernel, params, blocks.row_groups(up) * count, warps * WARP))
 
 
 def _emit(shape: _Shape, form: _Work, features: frozenset[str]) -> Module:
@@ -83,10 +95,8 @@ def _emit(shape: _Shape, form: _Work, features: frozenset[str]) -> Module:
     down, up = shape.block.narrowed(work.down), shape.block.narrowed(work.up)
     group, block = blocks.split_index(threads.block_index(fn), None if shape.one_group else work.blocks)
     first_row, rows = blocks.group_rows(up, group)
-    m, own = (
-        (thread // shape.columns).cast(int32),
-        (block * shape.columns + thread % shape.columns).cast(int32),
-    )
+    m = (thread // shape.columns).cast(int32)
+    own = (block * shape.columns + thread % shape.columns).cast(int32)
     choice = products.choose(up, first_row)
     rank, columns = choice.only(up.depth.cast(int32)), (m < rows).select(up.columns.cast(int32), 0)
     inbox = Inbox(fn, ROWS * shape.most_rank, rows * rank) if shape.block.cluster > 1 else None
@@ -124,21 +134,30 @@ def _hidden_values(shape: _Shape, down: Product, whole: Tile, inbox: Inbox | Non
     depth = (column < whole.columns).select(whole.depth, 0)
     tile = whole._replace(column=column, columns=whole.columns - column, depth=depth)
     first_turn = threads.block_index(fn) % block.cluster * team + thread // WARP % team
-    sum_tile(tiling, down, tile, first_turn, block.cluster * team, block.warps)
+    sum_tile(tiling, down, tile, Turns(first_turn, block.cluster * team), block.warps)
     if inbox is not None:
         inbox.wait_until_open()
 
-    hidden = threads.shared_array(fn, "hidden", float32, ROWS * shape.most_rank)
-    with fn.when(thread < ROWS * shape.most_rank):
-        number, place = thread // tiling.places, thread % tiling.places
+    count = ROWS * shape.most_rank
+    hidden = threads.shared_array(fn, "hidden", float32, count)
+    spots = []
+    for first in range(0, count, block.warps * WARP):
+        slot = thread + first
+        number, place = slot // tiling.places, slot % tiling.places
         m, n = tiling.position(place)
         n += (number * tiling.width).cast(int32)
-        total = fn.variable(fn.constant(0, float32))
-        with fn.when((m < whole.rows) & (n < whole.columns)):
-            total.value = sum_of_warps(tiling, number * team, team, place)
+        total, is_real = fn.variable(fn.constant(0, float32)), (m < whole.rows) & (n < whole.columns)
+        with fn.when(is_real):
+            total.value = sum_of_warps(tiling, number * (team * tiling.places) + place, [range(team)])
             if inbox is not None:
-                inbox.send(thread, total.value, range(CLUSTER))
-                total.value = inbox.receive(thread)
-        (hidden + (m * shape.most_rank + n)).store(total.value)
+                inbox.send(slot, total.value, range(CLUSTER))
+        spots.append((slot, is_real, total, hidden + (m * shape.most_rank + n)))
+    # A thread sends all that it has before it waits, since the others wait for that.
+    for slot, is_real, total, spot in spots:
+        if inbox is not None:
+            with fn.when(is_real):
+                total.value = inbox.receive(slot)
+        with fn.when(slot < count):
+            spot.store(total.value)
     threads.barrier(fn)
     return hidden

@@ -1,8 +1,9 @@
 """Plans skinny products for CUDA: a block for each tile of columns or, if tiles are few, a cluster of blocks.
 
-The depth is cut into turns, which are dealt out to 8 hands. Each hand adds up its turns in order, and then
-the hands are added up in order. A hand is a warp of a block, or a block of a cluster with a warp for each
-turn, and both give the same bits. A very long depth is first cut into pieces, which a second kernel adds up.
+The depth is cut into turns, which are dealt out to 8 hands. Each hand adds up its even turns and its odd
+turns, and then the two; the hands are added up in order. A hand is one warp if tiles are many, two warps if
+they are fewer, and a block of a cluster, with a warp for each turn, if they are very few. All three give the
+same bits. A very long depth is first cut into pieces, which a second kernel adds up.
 """
 
 from __future__ import annotations
@@ -17,19 +18,22 @@ from fuselet.codegen.products import element
 from fuselet.codegen.values import Value
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import int32, int64
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Size
 from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.schedule.product import Product, in_pieces
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.matmul import blocks, inline
-from fuselet.targets.cuda.matmul.clusters import CLUSTER, Inbox, has_clusters
-from fuselet.targets.cuda.matmul.tiles import Tile, Tiling, sum_of_warps, sum_tile
+from fuselet.targets.cuda.matmul.clusters import CLUSTER, Inbox
+from fuselet.targets.cuda.matmul.tiles import Tile, Tiling, Turns, sum_of_warps, sum_tile
 from fuselet.targets.cuda.threads import BLOCK, WARP
 
 _HANDS = CLUSTER
 _PIECE = 16384
-_MOST_TILES_FOR_CLUSTERS = 64
 _CLUSTER_WARPS = (4, 8, 16)
-RESIDENT = [3, 3]
+
+# A large card has about 132 multiprocessors, with room for 256 warps of clustered blocks, 8 times over.
+_FEW_TILES, _MOST_CLUSTER_WARPS = 132, 256
 
 
 class _Work(NamedTuple):
@@ -47,21 +51,31 @@ def plan_matmul(plan: Plan, product: Product, features: frozenset[str]) -> None:
     tiles = sizes.ceil_div(product.columns, tiling.width)
     if shapes.less(_PIECE, product.depth):
         product, total = in_pieces(plan, product, _PIECE)
-    turns = sizes.ceil_div(product.depth, _HANDS * tiling.turn)
-    warps, cluster = _HANDS, 1
-    if has_clusters(features) and shapes.less(1, turns) and shapes.at_least(_MOST_TILES_FOR_CLUSTERS, tiles):
-        enough = (n for n in _CLUSTER_WARPS if n * WARP >= tiling.places and shapes.at_least(n, turns))
-        if total is None and (found := next(enough, None)):
-            warps, cluster = found, CLUSTER
-    resident = 1 if cluster > 1 else RESIDENT[not tiling.along_depth] if tiling.tensor_cores else 2
-    block = blocks.Block(warps, cluster, resident, blocks.has_short_strides(shapes, product))
+    block = _block(shapes, tiling, product, tiles * product.pieces, features)
     work = _Work(product, None if blocks.is_one_group(shapes, product) else tiles, total is not None)
     form, params = arguments.split(work)
     kernel = Kernel("matmul", (tiling, block, form), functools.partial(_emit, tiling, block, form, features))
-    count = blocks.row_groups(product) * tiles * product.pieces * cluster
-    plan.launches.append(Launch(kernel, params, count, warps * WARP))
+    count = blocks.row_groups(product) * tiles * product.pieces * block.cluster
+    plan.launches.append(Launch(kernel, params, count, block.warps * WARP))
     if total is not None:
         plan.launches.append(_add_pieces(total, features))
+
+
+def _block(
+    shapes: Shapes, tiling: Tiling, product: Product, tiles: Size, features: frozenset[str]
+) -> blocks.Block:
+    block = blocks.Block(_HANDS, 1, 1, blocks.has_short_strides(shapes, product))
+    turns = sizes.ceil_div(product.depth, _HANDS * tiling.turn)
+    if threads.has_clusters(features) and shapes.less(2, turns):
+        for warps in _CLUSTER_WARPS:
+            fits = warps * WARP >= tiling.places and shapes.at_least(_MOST_CLUSTER_WARPS, warps * tiles)
+            if fits and shapes.at_least(warps, turns):
+                return block._replace(warps=warps, cluster=CLUSTER)
+    if not (tiling.tensor_cores or tiling.one_row or tiling.along_depth) and product.w.dtype.is_half:
+        return block  # 32 sums and 8 rows of widened halves take over 128 registers
+    if shapes.less(1, turns) and shapes.at_least(_FEW_TILES, tiles):
+        return block._replace(warps=2 * _HANDS)
+    return block._replace(resident=3 if tiling.tensor_cores else 2)
 
 
 def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[str]) -> Module:
@@ -82,25 +96,25 @@ def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[
     inline.prefetch_if(product.bias.address.ne(0) & thread.eq(0), element(product.bias, 0, column))
 
     tile = Tile(row, rows, column, columns, start, choice.only(depth.cast(int32)), choice.layer)
-    first_turn = thread // WARP * block.cluster + rank
-    sum_tile(tiling, product, tile, first_turn, block.warps * block.cluster, block.warps)
+    apart = block.warps * block.cluster
+    turns = Turns(thread // WARP * block.cluster + rank, apart, alternates=apart == _HANDS)
+    sum_tile(tiling, product, tile, turns, block.warps)
     if inbox is not None:
         inbox.wait_until_open()
+    m, n = tiling.position(thread)
 
-    def finish(m: Value, n: Value, total: Value) -> None:
+    def finish(total: Value) -> None:
         products.finish(product, row + m, column + n, total, choice.scale, piece)
 
-    for first in range(0, tiling.places, block.warps * WARP):
-        place = thread + first
-        m, n = tiling.position(place)
-        with fn.when((place < tiling.places) & (m < rows) & (n < columns)):
-            total = sum_of_warps(tiling, 0, block.warps, place)
-            if inbox is None:
-                finish(m, n, total)
-            else:
-                inbox.send(place, total, [0])
-                with fn.when(rank.eq(0)):
-                    finish(m, n, inbox.receive(place))
+    with fn.when((thread < tiling.places) & (m < rows) & (n < columns)):
+        if inbox is None:
+            finish(sum_of_warps(tiling, thread, [range(hand, block.warps, _HANDS) for hand in range(_HANDS)]))
+        else:
+            inbox.send(
+                thread, sum_of_warps(tiling, thread, [range(odd, block.warps, 2) for odd in (0, 1)]), [0]
+            )
+            with fn.when(rank.eq(0)):
+                finish(inbox.receive(thread))
     fn.finish()
     return fn.module
 

@@ -8,10 +8,12 @@ reading straight from global memory. Without tensor cores they read the same wei
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Function, Variable
-from fuselet.codegen.products import each, element
+from fuselet.codegen.builder import Function, Variable, each
+from fuselet.codegen.products import element
 from fuselet.codegen.terms import decode
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, float32, int32, uint32
@@ -32,13 +34,14 @@ class Tiling(NamedTuple):
     vector: int
     """The depth that a thread takes in one step: 16 bytes of weights."""
     steps: int
-    """In a turn. All their loads are in flight at once."""
+    """In a turn."""
     tensor_cores: bool
     one_row: bool
     aligned_x: bool
     aligned_w: bool
     hints: str
-    ahead: int
+    is_unrolled: bool
+    """Whether the registers hold a whole turn, so that all its loads can be in flight at once."""
 
     @property
     def width(self) -> int:
@@ -134,7 +137,6 @@ class _Reader:
         self, tiling: Tiling, product: Product, tile: Tile, x_rows: list[Value], quad: Value
     ) -> None:
         self._tiling, self._x, self._w, self._depth = tiling, product.x, product.w, tile.depth
-        self._tile = tile
         self._rows = [element(self._x, tile.row + row.min(tile.rows - 1), tile.start) for row in x_rows]
         first, count = quad * tiling.quad_columns, tiling.quad_columns
         if tiling.aligned_w and not tiling.along_depth:
@@ -142,23 +144,6 @@ class _Reader:
         else:
             columns = [(first + at).min(tile.columns - 1) for at in range(count)]
         self._columns = [element(self._w, tile.start, tile.column + n, tile.layer) for n in columns]
-
-    def prefetch(self, start: Value) -> None:
-        """Has the warp ask L2 for the weights of the turn at `start`."""
-        tiling, tile = self._tiling, self._tile
-        lane = (threads.thread_index(start.fn) % WARP).cast(int32)
-        if tiling.along_depth:
-            places = [
-                (
-                    start + lane // tiling.width * (tiling.turn // 2),
-                    (lane % tiling.width).min(tile.columns - 1),
-                )
-            ]
-        else:
-            places = [(start + lane + k, lane.like(0)) for k in range(0, tiling.turn, WARP)]
-        corner = self._w._replace(address=element(self._w, tile.start, tile.column, tile.layer).address())
-        for k, n in places:
-            inline.prefetch_if(k < tile.depth, element(corner, k, n))
 
     def x(self, k: Value, offset: int) -> list[list[Value]]:
         tiling, left = self._tiling, self._depth - k - offset
@@ -183,37 +168,48 @@ class _Reader:
         return [[*column] for column in zip(*(elements([row], self._w.dtype) for row in rows))]
 
 
-def sum_tile(
-    tiling: Tiling, product: Product, tile: Tile, first_turn: Value, turns_apart: int, warps: int
-) -> None:
+class Turns(NamedTuple):
+    """Which turns at the depth a warp takes."""
+
+    first: Value
+    apart: int
+    alternates: bool = False
+    """Whether it adds up its even turns and its odd turns apart, and the two sums at the end."""
+
+
+def sum_tile(tiling: Tiling, product: Product, tile: Tile, turns: Turns, warps: int) -> None:
     """Leaves each warp's sums in shared memory, for `sum_of_warps`. The whole block must get here.
 
     Each turn is summed from zero, so the bits are the same whether one warp takes several turns or each
     has a warp of its own.
     """
-    fn, thread = first_turn.fn, threads.thread_index(first_turn.fn)
+    fn, step = tile.row.fn, QUAD * tiling.vector
+    thread = threads.thread_index(fn)
     quad, member = (thread // QUAD % QUADS).cast(int32), (thread % QUAD).cast(int32)
     cores = (_TensorCores if tiling.tensor_cores else _PlainCores)(tiling, product, quad)
-    reader, totals = _Reader(tiling, product, tile, cores.x_rows, quad), _zeros(fn, tiling.places // WARP)
-    step = QUAD * tiling.vector
+    reader, count = _Reader(tiling, product, tile, cores.x_rows, quad), tiling.places // WARP
+    totals, others = _zeros(fn, count), _zeros(fn, count * turns.alternates)
 
     def take_steps(sums: list[Variable], k: Value, count: int) -> None:
         offsets = range(0, count * step, step)
         xs, ws = ([read(k, offset) for offset in offsets] for read in (reader.x, reader.w))
-        if count > 1 and tiling.ahead:
-            reader.prefetch(k - member * tiling.vector + tiling.ahead * turns_apart * tiling.turn)
         for factors, weights in zip(xs, ws):
             cores.add(sums, factors, weights)
 
-    with each(first_turn.cast(int32) * tiling.turn, tile.depth, turns_apart * tiling.turn, totals) as start:
+    first = turns.first.cast(int32) * tiling.turn
+    with each(first, tile.depth, turns.apart * tiling.turn, [*totals, *others]) as start:
         sums, k = _zeros(fn, cores.count), start + member * tiling.vector
-        if tiling.aligned_x and tiling.aligned_w and len(cores.x_rows) == 1:
+        if tiling.is_unrolled:
             take_steps(sums, k, tiling.steps)
         else:
             with fn.loop(k.like(0), tiling.turn, step, carry=sums) as offset:
                 take_steps(sums, k + offset, 1)
         for total, turn in zip(totals, cores.registers([s.value for s in sums], member)):
             total.value += turn
+        for total, other in zip(totals, others):
+            total.value, other.value = other.value, total.value
+    for total, other in zip(totals, others):
+        total.value += other.value
     table = threads.shared_array(fn, "warp_sums", float32, warps * tiling.places)
     own = table + (thread // WARP * tiling.places + thread % WARP)
     for number, total in enumerate(totals):
@@ -225,9 +221,8 @@ def _zeros(fn: Function, count: int) -> list[Variable]:
     return [fn.variable(fn.constant(0, float32)) for _ in range(count)]
 
 
-def sum_of_warps(tiling: Tiling, first_warp: Value | int, warps: int, place: Value) -> Value:
-    first = threads.shared_array(place.fn, "warp_sums", float32, 0) + (place + first_warp * tiling.places)
-    total = first.load()
-    for warp in range(1, warps):
-        total += (first + warp * tiling.places).load()
-    return total
+def sum_of_warps(tiling: Tiling, place: Value, groups: Sequence[range]) -> Value:
+    """Adds up each group of warps in order, and then the groups."""
+    first = threads.shared_array(place.fn, "warp_sums", float32, 0) + place
+    parts = [[(first + warp * tiling.places).load() for warp in group] for group in groups]
+    return reduce(add, (reduce(add, part) for part in parts))
