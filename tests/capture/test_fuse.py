@@ -96,6 +96,26 @@ def test_static_and_class_methods(x):
     assert torch.equal(Holder().of_class(x), x * 3)
 
 
+def test_a_method_may_be_fused_again_or_come_from_elsewhere(x):
+    class Holder:
+        k = 3
+        borrowed = fuselet.fuse(_times_k)
+
+        @fuselet.fuse(strict=True)
+        @fuselet.fuse
+        def scaled(self, x):
+            return x * self.k
+
+    assert Holder.scaled.__wrapped__.__code__.co_name == "scaled"
+    for Holder.k in (3, 4, 5, 5, 5):
+        assert torch.equal(Holder().borrowed(x), x * Holder.k)
+        assert torch.equal(Holder().scaled(x), x * Holder.k)
+
+
+def _times_k(self, x):
+    return x * self.k
+
+
 def test_something_that_cannot_be_called_is_refused():
     with pytest.raises(TypeError, match="fuse: fn is a int"):
         fuselet.fuse(3)

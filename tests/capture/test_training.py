@@ -43,7 +43,8 @@ def test_gradients_of_the_first_three_orders(device):
 def test_only_inputs_and_row_values_are_saved(device):
     fused, x, w = fuselet.fuse(norm, strict=True), leaf(8, 64, device=device), leaf(64, device=device)
     for _ in range(3):
-        saved = fused(x, w).grad_fn.saved_tensors
+        y = fused(x, w)
+        saved = y.grad_fn.saved_tensors
         assert sorted(t.numel() for t in saved) == [8, 64, 512]
         assert {x.data_ptr(), w.data_ptr()} < {t.data_ptr() for t in saved}
     assert fuselet.fuse(lambda x, w: x * 2 + w)(x, w).grad_fn.saved_tensors == ()

@@ -55,12 +55,29 @@ def fuse(fn: Any = None, *, strict: bool = False, recompute: bool = True) -> Any
         return type(fn)(fuse(fn.__func__, strict=strict, recompute=recompute))
     if not callable(fn):
         raise TypeError(f"fuse: fn is a {type(fn).__name__} but must be callable")
-    return Fused(unfused(fn), strict, recompute)
+    plain = unfused(fn)
+    if not isinstance(plain, types.FunctionType):
+        return Fused(plain, strict, recompute)
+    fused = FusedFunction(plain, strict, recompute)
+    owner = plain.__qualname__.rpartition(".")[0]
+    return _as_method(fused) if owner and not owner.endswith(">") else fused
+
+
+def _as_method(fused: Fused) -> Callable[..., Any]:
+    """In a class, only a real function is traced by the Dynamo of every torch. It also binds sooner."""
+
+    @functools.wraps(fused.__wrapped__)
+    def fused_method(*args: Any, **kwargs: Any) -> Any:
+        return fused(*args, **kwargs)
+
+    fused._fuselet_variants.identity = id(fused_method)
+    return fused_method
 
 
 def fuse_quietly(fn: _Function, *, recompute: bool = True) -> _Function:
     """For the library's own ops, whose plain body is meant to serve other devices and transforms."""
-    fused = Fused(fn, strict=False, recompute=recompute)
+    kind = FusedFunction if isinstance(fn, types.FunctionType) else Fused
+    fused = kind(fn, strict=False, recompute=recompute)
     fused._fuselet_variants.has_warned = True
     return cast(_Function, fused)
 
@@ -88,7 +105,8 @@ def is_tracing() -> bool:
 
 
 def unfused(fn: _Function) -> _Function:
-    return cast(_Function, fn.__wrapped__ if isinstance(fn, Fused) else fn)
+    is_method = isinstance(fn, types.FunctionType) and fn.__globals__ is globals()
+    return cast(_Function, vars(fn)["__wrapped__"] if is_method or isinstance(fn, Fused) else fn)
 
 
 class Fused(Front):
@@ -100,12 +118,6 @@ class Fused(Front):
         self._fuselet_variants = _Variants(fn, id(self), strict, recompute)
         self._fuselet_launcher = self._fuselet_variants.launcher
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
-        # Dynamo cannot trace the making of a bound method.
-        bind: Any = functools.partial if torch.compiler.is_dynamo_compiling() else types.MethodType
-        return bind(self, instance) if binds else self
-
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, as a plain one does."""
         found: Any = sys.modules.get(getattr(self, "__module__", ""))
@@ -115,18 +127,29 @@ class Fused(Front):
         return (
             self.__qualname__
             if found is self
-            else (Fused, (self.__wrapped__, variants.strict, variants.recompute))
+            else (type(self), (self.__wrapped__, variants.strict, variants.recompute))
         )  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         return f"<fused {self.__wrapped__!r}>"
 
 
+class FusedFunction(Fused):
+    """It binds as a method if it is put in a class, as the function would."""
+
+    __slots__ = ()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        # Dynamo cannot trace the making of a bound method.
+        bind: Any = functools.partial if torch.compiler.is_dynamo_compiling() else types.MethodType
+        return self if instance is None else bind(self, instance)
+
+
 class _Variants:
     """The programs of one function, and the calls for which it has none."""
 
     def __init__(self, fn: Callable[..., Any], identity: int, strict: bool, recompute: bool) -> None:
-        self._fn, self._identity, self.strict, self.recompute = fn, identity, strict, recompute
+        self._fn, self.identity, self.strict, self.recompute = fn, identity, strict, recompute
         self._name = getattr(fn, "__qualname__", type(fn).__name__)
         self.launcher = Launcher(self._miss, MOST_VARIANTS)
         self._history = History()
@@ -138,7 +161,7 @@ class _Variants:
         count = private.function_mode_count()
         if count and isinstance(outer := private.function_mode_at(count - 1), Tracer):
             if outer.is_recording:
-                return outer.inline(self._identity, self._fn, args, kwargs, strict=self.strict)
+                return outer.inline(self.identity, self._fn, args, kwargs, strict=self.strict)
             with without_top_mode():
                 return self.launcher.call(args, kwargs)
 

@@ -28,6 +28,7 @@ from fuselet.capture.trace import Trace
 from fuselet.capture.watcher import Watcher
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
+from fuselet.runtime.private import frames
 from fuselet.runtime.private.tensors import without_top_mode
 from fuselet.runtime.state import State
 
@@ -320,7 +321,7 @@ class Tracer(TorchFunctionMode):
                 return self._give_up(reason)
             self._note_torch_call(name, "it has a gradient of its own")
             call = EagerCall(self.trace, Nature(name, Effect.HIDDEN, is_opaque=True), args, kwargs)
-        variables["args"], variables["kwargs"] = call.args, call.kwargs
+        frames.set_variables(frame, {"args": call.args, "kwargs": call.kwargs})
         self._applying = call, function.apply
 
     def on_function_exit(self, result: Any) -> None:
@@ -340,7 +341,7 @@ class Tracer(TorchFunctionMode):
             trace.numbers.open, typed = False, frozenset(variables)
         for name in typed.intersection(variables):
             if isinstance(value := variables[name], Symbolic) or type(value) is tuple:
-                variables[name] = concrete(value)
+                frames.set_variables(frame, {name: concrete(value)})
             with private.without_function_modes():
                 trace.flusher.flush(tensors_in(value))
 

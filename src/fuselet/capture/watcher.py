@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from fuselet.capture import bytecode
-from fuselet.runtime.private import custom_functions, modules
+from fuselet.runtime.private import custom_functions, frames, modules
 
 # Frames of these modules only pass a call on to the function mode, or read state that the launcher checks.
 _TRUSTED_MODULES = frozenset(
@@ -140,6 +140,7 @@ class Watcher:
                 awaited, self._awaited = self._awaited, None
                 if event == "c_return":  # Otherwise torch has refused the arguments.
                     self._observer.on_unseen_call(awaited)
+        frames.keep_cells(frame, event)
 
     def _on_call(self, frame: types.FrameType) -> None:
         caller, code = frame.f_back, frame.f_code

@@ -57,8 +57,19 @@ _top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 def has_saved_tensor_hooks() -> bool:
-    """Whether checkpointing or offloading sees what autograd saves. True if torch cannot say."""
-    return _top_hooks is None or _top_hooks(False) is not None
+    """Whether checkpointing or offloading sees what autograd saves."""
+    if _top_hooks is not None:
+        return _top_hooks(False) is not None
+    # Older torch tells only by refusing to turn hooks off while there are some.
+    if not _C._autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        _C._autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return True
+    finally:
+        _C._autograd._saved_tensors_hooks_enable()
+    return False
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
