@@ -9,6 +9,7 @@ import torch
 
 import fuselet
 import list_emulator
+from fuselet.runtime.lists.queues import Queue
 from list_checks import FLOATS, SHAPES, assert_equal, clones, launches, parameters, passes_over, randoms
 
 DECAY = 0.5
@@ -87,6 +88,13 @@ def test_reductions_share_one_pass(place):
 def test_reductions_feed_updates(place):
     p, g = randoms(place), randoms(place)
     check(lars, p, g, [torch.full((), float(n), device=place) for n in range(len(p))], compare=close)
+
+
+def test_more_items_than_one_table_takes(place, monkeypatch):
+    monkeypatch.setattr(Queue, "capacity", lambda *_: 4)
+    p, g = (randoms(place, [(n,) for n in (9000, *range(2, 10), 20000)]) for _ in range(2))
+    stages = check(lars, p, g, [torch.ones((), device=place) for _ in p], compare=close)
+    assert len({elements for _, elements in stages}) == 3
 
 
 def test_a_sum_has_the_same_bits_wherever_its_tensor_is(place):

@@ -5,12 +5,16 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fuselet
+from fuselet import compiler
+from fuselet.runtime.lists.queues import Queue
+from fuselet.targets.cuda.lists import PIECE, list_kernel
 
 ARCHITECTURES = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 
@@ -158,3 +162,19 @@ def test_products_use_what_the_card_has(assemble, card):
         assert ("mma.sync" in kernel.assembly) == (card != "sm_75")
         assert ("st.async" in kernel.assembly) == (card in ("sm_90", "sm_120"))
         assert " 0 bytes spill stores" in assemble(kernel.assembly, card)
+
+
+@pytest.mark.parametrize("target", ["sm_70", "sm_90"])
+def test_list_kernels_read_their_table_in_place_and_move_whole_vectors(assemble, target):
+    def update(p, g, step):
+        p -= g * (g.float().norm() / step.add_(1))
+
+    machine, plans = compiler.target_machine(target), []
+    with mock.patch.object(Queue, "load", lambda queue, plan: plans.append(plan) or []):
+        fuselet.foreach(update, strict=True)([torch.ones(9)], [half(9)], [torch.ones(())])
+    (plan,) = plans
+    assert [stage.over for stage in plan.stages] == ["pieces", "items", "pieces"]
+    for stage in plan.stages:
+        ptx = machine.assembly(list_kernel(plan._replace(piece=PIECE), stage, machine.features).kernel.emit())
+        assert " 0 bytes stack frame" in assemble(ptx, target)
+        assert bool(re.search(r"ld\.global(\.nc)?\.v[24]", ptx)) == (stage.over == "pieces")

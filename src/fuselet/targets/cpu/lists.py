@@ -6,6 +6,8 @@ The parameters are the thread count, the first piece or item that nobody has cla
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from fuselet.codegen.builder import Module, Variable
 from fuselet.codegen.values import Pointer, Value
@@ -23,6 +25,7 @@ PIECE = 1 << 14
 _WORK_PER_THREAD = 100_000
 _ITEMS_PER_THREAD = 2000
 _CLAIMS_PER_THREAD = 16
+_BYTES_AHEAD = 2048
 
 
 def list_kernel(plan: ListPlan, stage: Stage, features: frozenset[str]) -> ListKernel:
@@ -67,4 +70,18 @@ def _emit_pieces(table: TableReader, stage: Stage, claimed: Span, piece: int) ->
         position.value = first + span.end
         if stage.nest.kind == "map":
             span = Span(span.begin * piece, (span.end * piece).min(table.length(item)))
-        emit_body(Scope(fn, stage.nest, table.params(stage, item)), Body(stage.nest), span)
+        emit_body(_Streaming(fn, stage.nest, table.params(stage, item)), Body(stage.nest), span)
+
+
+class _Streaming(Scope):
+    """Lists seldom fit in a cache, and the processor's own prefetcher stops at the end of each page."""
+
+    @contextmanager
+    def vectors(
+        self, axis: int, count: Value, carry: Sequence[Variable] = (), *, only_stores: bool = False
+    ) -> Iterator[tuple[Scope, Value]]:
+        with super().vectors(axis, count, carry, only_stores=only_stores) as (vector, start):
+            for access in self.nest.accesses:
+                if access.axes:
+                    vector.prefetch([access], axis, _BYTES_AHEAD // access.dtype.itemsize)
+            yield vector, start
