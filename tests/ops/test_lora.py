@@ -1,14 +1,12 @@
 """`lora`, with one adapter and with one for each row."""
 
-# ruff: noqa: F811  (fixtures are imported by name)
-
 import pytest
 import torch
 
 import fuselet
 from conftest import needs_cuda
 from cpu_variants import beside_guard_page
-from product_checks import (  # noqa: F401
+from product_checks import (
     CANARY,
     FLOATS,
     assert_accurate,
@@ -16,13 +14,13 @@ from product_checks import (  # noqa: F401
     assert_rounded_once,
     exactly,
     framed,
-    fresh_programs,
     integers,
     launches,
     normal,
     only_kernels,
-    target,
 )
+from product_checks import fresh_programs as fresh_programs
+from product_checks import target as target
 
 NAN = float("nan")
 DTYPES = [*((dtype, dtype) for dtype in FLOATS), *((dtype, torch.float32) for dtype in FLOATS[:2])]

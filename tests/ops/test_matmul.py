@@ -1,7 +1,5 @@
 """`matmul` and `linear` on their kernels: values, layouts, bounds and bits."""
 
-# ruff: noqa: F811  (fixtures are imported by name)
-
 import itertools
 
 import pytest
@@ -9,7 +7,7 @@ import torch
 
 import fuselet
 from cpu_variants import beside_guard_page
-from product_checks import (  # noqa: F401
+from product_checks import (
     CANARY,
     FLOATS,
     assert_accurate,
@@ -17,13 +15,13 @@ from product_checks import (  # noqa: F401
     assert_rounded_once,
     exactly,
     framed,
-    fresh_programs,
     integers,
     launches,
     normal,
     only_kernels,
-    target,
 )
+from product_checks import fresh_programs as fresh_programs
+from product_checks import target as target
 
 NAN, INF = float("nan"), float("inf")
 both_layouts = pytest.mark.parametrize("transposed", [False, True], ids=["KN", "NK"])

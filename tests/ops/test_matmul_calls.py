@@ -1,24 +1,22 @@
 """`matmul` and `linear` as calls: errors, many rows, gradients, torch's modes, streams and `fuse`."""
 
-# ruff: noqa: F811  (fixtures are imported by name)
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fuselet
 from conftest import needs_cuda
-from product_checks import (  # noqa: F401
+from product_checks import (
     CANARY,
     assert_only_view_changed,
     assert_rounded_once,
     exactly,
     framed,
-    fresh_programs,
     integers,
     launches,
     only_kernels,
 )
+from product_checks import fresh_programs as fresh_programs
 
 few_and_many = pytest.mark.parametrize("rows", [2, 12])
 
