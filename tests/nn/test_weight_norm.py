@@ -99,7 +99,8 @@ def test_a_fused_module_keeps_the_norm_in_its_kernel(device):
         model(x)
         model.parametrizations.weight.original0.data.mul_(2)
     torch.testing.assert_close(fused(x), layer(x))
-    assert len(fuselet.explain(layer)(x).torch_calls) == 1
+    report = fuselet.explain(layer)(x)
+    assert report.kernels and report.fallback is None
 
 
 @pytest.mark.parametrize(

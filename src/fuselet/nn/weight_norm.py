@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +19,6 @@ class WeightNorm(nn.Module):
     def __init__(self, dim: int | None, eps: float) -> None:
         super().__init__()
         self.dim, self.eps = dim, eps
-        self.old_keys_hook: torch.utils.hooks.RemovableHandle | None = None
 
     def forward(self, g: Tensor, v: Tensor) -> Tensor:
         return op.weight_norm(v, g, self.dim, eps=self.eps)
@@ -30,19 +28,6 @@ class WeightNorm(nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, eps={self.eps}"
-
-
-@dataclass
-class _OldKeys:
-    """Renames the keys that `torch.nn.utils.weight_norm` wrote."""
-
-    name: str
-
-    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        keys = [f"{prefix}{self.name}_{part}" for part in "gv"]
-        if all(key in state for key in keys):
-            for number, key in enumerate(keys):
-                state[f"{prefix}parametrizations.{self.name}.original{number}"] = state.pop(key)
 
 
 def weight_norm(module: _Module, name: str = "weight", dim: int | None = 0, *, eps: float = 0.0) -> _Module:
@@ -60,11 +45,11 @@ def weight_norm(module: _Module, name: str = "weight", dim: int | None = 0, *, e
 
     if parametrize.is_parametrized(module):
         _give_own_class(module)
-    parametrization = WeightNorm(dim, eps)
-    parametrize.register_parametrization(module, name, parametrization, unsafe=True)
-    add_hook: Any = module.register_load_state_dict_pre_hook
-    parametrization.old_keys_hook = add_hook(_OldKeys(name))
-    _separate_copies(type(module))
+    parametrize.register_parametrization(module, name, WeightNorm(dim, eps), unsafe=True)
+    # Torch has given the module a class of its own, which goes away with its last parametrization.
+    cls: Any = type(module)
+    cls._load_from_state_dict = _load_either_spelling
+    _separate_copies(cls)
     return module
 
 
@@ -86,13 +71,23 @@ def remove_weight_norm(module: _Module, name: str = "weight") -> _Module:
     if isinstance(chain.original1, nn.Parameter):
         weight = nn.Parameter(weight, chain.original0.requires_grad or chain.original1.requires_grad)
     setattr(module, name, weight)
-    chain[0].old_keys_hook.remove()
     return module
 
 
 def _check_module(caller: str, module: Any) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"{caller}: module is a {type(module).__name__} but must be a torch.nn.Module")
+
+
+def _load_either_spelling(module: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    """Renames the keys that `torch.nn.utils.weight_norm` wrote, and loads as the plain module does."""
+    for name, chain in module.parametrizations.items():
+        keys = [f"{prefix}{name}_{part}" for part in "gv"]
+        if isinstance(chain[0], WeightNorm) and all(key in state for key in keys):
+            for number, key in enumerate(keys):
+                state[f"{prefix}parametrizations.{name}.original{number}"] = state.pop(key)
+    first: Any = parametrize.type_before_parametrizations(module)
+    first._load_from_state_dict(module, state, prefix, *args, **kwargs)
 
 
 def _separate_copies(cls: Any) -> None:

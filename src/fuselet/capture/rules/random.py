@@ -130,7 +130,9 @@ def dropout(call: Call, x: Traced, p: Any = 0.5, train: bool = True, *, training
 
 def _drop_channels(rank: int, call: Call, x: Traced, p: Any = 0.5, training: bool = True) -> Traced:
     require(x.ndim == rank + 2 or (x.ndim == rank + 1 and rank != 2), "an input of another rank")
-    return _drop(call, x, p, training, x.shape[:-rank] + (1,) * rank)
+    result = _drop(call, x, p, training, x.shape[:-rank] + (1,) * rank)
+    # Eager adds a batch dim and takes it off again, so even an unchanged input comes back as a view.
+    return x.alias() if result is x and x.ndim == rank + 1 else result
 
 
 for _rank in (1, 2, 3):
