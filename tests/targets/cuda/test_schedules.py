@@ -102,6 +102,29 @@ def test_columns(dtype, check):
         check(fn, whole_numbers(*shape, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_columns_that_are_written_as_rows(dtype, check):
+    def fn(x, weight):
+        return ((x - x.amax(1, keepdim=True)) * weight).contiguous(), x.amin(1)
+
+    for rows, length in [(70, 96), (33, 1024), (70, 97)]:
+        check(fn, whole_numbers(length, rows, dtype=dtype).T, whole_numbers(length, dtype=dtype))
+
+
+def test_transposed_inputs_of_many_types(check):
+    dtypes = [
+        torch.int8,
+        torch.float64,
+        torch.bfloat16,
+        torch.bool,
+        torch.int64,
+        torch.float32,
+        torch.float64,
+    ]
+    turned = [whole_numbers(72, 80, dtype=dtype).T for dtype in dtypes]
+    check(lambda x, *others: sum(others, x), whole_numbers(80, 72), *turned)
+
+
 @pytest.mark.parametrize("dims", [(0, 2), (1,), (0, 1), (1, 2)])
 @pytest.mark.parametrize("shape", [(5, 6, 24), (40, 50, 7)])
 def test_several_axes(dims, shape, check):

@@ -17,7 +17,7 @@ from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import int32, int64, uint8, uint32
 from fuselet.schedule.nest import Access, Step, Store, Stride
 from fuselet.targets.cuda.division import divide_with_remainder
-from fuselet.targets.cuda.layout import Code, Divisor, Space, alignment, lane_axis
+from fuselet.targets.cuda.layout import Code, Divisor, Space, alignment
 from fuselet.targets.cuda.threads import GLOBAL
 
 
@@ -82,7 +82,7 @@ class Point:
     def __init__(self, body: Body, indices: Sequence[Value], lanes: int, valid: Value | None = None) -> None:
         self.body, self.indices, self.lanes, self.valid = body, indices, lanes, valid
         self.values: dict[int, Value] = {}
-        self._loaded: dict[Access, Value] = {}
+        self.loaded: dict[Access, Value] = {}
 
     def if_valid(self) -> AbstractContextManager[None]:
         return nullcontext() if self.valid is None else self.body.fn.when(self.valid)
@@ -119,9 +119,9 @@ class Point:
             return self._positions(access)
         if step.op != "load":
             return self._load_where(access, *args)
-        if access not in self._loaded:
-            self._loaded[access] = self._load(access)
-        return self._loaded[access]
+        if access not in self.loaded:
+            self.loaded[access] = self._load(access)
+        return self.loaded[access]
 
     # Memory
 
@@ -174,7 +174,7 @@ class Point:
         return EvenRun(positions, first) if self._moves_vectors(access) else positions
 
     def _lane_offsets(self, access: Access) -> list[Value | int]:
-        stride = access.strides[lane_axis(self.body.nest)]
+        stride = access.strides[self.body.nest.lane_axis]
         if stride == 0 or self.lanes == 1:
             return [0]
         step = stride if isinstance(stride, int) else self.body.number(stride)

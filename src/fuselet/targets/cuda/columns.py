@@ -28,7 +28,7 @@ from fuselet.targets.cuda.layout import (
     power_of_two,
     streams,
 )
-from fuselet.targets.cuda.sweeps import Sweep, reduce_piece, reduce_whole
+from fuselet.targets.cuda.sweeps import Sweep, reduce_piece, reduce_whole, stores_of
 from fuselet.targets.cuda.teams import ColumnTeam
 from fuselet.targets.cuda.threads import BLOCK, ROOMY_BLOCK
 
@@ -47,6 +47,16 @@ def piece(length: Size, shapes: Shapes) -> Size:
 def _lanes(layout: Layout) -> int:
     lanes = natural_lanes(layout.nest)
     return lanes if layout.fills_vectors(lanes) and layout.stores_are_aligned(lanes) else 1
+
+
+def _turned(layout: Layout) -> Code | None:
+    """Where the results are consecutive down the columns, a thread writes vectors that lie that way."""
+    rows, stores = layout.as_rows(), stores_of(layout.nest, along_reduced=True)
+    if layout.nest.kind != "column" or not stores or any(store.access.strides[-1] != 1 for store in stores):
+        return None
+    lanes = natural_lanes(rows.nest)
+    fits = rows.fills_vectors(lanes) and all(rows.is_aligned(store.access, lanes) for store in stores)
+    return rows.code(lanes) if fits else None
 
 
 def block_size(layout: Layout) -> BlockSize:
@@ -76,7 +86,13 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     points = (4 if light else 2) * (2 if lanes == 1 else 1)
     shape = layout.space(nest.kept), layout.space(nest.reduced), layout.divisor(across), layout.divisor(team)
     work = Columns(
-        layout.code(lanes), *shape, layout.divisor(tiles), layout.param(layers), layout.param(count), points
+        layout.code(lanes),
+        *shape,
+        layout.divisor(tiles),
+        layout.param(layers),
+        layout.param(count),
+        points,
+        _turned(layout) if lanes == 1 else None,
     )
     return Task(work, layout.params, tiles * ceil_div(count, layers))
 
@@ -96,6 +112,7 @@ class Columns(NamedTuple):
     layers: Param
     pieces: Param
     points: int
+    turned: Code | None
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body, lanes = Body(fn, self.code, params), self.code.lanes
@@ -116,7 +133,12 @@ class Columns(NamedTuple):
             size.cast(body.index_type),
         )
         if body.nest.kind == "column":
-            reduce_whole(Sweep(home, self.reduced, (first, valid.select(stop, 0), step), self.points), team)
+            stop, writer = valid.select(stop, 0), None
+            if self.turned is not None:
+                place, run = Point(Body(fn, self.turned, params), home.indices, 1, valid), self.turned.lanes
+                place.values = home.values
+                writer = Sweep(place, self.reduced, (first * run, stop, step * run), 1)
+            reduce_whole(Sweep(home, self.reduced, (first, stop, step), self.points), team, writer=writer)
         else:
             start, stop = body.piece_bounds(valid.select(piece, 0), valid.select(stop, 0))
             reduce_piece(

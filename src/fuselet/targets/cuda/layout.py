@@ -6,6 +6,7 @@ a team's size, stays a formula for the launcher, so it needs neither a guard nor
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Collection, Sequence
@@ -42,7 +43,7 @@ class Space(NamedTuple):
 
 
 class Code(NamedTuple):
-    """A nest as a thread sees it: `lanes` neighbours along `lane_axis` at a time.
+    """A nest as a thread sees it: `lanes` neighbours along its lane axis at a time.
 
     Indices and strides have 32 bits unless they are `wide`. The `aligned` accesses move the lanes in one
     instruction, or count them from an even number. The `overwritten` ones read memory that the nest also
@@ -85,10 +86,6 @@ class BlockSize(NamedTuple):
     resident: int = 0
 
 
-def lane_axis(nest: Nest) -> int:
-    return len(nest.kept) + (len(nest.reduced) if nest.kind.startswith("row") else 0) - 1
-
-
 def loads(nest: Nest) -> list[Access]:
     return list(dict.fromkeys(step.attr for step in nest.steps if step.op in MEMORY_READS))
 
@@ -104,7 +101,7 @@ def natural_lanes(nest: Nest) -> int:
     What is broadcast does not count, unless everything is: float64 statistics must not narrow the data.
     """
     accesses = loads(nest) + [store.access for store in nest.stores]
-    moving = [access for access in accesses if access.strides[lane_axis(nest)] != 0]
+    moving = [access for access in accesses if access.strides[nest.lane_axis] != 0]
     axes = functools.reduce(operator.or_, (access.axes for access in accesses), 0)
     large = [access for access in moving if access.axes == axes] if not nest.kind.startswith("row") else ()
     return min(
@@ -160,16 +157,16 @@ class Layout:
 
     def fills_vectors(self, lanes: int) -> bool:
         """Whether the lane axis is a whole number of vectors long."""
-        extent = (self.nest.kept + self.nest.reduced)[lane_axis(self.nest)]
+        extent = (self.nest.kept + self.nest.reduced)[self.nest.lane_axis]
         return self.shapes.divisible(self.size(extent), lanes)
 
-    def is_aligned(self, access: Access, lanes: int, *, flat: bool = False) -> bool:
+    def is_aligned(self, access: Access, lanes: int, *, flat: bool = False, axis: int | None = None) -> bool:
         """Whether every vector of `access` is consecutive in memory and starts on its own boundary.
 
-        `flat` vectors are cut from all the axes flattened, and not from each row.
+        Vectors lie along the lane axis or `axis`. `flat` ones are cut from all the axes flattened.
         """
         strides: list[Stride] = list(access.strides)
-        if lanes == 1 or strides.pop(lane_axis(self.nest)) != 1:
+        if lanes == 1 or strides.pop(self.nest.lane_axis if axis is None else axis) != 1:
             return False
         if flat and any(self.size(s) != self.count(self.nest.kept[a + 1 :]) for a, s in enumerate(strides)):
             return False
@@ -180,6 +177,12 @@ class Layout:
         return self.shapes.divisible(address, boundary) and (
             flat or all(self.shapes.divisible(self.size(stride), boundary // unit) for stride in strides)
         )
+
+    def as_rows(self) -> Layout:
+        """The same nest with its lanes along the last reduced axis."""
+        turned = copy.copy(self)
+        turned.nest = self.nest._replace(kind="row")
+        return turned
 
     def stores_are_aligned(self, lanes: int, *, flat: bool = False) -> bool:
         return all(self.is_aligned(store.access, lanes, flat=flat) for store in self.nest.stores)

@@ -33,6 +33,8 @@ from fuselet.targets.cuda.threads import BLOCK, ROOMY_BLOCK, WARP
 
 LONGEST_WITH_PARTIALS = 8192
 _PARTIAL_PIECES = 256
+
+# A barrier holds up fewer teams in a small block. Very short rows would make too many of those to launch.
 _SMALL_BLOCK = 128
 
 # A thread that loads at most this much of a row spends too little of its time waiting for the memory to keep
@@ -52,14 +54,14 @@ def partial_piece(rows: Size, shapes: Shapes) -> Size:
 def block_size(layout: Layout) -> BlockSize:
     nest, (tier, team, _) = layout.nest, tiers.share(layout)
     if tier.group < WARP:
-        usual = BLOCK if nest.partials else _SMALL_BLOCK
+        usual = BLOCK if nest.partials or tier.group < WARP // 2 else _SMALL_BLOCK
         team = layout.named("threads", ceil_div(team * (usual // team + exceeds(team, usual)), WARP) * WARP)
     if nest.partials:
         return BlockSize(team, min(tier.most, LONGEST_WITH_PARTIALS // (tier.held or 1)))
     has_room = _loads_little(nest, tier) or streams(nest) == loads(nest)
-    has_room = has_room and layout.fills_vectors(natural_lanes(nest))
-    is_light = has_room and tier.held > 0 and tier.held * tiers.kept_words(nest) <= _FEW_WORDS
-    return BlockSize(team, tier.most, tier.cluster, 2 if is_light and tier.most == ROOMY_BLOCK else 0)
+    is_roomy = tier.group == WARP and tier.most == ROOMY_BLOCK
+    is_light = is_roomy and has_room and tier.held * tiers.kept_words(nest) <= _FEW_WORDS
+    return BlockSize(team, tier.most, tier.cluster, resident=2 if is_light else 0)
 
 
 def _width(nest: Nest) -> int:
@@ -126,8 +128,10 @@ class Rows(NamedTuple):
         if self.tier.cluster > 1:
             self._in_cluster(body, block)
             return
-        slot, member = body.divmod(threads.thread_index(fn), self.team)
+        thread = threads.thread_index(fn)
+        slot, member = body.divmod(thread, self.team) if self.tier.group > 1 else (thread, thread.like(0))
         size, slots = (body.number(param).cast(member.dtype) for param in (self.team.value, self.slots))
+        size = size if self.tier.group > 1 else size.like(1)
         team = RowTeam(size, member, self.tier.group)
         block = block.cast(body.index_type)
         if body.nest.kind == "row" and body.nest.partials:
@@ -181,9 +185,8 @@ class Rows(NamedTuple):
                 threads.prefetch(body.address(access, indices))
 
     def _in_cluster(self, body: Body, block: Value) -> None:
-        blocks = self.tier.cluster
-        team = ClusterTeam(body.fn, blocks)
-        member, row = block % blocks * team.size + team.member, (block // blocks).cast(body.index_type)
+        blocks, team = self.tier.cluster, ClusterTeam(body.fn, sum(map(len, body.nest.passes)))
+        member, row = team.rank * team.size + team.member, (block // blocks).cast(body.index_type)
         self._prefetch(body, member, row, body.count(self.kept.length))
         reduce_whole(self._sweep(body, member, team.size * blocks, row, None), team)
 

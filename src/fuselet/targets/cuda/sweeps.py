@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
-from fuselet.schedule.nest import Partial, Store
+from fuselet.schedule.nest import Nest, Partial, Store
 from fuselet.targets.cuda.body import Body, Point
 from fuselet.targets.cuda.layout import Space
 from fuselet.targets.cuda.teams import ColumnTeam, RowTeam, Total
@@ -102,9 +102,15 @@ class Sweep:
 
 
 def reduce_whole(
-    sweep: Sweep, team: RowTeam | ColumnTeam, after_pass: Callable[[int], None] = lambda ended: None
+    sweep: Sweep,
+    team: RowTeam | ColumnTeam,
+    after_pass: Callable[[int], None] = lambda ended: None,
+    writer: Sweep | None = None,
 ) -> None:
-    """All the passes and stores of a `row` or `column` nest. `after_pass` is told how many have ended."""
+    """All the passes and stores of a `row` or `column` nest. `after_pass` is told how many have ended.
+
+    A `writer` with the same home values makes the stores along the reduced axes, in an order of its own.
+    """
     home, nest = sweep.home, sweep.body.nest
     for point in sweep.resident or ():
         point.preload(_row_loads(sweep.body))
@@ -116,7 +122,7 @@ def reduce_whole(
         team.combine(totals)
         home.values.update(zip(reductions, (total.value for total in totals), strict=True))
         after_pass(ended)
-    sweep.run((), _stores(sweep.body, along_reduced=True))
+    (writer or sweep).run((), stores_of(sweep.body.nest, along_reduced=True))
     _store_at_home(home, team, team.is_first)
 
 
@@ -125,7 +131,7 @@ def reduce_piece(sweep: Sweep, team: RowTeam | ColumnTeam, piece: Value) -> None
     home, nest = sweep.home, sweep.body.nest
     totals = partial_totals(sweep.body, home.lanes)
     inputs = [(total, partial.value) for total, partial in zip(totals, nest.partials, strict=True)]
-    sweep.run(inputs, _stores(sweep.body, along_reduced=True))
+    sweep.run(inputs, stores_of(nest, along_reduced=True))
     team.combine(totals)
     with home.body.fn.when(team.is_first):
         write_partials(home, nest.partials, totals, piece)
@@ -153,14 +159,14 @@ def write_partials(point: Point, partials: Sequence[Partial], totals: Sequence[T
             point.write(partial.access, raw, piece.cast(stride.dtype) * stride)
 
 
-def _stores(body: Body, *, along_reduced: bool) -> list[Store]:
-    mask = body.nest.reduced_axes
-    return [store for store in body.nest.stores if bool(store.access.axes & mask) == along_reduced]
+def stores_of(nest: Nest, *, along_reduced: bool) -> list[Store]:
+    mask = nest.reduced_axes
+    return [store for store in nest.stores if bool(store.access.axes & mask) == along_reduced]
 
 
 def _store_at_home(home: Point, team: RowTeam | ColumnTeam, is_writer: Value) -> None:
     body = home.body
-    if stores := _stores(body, along_reduced=False):
+    if stores := stores_of(body.nest, along_reduced=False):
         if body.code.overwritten:
             team.barrier()  # the rest of the team may not have read the old values yet
         with body.fn.when(is_writer):

@@ -14,7 +14,8 @@ from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, uint64
 from fuselet.ir.ops import identity
 from fuselet.targets.cuda import threads
-from fuselet.targets.cuda.threads import LARGEST_BLOCK, ROOMY_BLOCK, WARP
+from fuselet.targets.cuda.clusters import CLUSTER, Arrivals
+from fuselet.targets.cuda.threads import LARGEST_BLOCK, ROOMY_BLOCK, SCRATCH, WARP
 
 _TOTALS_AT_ONCE = 4
 
@@ -85,7 +86,7 @@ class RowTeam:
             return
         with fn.when(self.size > group):
             thread, groups = threads.thread_index(fn), LARGEST_BLOCK // group
-            rows = self._tables("group_totals", groups, totals)
+            rows = self._tables(groups, totals)
             with fn.when((thread % group).eq(0)):
                 for total, row in zip(totals, rows, strict=True):
                     (row + thread // group).store(total.value.cast(row.dtype))
@@ -97,45 +98,45 @@ class RowTeam:
                 total.value = in_team.select((row + place).load().cast(dtype), identity(total.kind, dtype))
             _butterfly(totals, group)
 
-    def _tables(self, name: str, entries: int, totals: Sequence[Total]) -> list[Pointer]:
+    def _tables(self, entries: int, totals: Sequence[Total]) -> list[Pointer]:
         room = _TOTALS_AT_ONCE * entries
         table = (
-            threads.shared_array(self.size.fn, f"{name}{entries}", uint64, 2 * room) + self.turn.value * room
+            threads.shared_array(self.size.fn, f"group_totals{entries}", uint64, 2 * room)
+            + self.turn.value * room
         )
         return [(table + at * entries).to(storage(total.value.dtype)) for at, total in enumerate(totals)]
 
 
 class ClusterTeam(RowTeam):
-    """All the threads of a cluster's `blocks` blocks. Each block writes its totals into all of them."""
+    """All the threads of a cluster, which combine `count` totals in all. Each block sends its own to all."""
 
-    def __init__(self, fn: Function, blocks: int) -> None:
+    def __init__(self, fn: Function, count: int) -> None:
         super().__init__(threads.block_size(fn), threads.thread_index(fn))
-        self._blocks, self._rank, self._has_met = blocks, threads.block_index(fn) % blocks, False
-        self.is_first &= self._rank.eq(0)
-        threads.arrive_in_cluster(fn)
+        self.rank = threads.block_index(fn) % CLUSTER
+        self.is_first &= self.rank.eq(0)
+        self._table = threads.shared_array(fn, "block_totals", uint64, count * CLUSTER)
+        self._arrivals = Arrivals(fn, self.size.like(CLUSTER * uint64.itemsize), count)
+        self._combined = 0
 
     def barrier(self) -> None:
-        self._meet()
         threads.arrive_in_cluster(self.size.fn, with_writes=True)
         threads.wait_for_cluster(self.size.fn)
 
-    def _meet(self) -> None:
-        """A block's memory exists only once the block has started."""
-        if not self._has_met:
+    def combine(self, totals: Sequence[Total]) -> None:
+        super().combine(totals)
+        if not self._combined:
             threads.wait_for_cluster(self.size.fn)
-        self._has_met = True
-
-    def _combine(self, totals: Sequence[Total]) -> None:
-        super()._combine(totals)
-        self._meet()
-        rows = self._tables("block_totals", self._blocks, totals)
-        with self.size.fn.when(self.member < self._blocks):
-            for total, row in zip(totals, rows, strict=True):
-                threads.in_block(row + self._rank, self.member).store(total.value.cast(row.dtype))
-        self.barrier()
-        for total, row in zip(totals, rows, strict=True):
-            total.value = (row + self.member % self._blocks).load().cast(total.value.dtype)
-        _butterfly(totals, self._blocks)
+        rounds = list(enumerate(totals, self._combined))
+        self._combined += len(totals)
+        with self.size.fn.when(self.member < CLUSTER):
+            for number, total in rounds:
+                word = total.value.cast(storage(total.value.dtype)).unsigned_bits().cast(uint64)
+                self._arrivals.send(word, self._table + number * CLUSTER + self.rank, self.member, number)
+        for number, total in rounds:
+            self._arrivals.wait(number)
+            word_at = self._table + number * CLUSTER + self.member % CLUSTER
+            total.value = word_at.to(storage(total.value.dtype)).load().cast(total.value.dtype)
+        _butterfly(totals, CLUSTER)
 
 
 class ColumnTeam:
@@ -156,7 +157,7 @@ class ColumnTeam:
     def _combine(self, total: Total) -> None:
         fn, dtype, lanes = self.size.fn, total.value.dtype, total.value.lanes
         align = min(lanes * dtype.itemsize, 16)
-        table = threads.shared_array(fn, "thread_totals", storage(dtype), ROOMY_BLOCK * lanes)
+        table = threads.shared_array(fn, SCRATCH, storage(dtype), ROOMY_BLOCK * lanes)
         thread = threads.thread_index(fn)
         own = table + thread * lanes
         own.store(total.value.cast(own.dtype), align=align)

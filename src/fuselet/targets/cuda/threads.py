@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuselet.codegen.builder import Function, Module
-from fuselet.codegen.values import Pointer, Value, pointer_type
+from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, uint32, uint64
 
 WARP = 32
@@ -12,7 +12,10 @@ WARP = 32
 BLOCK, ROOMY_BLOCK, LARGEST_BLOCK = 256, 512, 1024
 
 # LLVM's numbers for the address spaces.
-GLOBAL, SHARED, _CLUSTER_SHARED = 1, 3, 7
+GLOBAL, SHARED = 1, 3
+
+# The one name of all large shared arrays. A block runs one nest, so the nests of a kernel can share it.
+SCRATCH = "scratch"
 
 
 def entry_point(name: str, features: frozenset[str], most_threads: int, **directives: int) -> Function:
@@ -58,13 +61,6 @@ def arrive_in_cluster(fn: Function, *, with_writes: bool = False) -> None:
 def wait_for_cluster(fn: Function) -> None:
     """Waits until every thread of the cluster has arrived."""
     fn.call_void("llvm.nvvm.barrier.cluster.wait.aligned", [])
-
-
-def in_block(pointer: Pointer, rank: Value) -> Pointer:
-    """The same place in the shared memory of the cluster's block number `rank`."""
-    fn, name, result = pointer.fn, "llvm.nvvm.mapa.shared.cluster", pointer_type(_CLUSTER_SHARED)
-    fn.module.declare(name, result, [pointer.type, rank.type])
-    return Pointer(fn, fn.assign(f"call {result} @{name}({pointer}, {rank})"), pointer.dtype, _CLUSTER_SHARED)
 
 
 def prefetch(pointer: Pointer) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.schedule.nest import Nest
+from fuselet.targets.cuda.clusters import CLUSTER
 from fuselet.targets.cuda.layout import Layout, natural_lanes, power_of_two
 from fuselet.targets.cuda.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP, has_clusters
 
@@ -40,7 +41,6 @@ class Share(NamedTuple):
 
 _LOOPED = Tier(LONGEST, 0, WARP, LARGEST_BLOCK)
 _PIECES = Tier(PIECE, 0, WARP // 2, ROOMY_BLOCK)
-_CLUSTER = 8
 
 
 def _tiers(layout: Layout) -> list[Tier]:
@@ -49,7 +49,7 @@ def _tiers(layout: Layout) -> list[Tier]:
     short = Tier(16, max(lanes, 4), 16 // max(lanes, 4), ROOMY_BLOCK)
     # Single elements take more registers than vectors do, so a thread holds fewer of them.
     held = 32 if layout.fills_vectors(lanes) else 16
-    clusters = (1, _CLUSTER) if has_clusters(layout.features) else (1,)
+    clusters = (1, CLUSTER) if has_clusters(layout.features) else (1,)
     blocks = [(most, cluster) for cluster in clusters for most in (ROOMY_BLOCK, LARGEST_BLOCK)]
     long = (Tier(held * most * cluster, held, WARP, most, cluster) for most, cluster in blocks)
     return [Tier(4, 4, 1, ROOMY_BLOCK), short, Tier(4096, 16, WARP // 2, ROOMY_BLOCK), *long]
