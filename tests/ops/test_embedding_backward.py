@@ -1,13 +1,10 @@
-import os
 import random
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import fuselet
+import sanitizer
 from conftest import needs_cuda
 from cpu_variants import beside_guard_page
 from embedding_checks import (
@@ -284,21 +281,6 @@ assert fuselet.stats().fallbacks == 0
 """
 
 
-@pytest.mark.cuda
-@needs_cuda
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "racecheck", "synccheck"])
+@sanitizer.each_tool
 def test_compute_sanitizer_finds_nothing(tool):
-    command = [
-        "compute-sanitizer",
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        sys.executable,
-        "-c",
-        EVERY_KERNEL,
-    ]
-    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
+    sanitizer.assert_finds_nothing(tool, EVERY_KERNEL)

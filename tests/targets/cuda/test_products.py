@@ -1,13 +1,8 @@
 """The CUDA kernels of `matmul` and `lora`, under NVIDIA's sanitizer."""
 
-import os
-import shutil
-import subprocess
-import sys
 
-import pytest
 
-from conftest import needs_cuda
+import sanitizer
 
 EVERY_KERNEL = """
 import itertools, torch, fuselet
@@ -29,21 +24,6 @@ for depth, rank in [(257, 3), (1160, 16), (1160, 56), (64, 72)]:
 """
 
 
-@pytest.mark.cuda
-@needs_cuda
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "racecheck", "synccheck"])
+@sanitizer.each_tool
 def test_compute_sanitizer_finds_nothing(tool):
-    command = [
-        "compute-sanitizer",
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        sys.executable,
-        "-c",
-        EVERY_KERNEL,
-    ]
-    exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
+    sanitizer.assert_finds_nothing(tool, EVERY_KERNEL)
