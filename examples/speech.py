@@ -1,6 +1,7 @@
-"""Transcribes speech with wav2vec2, once with torch's weight norm and once with fuselet's in its place.
+"""Transcribes speech with wav2vec2, as it is and with fuselet.
 
-The model normalises a (768, 48, 128) weight over dim 2, and its checkpoint has torch's old keys for it.
+The second model is built with `fuselet.nn.weight_norm` in place of torch's, and then patched. It normalises a
+(768, 48, 128) weight over dim 2, and its checkpoint has torch's old keys for that.
 """
 
 import argparse
@@ -53,6 +54,7 @@ def main():
     except OSError as error:
         sys.exit(f"{MODEL} could not be downloaded: {error}")
 
+    report = fuselet.patch(models[1])
     same, difference = 0, 0.0
     for path, clip in zip(options.clips, clips):
         sound = processor(clip.numpy(), sampling_rate=RATE, return_tensors="pt").input_values
@@ -61,6 +63,7 @@ def main():
         same, difference = same + (text == expected_text), max(difference, (logits - expected).abs().max())
         print(f"{path.name}: {text.lower()}", flush=True)
 
+    print(f"\n{report}")
     print(
         f"\nagreement  {same} of {len(clips)} texts equal torch's; logits differ by at most {difference:.1e}"
     )

@@ -6,6 +6,10 @@ pytest.register_assert_rewrite("checks")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--checkpoints", action="store_true", help="also run the tests that download models")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_cuda])])
 def device(request):
     return request.param

@@ -171,6 +171,7 @@ class Watcher:
             isinstance(owner, _PURE_OWNERS)
             or (isinstance(owner, type) and owner in _PURE_CLASSES)
             or module in _PURE_MODULES
+            or name in ("__instancecheck__", "__subclasscheck__")
             or (module.startswith("torch") and name in _TORCH_QUERIES)
         ):
             pass

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fuselet.capture.fuse import fuse_quietly, is_tracing, latest_outcome
+from fuselet.integrations.methods import bindable
 from fuselet.runtime.private.tensors import has_saved_tensor_hooks
 
 NOTHING_TO_FUSE = "it has nothing to fuse"
@@ -19,10 +20,10 @@ class Candidate:
     def __init__(
         self, fn: Callable[..., Any], on_verdict: Callable[[Any], Callable[..., Any]] | None = None
     ) -> None:
-        self.__wrapped__, self.__name__, self._on_verdict = fn, "forward", on_verdict
+        self.plain, self._on_verdict = fn, on_verdict
         # The model's other code may change an input later, as in `x += block(x)`.
-        self.fused = fuse_quietly(fn, recompute=False)
-        self.fused.__name__ = "forward"
+        self._fused = fuse_quietly(fn, recompute=False)
+        self._trying, self._accepted = bindable(self._try, fn), bindable(self._fused, fn)
         self.is_decided = False
         self.refusal: str | None = None
         self._must_stay = False
@@ -31,16 +32,16 @@ class Candidate:
     def chosen(self) -> Callable[..., Any]:
         """What to call from now on."""
         if not self.is_decided or self._must_stay:
-            return self
-        return self.__wrapped__ if self.refusal else self.fused
+            return self._trying
+        return self.plain if self.refusal else self._accepted
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _try(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
-            return self.__wrapped__(*args, **kwargs)
-        if self.chosen is not self:
+            return self.plain(*args, **kwargs)
+        if self.chosen is not self._trying:
             return self._settle(args)(*args, **kwargs)
-        result = self.fused(*args, **kwargs)
-        if not self.is_decided and (outcome := latest_outcome(self.fused)):
+        result = self._fused(*args, **kwargs)
+        if not self.is_decided and (outcome := latest_outcome(self._fused)):
             self.is_decided = True
             if outcome.refusal or outcome.writes:
                 self.refusal = outcome.refusal or "it writes to a tensor that it did not make"
@@ -54,4 +55,6 @@ class Candidate:
         return result
 
     def _settle(self, args: tuple[Any, ...]) -> Callable[..., Any]:
-        return self._on_verdict(args[0]) if self._on_verdict and self.chosen is not self else self.chosen
+        return (
+            self._on_verdict(args[0]) if self._on_verdict and self.chosen is not self._trying else self.chosen
+        )

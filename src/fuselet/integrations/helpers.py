@@ -16,6 +16,7 @@ from torch import nn
 
 from fuselet.capture.fuse import is_tracing
 from fuselet.integrations.discovery import Candidate
+from fuselet.integrations.methods import bindable
 
 _MOST_PARAMETERS = 7
 _LIBRARIES = ("torch", "fuselet", "builtins", "functools", "typing", "logging", "warnings")
@@ -62,23 +63,18 @@ class _Globals(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         value = self._real[name]
         original, candidate = self._candidates.get(name, (None, None))
-        if candidate is None or value is not original or candidate.chosen is candidate.__wrapped__:
+        if candidate is None or value is not original or candidate.chosen is candidate.plain:
             return value
         return candidate.chosen
 
 
-class WithHelpers:
-    """A `forward` whose helpers are candidates, each given with the global that it stands in for."""
-
-    def __init__(self, forward: Callable[..., Any], candidates: Mapping[str, tuple[Any, Candidate]]) -> None:
-        self.__wrapped__, self.__name__ = forward, "forward"
-        self.candidates = {name: candidate for name, (_, candidate) in candidates.items()}
-        copy = _with_globals(forward, _Globals(inspect.unwrap(forward).__globals__, candidates))
-        assert copy is not None
-        self._copy = copy
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self.__wrapped__ if is_tracing() else self._copy)(*args, **kwargs)
+def with_helpers(
+    forward: Callable[..., Any], candidates: Mapping[str, tuple[Any, Candidate]]
+) -> Callable[..., Any]:
+    """Each candidate is given with the global that it stands in for."""
+    copy = _with_globals(forward, _Globals(inspect.unwrap(forward).__globals__, candidates))
+    assert copy is not None
+    return bindable(lambda *args, **kwargs: (forward if is_tracing() else copy)(*args, **kwargs), forward)
 
 
 def _with_globals(fn: Any, namespace: dict[str, Any]) -> Callable[..., Any] | None:

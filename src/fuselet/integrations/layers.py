@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm as WeightNormHook
 
 from fuselet.capture.fuse import fuse_quietly
+from fuselet.integrations.methods import bindable
 from fuselet.ops.embedding import embedding
 from fuselet.ops.weight_norm import weight_norm
 from fuselet.runtime.private import modules
@@ -38,14 +39,16 @@ def has_plain_weights(module: nn.Module) -> bool:
 
 
 # Inside a fused function, `F.linear` runs on the skinny kernels wherever the rows are few.
-linear = fuse_quietly(nn.Linear.forward)
+linear = bindable(fuse_quietly(nn.Linear.forward))
 
 
+@bindable
 @fuse_quietly
 def conv1d(self: Any, x: Tensor) -> Tensor:
     return torch.nn.functional.linear(x, self.weight.t(), self.bias)
 
 
+@bindable
 @fuse_quietly
 def _embedding(self: nn.Embedding, input: Tensor) -> Tensor:
     is_usual = self.max_norm is None and not self.sparse and not self.scale_grad_by_freq
@@ -55,20 +58,13 @@ def _embedding(self: nn.Embedding, input: Tensor) -> Tensor:
     return nn.Embedding.forward(self, input)
 
 
+@bindable
 def _parametrization(self: Any, weight_g: Tensor, weight_v: Tensor) -> Tensor:
     return weight_norm(weight_v, weight_g, self.dim)
 
 
-def _compute_weight(self: WeightNormHook, module: nn.Module) -> Tensor:
+def compute_weight(self: WeightNormHook, module: nn.Module) -> Tensor:
     return weight_norm(getattr(module, f"{self.name}_v"), getattr(module, f"{self.name}_g"), self.dim)
-
-
-# A bound method is pickled by its name, so a saved model loads as a plain one.
-for _forward in (conv1d, _embedding, _parametrization):
-    _forward.__name__ = "forward"
-_compute_weight.__name__ = "compute_weight"
-
-FORWARDS = (linear, conv1d, _embedding, _parametrization)
 
 
 def route(module: nn.Module) -> Route | None:
@@ -93,4 +89,4 @@ def route_hooks(module: nn.Module, *, on: bool) -> None:
     for hook in weight_norm_hooks(module):
         vars(hook).pop("compute_weight", None)
         if on:
-            vars(hook)["compute_weight"] = types.MethodType(_compute_weight, hook)
+            vars(hook)["compute_weight"] = types.MethodType(compute_weight, hook)

@@ -12,8 +12,8 @@ from torch.nn.utils import parametrize
 
 from fuselet.integrations import helpers, layers, peft
 from fuselet.integrations.discovery import NOTHING_TO_FUSE, Candidate
-from fuselet.integrations.helpers import WithHelpers
 from fuselet.integrations.layers import Route
+from fuselet.integrations.methods import has_foreign_forward, is_patched
 from fuselet.integrations.report import Entry, PatchReport, Status
 from fuselet.runtime.private.modules import set_forward
 
@@ -23,7 +23,6 @@ _MOST_PARAMETERS = 5
 _WORTH_FUSING = (nn.Sequential, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.GELU, nn.SiLU, nn.Mish, nn.GLU)
 
 _patchers: weakref.WeakKeyDictionary[nn.Module, _Patcher] = weakref.WeakKeyDictionary()
-_ours: weakref.WeakSet[Any] = weakref.WeakSet([*layers.FORWARDS, peft.forward])
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -39,24 +38,13 @@ def unpatch(model: nn.Module) -> None:
     _check("unpatch", model)
     for module in model.modules():
         layers.route_hooks(module, on=False)
-        if _is_patched(module):
+        if is_patched(module):
             set_forward(module, None)
 
 
 def _check(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model is a {type(model).__name__} but must be a torch.nn.Module")
-
-
-def _is_patched(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return isinstance(forward, types.MethodType) and forward.__func__ in _ours
-
-
-def _has_foreign_forward(module: nn.Module) -> bool:
-    # Unpickling a patched module leaves its class's own method here.
-    plain = types.MethodType(type(module).forward, module)
-    return vars(module).get("forward", plain) != plain and not _is_patched(module)
 
 
 def _parts(module: nn.Module) -> list[nn.Module]:
@@ -71,31 +59,31 @@ class _Patcher:
 
     def __init__(self) -> None:
         self._candidates: dict[Hashable, Candidate] = {}
-        self._with_helpers: dict[Callable[..., Any], WithHelpers | None] = {}
+        self._with_helpers: dict[Callable[..., Any], Callable[..., Any] | None] = {}
+        self._helpers: dict[Callable[..., Any] | None, dict[str, Candidate]] = {}
 
     def install(self, root: nn.Module) -> None:
         for _, module, route, _ in self._walk(root):
             layers.route_hooks(module, on=True)
             if route and route.forward:
-                _ours.add(route.forward)
                 set_forward(module, types.MethodType(route.forward, module))
-            elif _is_patched(module):
+            elif is_patched(module):
                 set_forward(module, None)
 
     def _reinstall(self, module: nn.Module) -> Callable[..., Any]:
         """Gives the function behind the module's new `forward`."""
-        if not _is_patched(module):
+        if not is_patched(module):
             return type(module).forward  # It has been unpatched, or someone has wrapped the candidate.
         self.install(module)
-        return module.forward.__func__ if _is_patched(module) else type(module).forward  # type: ignore[attr-defined]
+        return module.forward.__func__ if is_patched(module) else type(module).forward  # type: ignore[attr-defined]
 
     def entries(self, root: nn.Module) -> Iterator[Entry]:
         for name, module, route, status in self._walk(root):
             kind = parametrize.type_before_parametrizations(module).__name__
             if route and route.note:
                 yield Entry(name, kind, status, route.note)
-            if route and isinstance(route.forward, WithHelpers):
-                for helper, candidate in route.forward.candidates.items():
+            if route:
+                for helper, candidate in self._helpers.get(route.forward, {}).items():
                     if candidate.is_decided and candidate.refusal != NOTHING_TO_FUSE:
                         yield Entry(f"{name}:{helper}", f"{helper} in {kind}", *_verdict(candidate))
             for hook in layers.weight_norm_hooks(module):
@@ -121,7 +109,7 @@ class _Patcher:
 
     def _decide(self, module: nn.Module, cover: Status | None) -> tuple[Route | None, Status]:
         """`cover` is the status of a parent that is traced as a whole, this module with it."""
-        if _has_foreign_forward(module):
+        if has_foreign_forward(module):
             return Route(None, "it has a forward of its own, as offloading and `fuse` give"), Status.LEFT
         if route := peft.route(module) if peft.is_adapter_layer(module) else layers.route(module):
             return route, Status.ROUTED if route.forward else Status.LEFT
@@ -150,11 +138,14 @@ class _Patcher:
             self._candidates[key] = Candidate(fn, on_verdict)
         return self._candidates[key]
 
-    def _helped(self, forward: Callable[..., Any]) -> WithHelpers | None:
+    def _helped(self, forward: Callable[..., Any]) -> Callable[..., Any] | None:
         if forward not in self._with_helpers:
             found = helpers.helpers_of(forward).items()
             candidates = {name: (value, self._candidate(fn, fn)) for name, (value, fn) in found}
-            self._with_helpers[forward] = WithHelpers(forward, candidates) if candidates else None
+            helped = self._with_helpers[forward] = (
+                helpers.with_helpers(forward, candidates) if found else None
+            )
+            self._helpers[helped] = {name: candidate for name, (_, candidate) in candidates.items()}
         return self._with_helpers[forward]
 
 

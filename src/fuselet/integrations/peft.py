@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import types
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from fuselet.capture.fuse import fuse_quietly
 from fuselet.integrations import layers
 from fuselet.integrations.layers import Route
+from fuselet.integrations.methods import bindable
 from fuselet.ops.adapted import Adapter, adapted_linear
 from fuselet.ops.lora import lora
 from fuselet.runtime.private.modules import has_hooks
@@ -43,7 +45,9 @@ def route(module: Any) -> Route:
     return Route(forward, "LoRA kernels, and DoRA's norm without BA" if variants else "LoRA kernels")
 
 
-def _forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+@bindable
+@functools.partial(fuse_quietly, recompute=False)
+def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     names = kwargs.get("adapter_names")
     is_usual = not args and len(kwargs) == (names is not None) and x.dim() > 1 and x.is_floating_point()
     if is_usual and not self.disable_adapters and not self.merged and _is_bare(self.base_layer):
@@ -53,10 +57,6 @@ def _forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if all(_is_understood(self, name, rows) for name, rows in runs):
                 return _apply(self, x, runs)
     return self.__class__.forward(self, x, *args, **kwargs)  # type: ignore[no-any-return]
-
-
-_forward.__name__ = "forward"
-forward = fuse_quietly(_forward, recompute=False)
 
 
 def _runs(names: Any, x: Tensor) -> list[tuple[str, Any]] | None:
