@@ -108,6 +108,16 @@ def test_many_short_runs_are_added_up_as_columns(shape, device):
     example.check(graph, device, tolerance=0)
 
 
+def test_a_value_for_each_short_group_is_written_out_so_that_the_loops_join(device):
+    example = Example()
+    rows, groups, members = example.sizes(2**16, 16, 5)
+    x = example.input((rows, groups, members))
+    graph = outputs(x * example.input((groups, 1)) - x.reduce("maximum", [0, 2]))
+    (last,) = example.nests(graph)[-1]
+    assert len(last.kept) == 2
+    example.check(graph, device, tolerance=0)
+
+
 def test_the_launcher_does_the_arithmetic_on_scalars_unless_it_divides_by_zero(device):
     example = Example()
     x = example.input(example.sizes(5))

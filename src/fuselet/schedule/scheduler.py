@@ -28,7 +28,7 @@ from fuselet.schedule.lowering import Terms
 from fuselet.schedule.nest import Limits, Part
 from fuselet.schedule.plan import Plan
 from fuselet.schedule.reductions import Program, order_reductions
-from fuselet.schedule.reuse import reused_values
+from fuselet.schedule.reuse import fill_short_runs, reused_values
 
 
 def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:
@@ -39,6 +39,7 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
     _assume_exact_quotients(graph, shapes)
     resolve = functools.cache(shapes.resolve) if shapes.replacements else None
     program = order_reductions(simplify(graph, resolve, shapes), shapes, limits)
+    fill_short_runs(program, shapes, limits.elements_for_reuse)
     program.stored.update([*reused_values(program, shapes, limits.elements_for_reuse)])
     program.stored.update([*values_over_budget(program)])
     loops = Loops(shapes)

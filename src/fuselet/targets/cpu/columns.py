@@ -26,6 +26,10 @@ _MOST_COLUMN_VALUES = 1 << 15  # on the stack
 # A vector's sums stay in registers down this many rows: few enough streams for the prefetchers to follow.
 _ROWS_AT_ONCE = 4
 
+# The hardware does not see a stretch of fewer columns coming.
+_SHORT_STRETCH = 1024
+_ROWS_AHEAD = 16
+
 
 def _tile_width(nest: Nest) -> int:
     per_column = sum(not step.axes & nest.reduced_axes and step.axes != 0 for step in nest.steps)
@@ -89,6 +93,16 @@ class _Tile:
         scope, nest, fn = self._scope, self._nest, self._scope.fn
         results = [Scratch(scope, nest.steps[value].dtype, self._width) for _, value in each.sums]
         at_once = (self._count > 2 * scope.width).select(fn.constant(_ROWS_AT_ONCE), rows.end)
+        down, needed = (
+            self._axis + len(nest.reduced),
+            [nest.steps[n] for n in nest.needed(each.wanted, each.finds)],
+        )
+        streams = [
+            s.attr
+            for s in needed
+            if s.op == "load" and s.attr.strides[self._axis] == 1 and s.attr.strides[down] != 0
+        ]
+        ahead = (self._count < _SHORT_STRETCH).select(fn.constant(_ROWS_AHEAD), 0)
         with runs(fn, scope.extents(nest.reduced), rows, at_once) as block:
             top, is_first = scope.moved(block.along(len(nest.kept))), block.flat.eq(rows.begin)
             with top.vectors(self._axis, self._count) as (strip, start):
@@ -99,7 +113,8 @@ class _Tile:
                     for (kind, _), result in zip(each.sums, results, strict=True)
                 ]
                 with fn.loop(0, block.count, carry=running) as row:
-                    point = strip.moved({self._axis + len(nest.reduced): row})
+                    point = strip.moved({down: row})
+                    point.prefetch(streams, down, ahead)
                     values = each.evaluate(point, (block.flat + row) * self._width + start)
                     for (kind, _), total, value in zip(each.sums, running, values, strict=True):
                         total.value = combine(kind, total.value, value)

@@ -190,7 +190,7 @@ class Scope:
         vectors = iter(self.lanes.load_all(spread) if spread else ())
         return [pointer.load() if stride is None else next(vectors) for pointer, stride, _ in found]
 
-    def prefetch(self, accesses: Iterable[Access], axis: int, distance: int = 1) -> None:
+    def prefetch(self, accesses: Iterable[Access], axis: int, distance: Value | int) -> None:
         """Asks for this vector's elements so much further along `axis`."""
         for access in accesses:
             pointer = self.pointer(access) + self.stride(access.strides[axis]) * distance
