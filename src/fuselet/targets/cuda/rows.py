@@ -56,9 +56,9 @@ def block_size(layout: Layout) -> BlockSize:
     if tier.group < WARP:
         usual = BLOCK if nest.partials or tier.group < WARP // 2 else _SMALL_BLOCK
         team = layout.named("threads", ceil_div(team * (usual // team + exceeds(team, usual)), WARP) * WARP)
-    if nest.partials:
-        return BlockSize(team, min(tier.most, LONGEST_WITH_PARTIALS // (tier.held or 1)))
-    has_room = _loads_little(nest, tier) or streams(nest) == loads(nest)
+    if nest.kind == "row" and nest.partials:  # the smallest bound leaves the most registers for column sums
+        return BlockSize(team, min(tier.most, LONGEST_WITH_PARTIALS // tier.held))
+    has_room = _loads_little(nest, tier) or streams(nest) == loads(nest)  # weights take registers too
     is_roomy = tier.group == WARP and tier.most == ROOMY_BLOCK
     is_light = is_roomy and has_room and tier.held * tiers.kept_words(nest) <= _FEW_WORDS
     return BlockSize(team, tier.most, tier.cluster, resident=2 if is_light else 0)
@@ -99,18 +99,17 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     else:
         count = layout.named("pieces", ceil_div(length, layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
-    shape = (
-        layout.space(nest.kept),
-        layout.space(nest.reduced),
-        tier,
-        layout.divisor(team),
-        layout.param(teams),
-    )
-    return Task(Rows(layout.code(lanes), *shape, pieces, ahead, points, sure // lanes), layout.params, blocks)
+    spaces = layout.space(nest.kept), layout.space(nest.reduced)
+    shape = tier, layout.divisor(team), layout.param(teams)
+    work = Rows(layout.code(lanes), *spaces, *shape, pieces, ahead, points, sure // lanes)
+    return Task(work, layout.params, blocks)
 
 
 class Rows(NamedTuple):
-    """A block has `slots` teams. A row is cut into `pieces`, if at all. A thread has `points` at once."""
+    """A block has `slots` teams. A row is cut into `pieces`, if at all. A thread has `points` at once.
+
+    The first `sure` of those are always in range. A team prefetches the row that lies `ahead` of its own.
+    """
 
     code: Code
     kept: Space
@@ -129,50 +128,40 @@ class Rows(NamedTuple):
             self._in_cluster(body, block)
             return
         thread = threads.thread_index(fn)
-        slot, member = body.divmod(thread, self.team) if self.tier.group > 1 else (thread, thread.like(0))
-        size, slots = (body.number(param).cast(member.dtype) for param in (self.team.value, self.slots))
-        size = size if self.tier.group > 1 else size.like(1)
-        team = RowTeam(size, member, self.tier.group)
-        block = block.cast(body.index_type)
-        if body.nest.kind == "row" and body.nest.partials:
-            self._with_partials(body, team, ColumnTeam(slots, slot, size), block)
-            return
-        row = block * slots.cast(body.index_type) + slot.cast(body.index_type)
-        rows = body.count(self.kept.length)
-        if self.pieces is None:
-            self._prefetch(body, member, row, rows)
-            reduce_whole(self._sweep(body, member, size, row, (slot < slots) & (row < rows)), team)
+        if self.tier.group == 1:
+            slot, team = thread, RowTeam(thread.like(1), thread.like(0), 1)
         else:
+            slot, member = body.divmod(thread, self.team)
+            team = RowTeam(body.number(self.team.value).cast(member.dtype), member, self.tier.group)
+        slots, block = body.number(self.slots).cast(slot.dtype), block.cast(body.index_type)
+        if body.nest.kind == "row" and body.nest.partials:
+            self._with_partials(body, team, ColumnTeam(slots, slot, team.size), block)
+            return
+        row, piece = block * slots.cast(body.index_type) + slot.cast(body.index_type), None
+        if self.pieces is not None:
             row, piece = body.divmod(row, self.pieces)
-            reduce_piece(
-                self._sweep(body, member, size, row, (slot < slots) & (row < rows), piece), team, piece
-            )
-
-    def _sweep(
-        self,
-        body: Body,
-        member: Value,
-        size: Value,
-        row: Value,
-        valid: Value | None,
-        piece: Value | None = None,
-    ) -> Sweep:
-        home = Point(
-            body, body.unflatten(row if valid is None else valid.select(row, 0), self.kept), 1, valid
+        rows = body.count(self.kept.length)
+        self._prefetch(body, team.member, row, rows)
+        sweep = self._sweep(
+            self._home(body, row, (slot < slots) & (row < rows)), team.member, team.size, piece
         )
+        if piece is None:
+            reduce_whole(sweep, team)
+        else:
+            reduce_piece(sweep, team, piece)
+
+    def _home(self, body: Body, row: Value, valid: Value) -> Point:
+        return Point(body, body.unflatten(valid.select(row, 0), self.kept), 1, valid)
+
+    def _sweep(self, home: Point, member: Value, size: Value, piece: Value | None = None) -> Sweep:
+        body = home.body
         first, step = (each.cast(body.index_type) * self.code.lanes for each in (member, size))
         stop = body.count(self.reduced.length)
         if piece is not None:
             start, stop = body.piece_bounds(piece, stop)
             first += start
-        return Sweep(
-            home,
-            self.reduced,
-            (first, stop, step),
-            self.points,
-            stay=bool(self.tier.held),
-            sure=self.sure,
-        )
+        span = first, stop, step
+        return Sweep(home, self.reduced, span, self.points, stay=bool(self.tier.held), sure=self.sure)
 
     def _prefetch(self, body: Body, member: Value, row: Value, stop: Value) -> None:
         """Asks for the row that lies `ahead` to be brought into the L2 cache, which takes no register."""
@@ -181,14 +170,16 @@ class Rows(NamedTuple):
         row, index = row + body.count(self.ahead), member.cast(body.index_type) * self.tier.held
         with body.fn.when((row < stop) & (index < body.count(self.reduced.length))):
             indices = [*body.unflatten(row, self.kept), *body.unflatten(index, self.reduced)]
-            for access in streams(body.nest):
-                threads.prefetch(body.address(access, indices))
+            for step in body.nest.steps:
+                if step.op == "load" and step.attr in streams(body.nest):
+                    threads.prefetch(body.address(step.attr, indices))
 
     def _in_cluster(self, body: Body, block: Value) -> None:
         blocks, team = self.tier.cluster, ClusterTeam(body.fn, sum(map(len, body.nest.passes)))
         member, row = team.rank * team.size + team.member, (block // blocks).cast(body.index_type)
         self._prefetch(body, member, row, body.count(self.kept.length))
-        reduce_whole(self._sweep(body, member, team.size * blocks, row, None), team)
+        home = Point(body, body.unflatten(row, self.kept), 1)
+        reduce_whole(self._sweep(home, member, team.size * blocks), team)
 
     def _with_partials(self, body: Body, team: RowTeam, teams: ColumnTeam, piece: Value) -> None:
         """The block's teams take the rows of one piece by turns, and each thread sums its own columns."""
@@ -210,9 +201,9 @@ class Rows(NamedTuple):
         with fn.loop(start, stop, slots, carry=[team.turn, *(total.variable for total in totals)]) as first:
             row = first + slot
             self._prefetch(body, team.member, row, stop)
-            sweep = self._sweep(body, team.member, team.size, row, (slot < slots) & (row < stop))
+            sweep = self._sweep(self._home(body, row, (slot < slots) & (row < stop)), team.member, team.size)
             reduce_whole(sweep, team, add_to_columns)
         teams.combine(totals)
-        writer = self._sweep(body, team.member, team.size, start, teams.is_first)
+        writer = self._sweep(self._home(body, start, teams.is_first), team.member, team.size)
         for point, column in zip(writer.resident or (), columns, strict=True):
             write_partials(point, nest.partials, column, piece)
