@@ -69,7 +69,9 @@ def suites(device: torch.device) -> Iterator[Suite]:
     title = f"LoRA of rank {_RANK}, {_WIDTH} wide"
     yield Suite("lora/call", title, WALL_TIME, adapters, [faster(6 if on_gpu else 2, PEFT)], [PEFT])
     if on_gpu:
-        yield Suite("lora/device", title, meter, adapters, [faster(2.3, TWO_CALLS)], [PEFT])
+        # The two calls leave out the conversions that a float32 adapter needs.
+        targets = [faster(2.3, TWO_CALLS, "*16 adapter")]
+        yield Suite("lora/device", title, meter, adapters, targets, [PEFT])
 
 
 def _targets(on_gpu: bool) -> list[Target]:
