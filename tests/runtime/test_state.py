@@ -62,10 +62,14 @@ def test_each_mode_is_a_state_of_its_own(build):
             assert [check(x) is True for check in checks] == [i == index for i in range(len(modes))]
 
 
+def jit_traced(fn):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
+    return lambda x: torch.jit.trace(fn, x, check_trace=False)
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "transform", [torch.vmap, torch.func.jacrev, lambda f: lambda x: torch.jit.trace(f, x, check_trace=False)]
-)
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacrev, jit_traced])
 def test_transforms_intercept(build, transform):
     plain, seen = build(lambda b: b.check_state(State.current())), []
     transform(lambda x: (seen.append((plain(), State.current().intercepted)), x + 1)[1])(torch.ones(2))
