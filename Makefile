@@ -34,6 +34,9 @@ check-versions:
 bench: $(INSTALLED)
 	$(BIN)/fuselet bench $(ARGS)
 
+fuzz: $(INSTALLED)
+	$(BIN)/python scripts/fuzz.py --programs 50000 --jobs $(shell getconf _NPROCESSORS_ONLN) $(ARGS)
+
 ops: $(INSTALLED)
 	$(BIN)/python tests/opinfo.py $(ARGS)
 
