@@ -35,7 +35,9 @@ from fuselet.targets.cuda.threads import BLOCK, ROOMY_BLOCK
 LONGEST = 1024
 _PIECE = 256
 _MOST_PIECES = 8192
-_ROWS_A_THREAD = 8
+
+# A team costs barriers, so each member gets enough rows to pay for them.
+_ROWS_A_THREAD = 16
 _TEAM = 32
 _PIECE_TEAM = 8
 

@@ -99,9 +99,8 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     else:
         count = layout.named("pieces", ceil_div(length, layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
-    spaces = layout.space(nest.kept), layout.space(nest.reduced)
-    shape = tier, layout.divisor(team), layout.param(teams)
-    work = Rows(layout.code(lanes), *spaces, *shape, pieces, ahead, points, sure // lanes)
+    shape = layout.space(nest.kept), layout.space(nest.reduced), tier, layout.divisor(team)
+    work = Rows(layout.code(lanes), *shape, layout.param(teams), pieces, ahead, points, sure // lanes)
     return Task(work, layout.params, blocks)
 
 

@@ -132,6 +132,7 @@ class ClusterTeam(RowTeam):
             for number, total in rounds:
                 word = total.value.cast(storage(total.value.dtype)).unsigned_bits().cast(uint64)
                 self._arrivals.send(word, self._table + number * CLUSTER + self.rank, self.member, number)
+        threads.warp_barrier(self.size.fn)  # racecheck does not see that the wait orders a warp's own sends
         for number, total in rounds:
             self._arrivals.wait(number)
             word_at = self._table + number * CLUSTER + self.member % CLUSTER

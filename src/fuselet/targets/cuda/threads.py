@@ -49,6 +49,11 @@ def barrier(fn: Function) -> None:
     fn.call_void("llvm.nvvm.barrier0", [])
 
 
+def warp_barrier(fn: Function) -> None:
+    """Waits for the whole warp, whose threads then see each other's writes."""
+    fn.call_void("llvm.nvvm.bar.warp.sync", [fn.constant(-1, uint32)])
+
+
 def has_clusters(features: frozenset[str]) -> bool:
     """The relaxed barrier and `st.async` came with the same PTX as large parameters."""
     return {"sm_90", "large_parameters"} <= features

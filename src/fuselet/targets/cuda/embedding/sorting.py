@@ -171,15 +171,11 @@ def _rank_in_warp(counts: Pointer, digit: Value, present: Value) -> Value:
     peers = fn.call("llvm.nvvm.match.any.sync.i32", [everyone, present.select(digit, _RADIX)], uint32)
     ahead = (peers & ~(everyone << threads.thread_index(fn) % WARP)).intrinsic("ctpop")
     before = (counts + digit).load()
-    _warp_barrier(fn)
+    threads.warp_barrier(fn)
     with fn.when(present & ahead.eq(0)):
         (counts + digit).store(before + peers.intrinsic("ctpop"))
-    _warp_barrier(fn)
+    threads.warp_barrier(fn)
     return before + ahead
-
-
-def _warp_barrier(fn: Function) -> None:
-    fn.call_void("llvm.nvvm.bar.warp.sync", [fn.constant(-1, uint32)])
 
 
 def _sum_before(value: Value) -> Value:
