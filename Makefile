@@ -8,7 +8,7 @@ ELSEWHERE ?= $(or $(TMPDIR),/tmp)/fuselet-versions
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint check-install check-versions bench ops
+.PHONY: demo test lint check-install check-versions bench ops fuzz
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(ARGS)
