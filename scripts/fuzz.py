@@ -35,6 +35,7 @@ def main() -> int:
     seeds, failures = range(options.first, options.first + options.programs), 0
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FUSELET_CACHE_DIR"] = cache
+        os.environ["PYTHONWARNINGS"] = "ignore::UserWarning"  # eager's, about the odd programs
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
             for done, report in enumerate(pool.map(partial(failure, options.device), seeds, chunksize=10), 1):

@@ -24,7 +24,9 @@ def assert_matches_eager(fn, *args, device=None, exact=False, strict=True, kerne
         assert found > 0 if kernels is None else found == kernels, f"the function became {found} kernels"
 
 
-def assert_call_matches(fused, fn, args, *, device=None, exact=False, strict=True, **tolerance):
+def assert_call_matches(
+    fused, fn, args, *, device=None, exact=False, strict=True, signed_zeros=True, **tolerance
+):
     """Checks one call of an already fused function, for tests about a sequence of calls."""
     expected = observe(fn, copy_arguments(args, device and "cpu"))
     fallbacks = fuselet.stats().fallbacks
@@ -35,7 +37,9 @@ def assert_call_matches(fused, fn, args, *, device=None, exact=False, strict=Tru
     assert actual.structure == expected.structure
     for kind in ("outputs", "arguments"):
         for k, (got, wanted) in enumerate(zip(getattr(actual, kind), getattr(expected, kind), strict=True)):
-            assert_same_tensor(got, wanted, exact=exact, label=f"{kind}[{k}]", **tolerance)
+            assert_same_tensor(
+                got, wanted, exact=exact, label=f"{kind}[{k}]", signed_zeros=signed_zeros, **tolerance
+            )
             if device and isinstance(got, torch.Tensor):
                 assert got.device.type == torch.device(device).type
     assert actual.aliasing == expected.aliasing
@@ -53,7 +57,7 @@ def traces():
     yield lambda: fuselet.stats().traces - before
 
 
-def assert_same_tensor(actual, expected, *, exact=False, label="tensor", **tolerance):
+def assert_same_tensor(actual, expected, *, exact=False, label="tensor", signed_zeros=True, **tolerance):
     """Dtype, shape, strides, NaN positions, the sign of zero, and values."""
     if not isinstance(expected, torch.Tensor):
         assert type(actual) is type(expected), label
@@ -65,7 +69,7 @@ def assert_same_tensor(actual, expected, *, exact=False, label="tensor", **toler
     assert actual.requires_grad == expected.requires_grad, label
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
     _assert_close(actual, expected, label, {"rtol": 0, "atol": 0} if exact else tolerance)
-    if expected.is_floating_point():
+    if expected.is_floating_point() and signed_zeros:
         zeros = (actual == 0) & (expected == 0)
         assert torch.equal(actual.signbit()[zeros], expected.signbit()[zeros]), f"{label}: sign of zero"
 

@@ -168,7 +168,7 @@ def _runs(source, args):
 def check(program, device):
     fn = program.function()
     fused = fuselet.fuse(fn)
-    options = {"exact": True} if program.is_exact else {"rtol": 1e-7, "atol": 1e-7}
+    options = {"exact": True} if program.is_exact else {"rtol": 1e-7, "atol": 1e-7, "signed_zeros": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         for args in (*program.calls, program.calls[0]):

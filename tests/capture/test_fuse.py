@@ -338,3 +338,11 @@ def test_explain_for_a_gpu_that_is_not_there():
     assert ".target sm_90" in kernel.assembly
     with pytest.raises(ValueError, match="the target is 'z80'"):
         fuselet.explain(torch.exp, target="z80")
+
+
+def test_the_first_operand_of_a_comparison_decides_the_strides(device):
+    def fn(a, b):
+        c = b + 1
+        return a == c, c == a, a < c, c < a, a != b * 2, a >= b * 2
+
+    assert_matches_eager(fn, torch.randn(4, 3).t(), torch.randn(3, 4), device=device, exact=True)

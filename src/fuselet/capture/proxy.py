@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuselet.capture import trees
+from fuselet.capture import reflection, trees
 from fuselet.capture.traced import Traced, to_torch
 from fuselet.ir.shapes import Shapes
 from fuselet.runtime.private import tensors as private
@@ -39,6 +39,8 @@ class Proxy(torch.Tensor):
         return func(*args, **(kwargs or {}))
 
 
+for _name in reflection.OPERATORS:
+    setattr(Proxy, f"__{_name}__", reflection.comparison(_name))
 Proxy.__name__ = "Tensor"  # For `type(x).__name__`, which is common in messages.
 
 
