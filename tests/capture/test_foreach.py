@@ -346,7 +346,7 @@ def test_kinds_of_lists_and_results(device):
     listed = fuselet.foreach(lambda x, dims=(): {"twice": x * 2, "nothing": None}, strict=True)
     assert listed([]) == []
     with torch.no_grad():
-        for given in (tuple(xs), iter(xs), torch.nn.ParameterList(xs)):
+        for given in (tuple(xs), iter(xs), dict(enumerate(xs)).values(), torch.nn.ParameterList(xs)):
             assert_equal(listed(x=given, dims=(0, 1)), {"twice": [x * 2 for x in xs], "nothing": None})
     assert listed([]) == {"twice": [], "nothing": None}
 

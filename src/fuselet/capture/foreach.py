@@ -129,7 +129,9 @@ class Foreach:
 
     def _one(self, item: Item) -> Any:
         args, kwargs = item
-        count = 0 if is_dynamo_compiling() else private.function_mode_count()
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        count = private.function_mode_count()
         if count and isinstance(outer := private.function_mode_at(count - 1), Tracer) and outer.is_recording:
             return outer.inline(id(self), self.__wrapped__, args, kwargs, strict=self._strict)
         return self._fused(*args, **kwargs)

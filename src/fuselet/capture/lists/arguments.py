@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,24 +15,26 @@ Place = int | str
 
 Item = tuple[tuple[Any, ...], dict[str, Any]]
 
-_MAY_BE_LISTS = (list, tuple, Iterator, torch.nn.ParameterList)
-_NEVER_LISTS = frozenset({float, int, bool, type(None), torch.Tensor, torch.dtype})
+_MAY_BE_LISTS = (list, tuple, type({}.values()), torch.nn.ParameterList, Iterator)
+# Ruled out first, because a test against an abstract class is slow.
+_NEVER_LISTS = (float, int, type(None), torch.Tensor)
 
 
-class ListCall(NamedTuple):
+class ListCall:
     """`lists` are the arguments at `places`."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    places: tuple[Place, ...]
-    lists: Lists
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], places: tuple[Place, ...], lists: Lists
+    ) -> None:
+        self.args, self.kwargs, self.places, self.lists = args, kwargs, places, lists
+        self.length = len(lists[0])
 
     @staticmethod
     def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ListCall:
         found: dict[Place, tuple[Any, ...]] = {}
         given: tuple[tuple[Place, Any], ...] = (*enumerate(args), *kwargs.items())
         for place, value in given:
-            if type(value) in _NEVER_LISTS or not isinstance(value, _MAY_BE_LISTS):
+            if isinstance(value, _NEVER_LISTS) or not isinstance(value, _MAY_BE_LISTS):
                 continue
             # Other tuples are dims, betas and the like.
             if not isinstance(value, tuple) or (isinstance(value[0], torch.Tensor) if value else not found):
@@ -48,10 +50,6 @@ class ListCall(NamedTuple):
                 )
         return call
 
-    @property
-    def length(self) -> int:
-        return len(self.lists[0])
-
     def item(self, index: int) -> Item:
         args, kwargs = list(self.args), self.kwargs.copy()
         for place, entries in zip(self.places, self.lists):
@@ -62,7 +60,7 @@ class ListCall(NamedTuple):
         return tuple(args), kwargs
 
     def part(self, start: int, stop: int | None = None) -> ListCall:
-        return self._replace(lists=tuple(entries[start:stop] for entries in self.lists))
+        return ListCall(self.args, self.kwargs, self.places, tuple(each[start:stop] for each in self.lists))
 
     def check(self, name: str, walk: Walk) -> bool:
         """Raises if an item is ill-formed. Whether list kernels can read every tensor."""
@@ -107,7 +105,7 @@ def transposed(rows: Sequence[Any]) -> Any:
     if all(row is None for row in rows):
         return None
     if all(type(row) is type(first) for row in rows):
-        if isinstance(first, tuple | list) and not isinstance(first, torch.Size):
+        if isinstance(first, (tuple, list)) and not isinstance(first, torch.Size):
             if all(len(row) == len(first) for row in rows):
                 return trees.like(first, [transposed(column) for column in zip(*rows)])
         elif type(first) is dict and all(row.keys() == first.keys() for row in rows):

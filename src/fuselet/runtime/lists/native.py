@@ -25,6 +25,10 @@ from fuselet.schedule.plan import Kernel
 _ENTRY_POINT = "fuselet_lists"
 _ARGUMENTS = 6
 _USUAL_WORDS = 8
+# How many items ahead each link is asked for, a TensorImpl's cache lines, and its words that lead on: to the
+# storage and to autograd's record. A wrong guess costs only time.
+_AHEAD, _IMPL_LINES, _IMPL_POINTERS = (6, 4, 2), 4, (2, 3)
+
 _MIXER = 0x1E3779B97F4A7C15
 _ZERO = array("q", [0])
 
@@ -162,12 +166,30 @@ def _walk(w: Writer, lists: Value, keys: Value, sizes: Value, *outputs: Value) -
     count = w.length(w.tuple_items(lists).load())
     with w.each(count) as item:
         with w.each(columns) as column:
-            entry = (w.tuple_items((w.tuple_items(lists) + column).load()) + item).load()
+            entries = w.tuple_items((w.tuple_items(lists) + column).load())
+            _prefetch(w, *((entries + (item + ahead).min(count - 1)).load() for ahead in _AHEAD))
+            entry = (entries + item).load()
             address = addresses + (item * columns + column)
             _describe(w, signature, entry, keys, sizes.as_pointer(int64), address)
         (offsets + (item + 1)).store(signature.used.load())
     (offsets + (count + 1)).store(signature.digest())
     return signature.used.load()
+
+
+def _is_ordinary(w: Writer, entry: Value) -> Value:
+    tensor, parameter = (w.type_of(entry).eq(w.object(kind.__name__)) for kind in PLAIN_TYPES)
+    return tensor | parameter
+
+
+def _prefetch(w: Writer, far: Value, near: Value, nearest: Value) -> None:
+    """A tensor is a chain of small allocations, and each link of it is a cache miss."""
+    far.as_pointer(int64).prefetch()
+    with w.fn.when(_is_ordinary(w, near)):
+        for line in range(_IMPL_LINES):
+            w.field(w.field(near, w.layout.tensor_impl).load(), 8 * line).prefetch()
+    with w.fn.when(_is_ordinary(w, nearest)):
+        for word in _IMPL_POINTERS:
+            w.field(w.field(nearest, w.layout.tensor_impl).load(), word).load().as_pointer(int64).prefetch()
 
 
 def _describe(
@@ -180,8 +202,8 @@ def _describe(
         w.leave_if(w.call(f"aoti_torch_get_{name}", handle, answer).ne(0), unusable)
         return answer.load().cast(int64)
 
-    kind, (tensor, parameter) = w.type_of(entry), (w.object(kind.__name__) for kind in PLAIN_TYPES)
-    w.leave_if(kind.ne(tensor) & kind.ne(parameter), unusable)
+    kind = w.type_of(entry)
+    w.leave_if(~_is_ordinary(w, entry), unusable)
     handle = w.field(entry, w.layout.tensor_impl)
     keys = w.field(handle.load(), w.layout.impl_keys).load()
     w.leave_if((keys & ~plain).ne(0), unusable)

@@ -130,8 +130,8 @@ def scalar_type(dtype: torch.dtype) -> int:
 class VersionLayout(NamedTuple):
     """The word of a TensorImpl that points to its version counter, or is null, and the byte of the count."""
 
-    counter: int
-    count: int
+    counter_word: int
+    count_byte: int
 
 
 def probe_versions() -> VersionLayout:
