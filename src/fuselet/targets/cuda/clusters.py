@@ -18,18 +18,27 @@ CLUSTER = 8
 class Arrivals:
     """For each of `rounds` rounds, counts down the `nbytes` that this block is sent.
 
-    Every thread of the cluster makes one at the start, and calls `threads.wait_for_cluster` before it sends.
+    Every thread of the cluster makes one at the start, and calls `open` before it sends.
     A block that is sent anything must `wait` for it, or it might be gone by the time that it arrives.
     """
 
     def __init__(self, fn: Function, nbytes: Value, rounds: int = 1) -> None:
         self._fn, self._counters = fn, threads.shared_array(fn, "arrivals", uint64, rounds)
+        self._nbytes, self._rounds = nbytes, rounds
         with fn.when(threads.thread_index(fn).eq(0)):
             for counter in map(self._counter, range(rounds)):
                 ptx(fn, "mbarrier.init.shared::cta.b64 [$0], 1;", [counter])
-                ptx(fn, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [counter, nbytes])
             ptx(fn, "fence.mbarrier_init.release.cluster;")
         threads.arrive_in_cluster(fn)
+
+    def open(self) -> None:
+        """Waits until every block has made its counters. Bytes may arrive before they are expected."""
+        fn = self._fn
+        threads.wait_for_cluster(fn)
+        # Straight after the init, with no barrier between them, compute-sanitizer takes this for a race.
+        with fn.when(threads.thread_index(fn).eq(0)):
+            for counter in map(self._counter, range(self._rounds)):
+                ptx(fn, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [counter, self._nbytes])
 
     def send(self, value: Value, place: Pointer, rank: Value, number: int = 0) -> None:
         """Stores 32 or 64 bits at this place in the shared memory of the block `rank`, in round `number`."""

@@ -125,7 +125,7 @@ class ClusterTeam(RowTeam):
     def combine(self, totals: Sequence[Total]) -> None:
         super().combine(totals)
         if not self._combined:
-            threads.wait_for_cluster(self.size.fn)
+            self._arrivals.open()
         rounds = list(enumerate(totals, self._combined))
         self._combined += len(totals)
         with self.size.fn.when(self.member < CLUSTER):

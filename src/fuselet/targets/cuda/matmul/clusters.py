@@ -24,7 +24,7 @@ class Inbox:
         self._arrivals = Arrivals(fn, expected.cast(uint32) * (CLUSTER * float32.itemsize))
 
     def wait_until_open(self) -> None:
-        threads.wait_for_cluster(self._fn)
+        self._arrivals.open()
 
     def send(self, place: Value, value: Value, ranks: Iterable[int]) -> None:
         """Each block of `ranks` must `receive`, or it might be gone by the time that this arrives."""

@@ -75,7 +75,8 @@ def _block(
         return block  # 32 sums and 8 rows of widened halves take over 128 registers
     if shapes.less(1, turns) and shapes.at_least(_FEW_TILES, tiles):
         return block._replace(warps=2 * _HANDS)
-    return block._replace(resident=3 if tiling.tensor_cores else 2)
+    # Tiles along the columns are fewer and longer, so it matters more that all of them run at once.
+    return block._replace(resident=3 if tiling.tensor_cores and not tiling.along_depth else 2)
 
 
 def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[str]) -> Module:
