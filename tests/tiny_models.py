@@ -104,7 +104,8 @@ ARCHITECTURES = {
 def build(name, device):
     kind, settings, inputs, expected = ARCHITECTURES[name]
     model_class = getattr(transformers, kind)
-    model = model_class(model_class.config_class(**settings)).to(device).eval()
+    model = model_class(model_class.config_class(**settings)).to(device)
+    model.train(name == "encodec")  # It has no dropout, and cuDNN's LSTM has no backward in eval mode.
     return model, lambda length: inputs(length, device), expected
 
 

@@ -142,9 +142,9 @@ class LazyCalls:
             raise Unsupported(f"unusual arguments ({error})") from error
         finally:
             trace.storages.operands = ()
-        if rule.name in _SAVE_THEIR_INPUT and modes == _PLAIN_TRAINING and seen[0].requires_grad:
-            if seen[0].storage.is_real and args and isinstance(args[0], Traced):
-                memory_of(seen[0].storage).known.is_saved_by_eager = True
+        for value in _saved_by_eager(rule.name, args) if modes == _PLAIN_TRAINING else ():
+            if value.storage.is_real:
+                memory_of(value.storage).known.is_saved_by_eager = True
         for value in seen:
             value.was_read |= modes.grad
 
@@ -169,6 +169,15 @@ class LazyCalls:
             held.storage.keeper = self._trace.storages
             objects[value] = self._trace.proxies.make(held)
         return objects[value]
+
+
+def _saved_by_eager(name: str, args: Sequence[Any]) -> list[Traced]:
+    """Some of the operands that eager's backward would keep."""
+    if name in _SAVE_THEIR_INPUT:
+        return [x for x in args[:1] if isinstance(x, Traced) and x.requires_grad]
+    if name in ("mul", "__mul__") and len(args) == 2 and all(isinstance(x, Traced) for x in args):
+        return [x for x, other in (args, args[::-1]) if other.requires_grad]
+    return []
 
 
 def _draw_seed(device: torch.device) -> torch.Tensor:

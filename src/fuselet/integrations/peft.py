@@ -98,8 +98,7 @@ def _apply(self: Any, x: Tensor, runs: list[tuple[str, Any]]) -> Tensor:
     dtype = result.dtype
     for (name, _), (a, b, scale, dropped, _) in zip(runs[count:], adapters[count:], strict=True):
         source = x if dropped is None else dropped
-        is_usual = a.dtype in (source.dtype, torch.float32)
-        update = lora(source if is_usual else source.to(a.dtype), a, b, scale=scale)
+        update = lora(source.to(a.dtype), a, b, scale=scale)
         if name in self.lora_variant:
             gain = self.lora_magnitude_vector[name].weight / _row_norms(weight, a, b, scale)
             if self.training and not isinstance(self.lora_dropout[name], nn.Identity):
