@@ -72,6 +72,10 @@ class ItemTracer(Tracer):
         regions.launch = postpone
         return super()._finish(result)
 
+    def close(self) -> None:
+        self.postponed = None
+        super().close()
+
     def catch_up(self) -> None:
         if self.postponed:
             region, _, blanks = self.postponed
