@@ -13,7 +13,7 @@ import torch
 import fuselet
 from fuselet.bench.meters import Unit
 from fuselet.bench.suite import FLOOR, FUSELET, Table
-from fuselet.bench.targets import Target, ratio
+from fuselet.bench.targets import Target, Verdict, ratio
 
 _SCALES: dict[Unit, Sequence[tuple[float, str]]] = {
     "seconds": ((1, " s"), (1e-3, " ms"), (1e-6, " µs")),
@@ -61,6 +61,7 @@ def as_json(tables: Sequence[Table], machine: str) -> str:
             "title": table.suite.title,
             "meter": table.suite.meter.name,
             "unit": table.suite.meter.unit,
+            "peers": list(table.suite.peers),
             "rows": [asdict(row) for row in table.rows],
             "targets": [
                 {**asdict(target), "verdict": (v := target.judge(table.values, FUSELET)) and asdict(v)}
@@ -106,25 +107,32 @@ def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
 
 
-def _target_line(target: Target, table: Table) -> str:
-    unit = table.suite.meter.unit
+def goal(target: Target, unit: Unit) -> str:
     if target.kind == "at most":
-        goal = f"at most {quantity(target.bound, unit)}"
+        text = f"at most {quantity(target.bound, unit)}"
     elif target.kind == "within":
-        goal = f"within {target.bound:g}× of {'the floor' if target.peer == FLOOR else target.peer}"
+        text = f"within {target.bound:g}× of {'the floor' if target.peer == FLOOR else target.peer}"
     else:
-        goal = f"{'no slower' if target.bound == 1 else f'{target.bound:g}× faster'} than {target.peer}"
-    if target.cases != ("*",):
-        goal += f" [{', '.join(target.cases)}]"
-    verdict = target.judge(table.values, FUSELET)
-    if verdict is None:
-        return f"not run  {goal}"
+        text = f"{'no slower' if target.bound == 1 else f'{target.bound:g}× faster'} than {target.peer}"
+    return text if target.cases == ("*",) else f"{text} [{', '.join(target.cases)}]"
+
+
+def outcome(target: Target, verdict: Verdict, unit: Unit) -> str:
     measured = quantity(verdict.measured, unit) if target.peer is None else times(verdict.measured)
-    if verdict.cases > 1:
-        measured += (
-            f" at worst, in {verdict.worst}" if verdict.worst else f", geometric mean of {verdict.cases}"
-        )
-    return f"{'met' if verdict.met else 'MISSED':7}  {goal}: {measured}"
+    if verdict.cases == 1:
+        return measured
+    return (
+        f"{measured} at worst, in {verdict.worst}"
+        if verdict.worst
+        else f"{measured}, geometric mean of {verdict.cases}"
+    )
+
+
+def _target_line(target: Target, table: Table) -> str:
+    unit, verdict = table.suite.meter.unit, target.judge(table.values, FUSELET)
+    if verdict is None:
+        return f"not run  {goal(target, unit)}"
+    return f"{'met' if verdict.met else 'MISSED':7}  {goal(target, unit)}: {outcome(target, verdict, unit)}"
 
 
 def _processor() -> str:

@@ -38,7 +38,7 @@ def helpers_of(forward: Callable[..., Any]) -> dict[str, tuple[Any, Callable[...
     instructions = list(dis.get_instructions(body))
     if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in instructions):
         return {}
-    found = {}
+    found: dict[str, tuple[Any, Callable[..., Any]]] = {}
     for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
         value = body.__globals__.get(name)
         function = _dressed_up(value, name) if isinstance(value, nn.Module) else value

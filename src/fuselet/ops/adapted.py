@@ -23,7 +23,7 @@ def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *adapters: Ad
     if torch.compiler.is_compiling():
         return _by_torch(x, weight, bias, adapters)
     if is_tracing():
-        return torch.overrides.handle_torch_function(adapted_linear, (x,), x, weight, bias, *adapters)  # type: ignore[no-any-return]
+        return torch.overrides.handle_torch_function(adapted_linear, (x,), x, weight, bias, *adapters)
     if torch.is_grad_enabled() or x.numel() > _FEW_ROWS * x.shape[-1]:
         return _by_torch(x, weight, bias, adapters)
     result = instead_of_linear(x, weight, bias)
