@@ -76,6 +76,15 @@ def test_transforms_intercept(build, transform):
     assert seen == [(MISSING, True)]
 
 
+def test_backward_is_in_the_callers_state(build, device):
+    x, seen = torch.ones(2, device=device, requires_grad=True), []
+    with torch.no_grad():
+        check = build(lambda b: b.check_state(State.current()))
+    x.register_hook(lambda grad: seen.append(check()))
+    (x * 2).sum().backward()
+    assert seen == [True]
+
+
 def test_modes_belong_to_their_thread(build):
     plain = build(lambda b: b.check_state(State.current()))
     with torch.autocast("cpu"):

@@ -96,9 +96,9 @@ def _check_scale(scale: Any, a: Tensor) -> None:
             raise TypeError(f"lora: scale is {scale.dtype} but must hold floats")
         shape = tuple(scale.shape)
     else:
-        shape = (len(scale),) if isinstance(scale, list | tuple) else ()
+        shape = (len(scale),) if isinstance(scale, (list, tuple)) else ()
         for number in scale if shape else [scale]:
-            if not isinstance(number, numbers.Real | torch.SymFloat | torch.SymInt):
+            if not isinstance(number, (numbers.Real, torch.SymFloat, torch.SymInt)):
                 raise TypeError(f"lora: scale has a {type(number).__name__} but must have numbers")
     if shape not in ((), tuple(a.shape[:-2])):
         stack = f", or one for each of the {a.shape[0]} adapters" if a.dim() == 3 else ""
@@ -135,7 +135,7 @@ def _terms(x: Tensor, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> T
 
 
 def _is_for_each(scale: Scale) -> bool:
-    return scale.dim() > 0 if isinstance(scale, Tensor) else isinstance(scale, list | tuple)
+    return scale.dim() > 0 if isinstance(scale, Tensor) else isinstance(scale, (list, tuple))
 
 
 def _with_plain_scale(

@@ -82,7 +82,7 @@ def _raise_flag(finite: Tensor, found_inf: Tensor) -> None:
 
 
 def _as_list(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    if not isinstance(tensors, Tensor | Iterable):
+    if not isinstance(tensors, (Tensor, Iterable)):
         raise TypeError(f"unscale: {name} is {type(tensors).__name__} but must be a tensor or a list of them")
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 

@@ -174,7 +174,8 @@ def check_dispatch(s: Step) -> None:
         address.store(s.call("dlsym", library.load(), symbol.load()))
         thread.store(current)
     for index, default in enumerate([s.layout.included_default, s.layout.excluded_default]):
-        s.fail_if((s.field(address.load(), index).load() ^ default).ne(s.literal(index)))
+        keys = (s.field(address.load(), index).load() ^ default) & ~s.layout.ignored_keys
+        s.fail_if(keys.ne(s.literal(index)))
 
 
 # Arithmetic

@@ -38,9 +38,14 @@ def dispatch_keys(tensor: torch.Tensor) -> int:
     return _key_bits(_C._dispatch_keys(tensor))
 
 
+# Where torch has named tensors, backward runs without their key. That changes nothing for plain tensors.
+IGNORED_KEYS = _key_bits(_C.DispatchKeySet(_C.DispatchKey.Named)) if hasattr(_C.DispatchKey, "Named") else 0
+
+
 def thread_dispatch_keys() -> tuple[int, int]:
     """The keys that this thread adds to each call, and those that it takes away."""
-    return _key_bits(_C._dispatch_tls_local_include_set()), _key_bits(_C._dispatch_tls_local_exclude_set())
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return _key_bits(included) & ~IGNORED_KEYS, _key_bits(excluded) & ~IGNORED_KEYS
 
 
 @functools.cache

@@ -78,6 +78,7 @@ class Layout(NamedTuple):
     included_default: int
     excluded_default: int
     """A thread's dispatch keys are stored as their difference from these."""
+    ignored_keys: int
 
 
 def _word(address: int, index: int = 0) -> int:
@@ -117,8 +118,9 @@ def probe() -> Layout:
         tensor_impl=_find("a tensor's TensorImpl", id(tensor), torch.Tensor.__basicsize__, tensor._cdata),
         impl_keys=_find("a tensor's key set", tensor._cdata, 256, private.dispatch_keys(tensor)),
         scalar_type=header // _WORD,
-        included_default=_word(thread_keys, 0) ^ included,
-        excluded_default=_word(thread_keys, 1) ^ excluded,
+        included_default=(_word(thread_keys, 0) ^ included) & ~private.IGNORED_KEYS,
+        excluded_default=(_word(thread_keys, 1) ^ excluded) & ~private.IGNORED_KEYS,
+        ignored_keys=private.IGNORED_KEYS,
     )
 
 
