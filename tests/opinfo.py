@@ -53,6 +53,8 @@ UNWRAPPED = {
     name: getattr(torch.nn.functional if name.startswith(("dropout", "rrelu")) else torch, name)
     for name in RANDOM.split()
 }
+# The masked reductions are Python on top of the other ops, and alone have a third of all the samples.
+MOST_MASKED = 8
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 
@@ -137,6 +139,8 @@ def _standard(op, device):
 
 def check_op(op, device="cpu", *, most=None, seed=0, dtypes=DTYPES, references=False):
     """With `most`, only that many calls in each dtype, and that many error inputs, chosen by `seed`."""
+    if op.name.startswith("masked."):
+        most = min(most or MOST_MASKED, MOST_MASKED)
     checker = Checker(_standard(op, device), order=2 if op.supports_gradgrad else 1)
     chooser = random.Random(f"{seed} {op.full_name}")
     with warnings.catch_warnings():

@@ -29,7 +29,7 @@ from fuselet.capture.watcher import Watcher
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
 from fuselet.runtime.private import frames
-from fuselet.runtime.private.tensors import without_top_mode
+from fuselet.runtime.private.tensors import has_saved_tensor_hooks, without_top_mode
 from fuselet.runtime.state import State
 
 MOST_CALLS = 100_000
@@ -73,7 +73,7 @@ class Tracer(TorchFunctionMode):
                 result = self._finish(result)
         except BaseException:
             # The traceback's frames hold proxies, and eager would have made its writes by now.
-            with contextlib.suppress(Exception), private.without_function_modes():
+            with contextlib.suppress(Exception), private.without_function_modes(), _unseen_by_hooks():
                 trace.flusher.flush()
             raise
         finally:
@@ -344,6 +344,13 @@ class Tracer(TorchFunctionMode):
                 frames.set_variables(frame, {name: concrete(value)})
             with private.without_function_modes():
                 trace.flusher.flush(tensors_in(value))
+
+
+def _unseen_by_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Checkpointing ends a recomputation with an exception, and must count no saved tensor after it."""
+    if not has_saved_tensor_hooks():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
 
 
 def _stand_in(leaf: Any) -> Any:

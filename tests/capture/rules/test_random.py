@@ -134,6 +134,13 @@ def test_checkpointing_sees_the_same_mask_twice(reentrant, device):
     torch.testing.assert_close(x.grad, 2 * y / x)
 
 
+def test_checkpointing_may_stop_a_second_trace_early(device):
+    calls, x = [], torch.rand(99, device=device).add(1).requires_grad_()
+    y = checkpoint(fused(lambda x: calls.append(0) or F.dropout(x * x)), x, use_reentrant=False)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * y / x)
+
+
 def test_a_generator_of_the_callers_gives_torchs_own_stream(device):
     def fn(x, generator):
         return torch.bernoulli(x / 2, generator=generator) + 1

@@ -123,7 +123,7 @@ def test_keywords_aliases_and_out(fn, device):
     [
         lambda x, y: torch.add(x, y, out=x.new_empty(0)),
         lambda x, y: torch.add(x, y, out=x.double()),
-        lambda x, y: torch.max(x, 1, out=(y[:, 0], y[:, 1].long())),
+        lambda x, y: torch.max(x, 1, out=(x.new_empty(3), x.new_empty(3).long())),
         lambda x, y: (x + 1).t_(),
         lambda x, y: (x + 1).unsqueeze_(0),
         lambda x, y: x.view(torch.int32) + 1,

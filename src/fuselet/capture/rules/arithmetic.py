@@ -13,7 +13,7 @@ from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.comparisons import is_infinite
 from fuselet.capture.rules.registry import Function, rule
 from fuselet.capture.traced import Traced
-from fuselet.ir.dtypes import bool_
+from fuselet.ir.dtypes import bool_, int32
 from fuselet.ir.graph import Node, const, where
 from fuselet.passes.autodiff import with_gradient, with_zero_gradient
 
@@ -129,7 +129,8 @@ rule("fmod")(partial(_remainder, "fmod"))
 
 @rule("lcm")
 def lcm(call: Call, x: Traced, other: Traced) -> Traced:
-    a, b = call.load_all(x, other)
+    # As in C, a narrow product takes its absolute value before it wraps.
+    a, b = (node.cast(int32) if node.dtype.bits < 32 else node for node in call.load_all(x, other))
     divisor = a.apply("gcd", b)
     return call.pointwise(where(divisor.eq(0), 0, abs(a.apply("trunc_div", divisor) * b)), x, other)
 

@@ -24,15 +24,15 @@ def _for_squares(x: Node, stored: DType) -> Node:
     return x.cast(float32 if stored is float16 and x.dtype is float32 else float64)
 
 
-def _over(x: Node, scale: Node) -> Node:
-    """`x / scale` with one division a row, and 0 at a scale of 0: the subgradient of a norm.
+def _pull_back_length(g: Node, x: Node, length: Node) -> Node:
+    """`g * x / length` with no division for each element, and 0 at a length of 0, which is a subgradient.
 
-    An exact power of two first brings the scale to where `x`'s type holds its reciprocal.
+    The reciprocal is of a length cut to the range of `x`'s type. `excess` makes up for the cut.
     """
-    far = 2.0 ** (512 if x.dtype is float64 else 64)
-    lift = where(scale < 1 / far, far, where(scale > far, 1 / far, const(1, scale.dtype)))
-    vanishes = scale.eq(0)
-    return x * lift.cast(x.dtype) * where(vanishes, 0, 1 / where(vanishes, 1, (scale * lift).cast(x.dtype)))
+    most = x.dtype.highest / 8
+    inverse = 1 / length.detach().apply("maximum", 1 / most).apply("minimum", most).cast(x.dtype)
+    vanishes, excess = length.eq(0), (length * inverse.cast(length.dtype)).cast(x.dtype)
+    return x * inverse * where(vanishes, 0, g.cast(x.dtype) / where(vanishes, 1, excess))
 
 
 def _spread(
@@ -62,7 +62,7 @@ def _spread(
     variance = (offset * offset).sum(dims) / freedom
 
     def derivative(g: Node, y: Node, x: Node, centre: Node, freedom: Node) -> list[Node]:
-        return [g / freedom * _over(x - centre, y) if root else g * 2 / freedom * (x - centre)]
+        return [_pull_back_length(g / freedom, x - centre, y) if root else g * 2 / freedom * (x - centre)]
 
     value = (variance.apply("sqrt") if root else variance).cast(source.dtype)
     mean = with_gradient(centre.cast(source.dtype), lambda g, y, x: [g / x.count(dims)], source)
@@ -100,7 +100,7 @@ def _euclidean_norm(x: Traced, dims: list[int], dtype: DType) -> Node:
         value = _length_in_three_ranges(wide, dims)
     else:
         value = wide.apply("square").sum(dims).apply("sqrt")
-    return with_gradient(value.cast(dtype), lambda g, y, x: [g.cast(x.dtype) * _over(x, y)], source)
+    return with_gradient(value.cast(dtype), lambda g, y, x: [_pull_back_length(g, x, y)], source)
 
 
 def _norm(x: Node, order: float, dims: list[int]) -> Node:
