@@ -7,7 +7,7 @@ overhang their very end reads a copy.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fuselet.codegen import products
 from fuselet.codegen.builder import Function, Variable, each
@@ -77,8 +77,17 @@ class _Tiler:
     def _weights(self, pointer: Pointer) -> Value:
         return products.read(pointer, self.w.dtype, self.width)
 
-    def _add_product(self, total: Variable, x: Value, w: Value) -> None:
-        total.value = x.fma(w, total.value) if self.has_fma else x * w + total.value
+    def _step(self, tile: Sequence[Variable], xs: Iterable[Value], ws: Iterable[Value]) -> None:
+        """Holds the shorter side in registers, and loads the other as it goes. There is no room for both."""
+        if self.rows < self.vectors:
+            held = [*enumerate(xs)]
+            pairs = ((x, w) for w in enumerate(ws) for x in held)
+        else:
+            held = [*enumerate(ws)]
+            pairs = ((x, w) for x in enumerate(xs) for w in held)
+        for (row, x), (column, w) in pairs:
+            total = tile[column * self.rows + row]
+            total.value = x.fma(w, total.value) if self.has_fma else x * w + total.value
 
 
 class AlongDepth(_Tiler):
@@ -100,7 +109,7 @@ class AlongDepth(_Tiler):
                 for start in later:
                     (start + k).prefetch()
                 self._step(
-                    tile, [(x + k).load(self.width) for x in xs], [self._weights(s + k) for s in starts]
+                    tile, ((x + k).load(self.width) for x in xs), (self._weights(s + k) for s in starts)
                 )
             with fn.when(whole < depth):
                 tails = [self._tail(start + whole, end, depth - whole) for start in starts]
@@ -109,11 +118,6 @@ class AlongDepth(_Tiler):
                 totals = [total.value for total in tile[number :: self.rows]]
                 for c in range(0, self.vectors, 4):
                     (sums + n + c).store(_add_lanes(totals[c : c + 4]))
-
-    def _step(self, tile: Sequence[Variable], xs: Sequence[Value], ws: Sequence[Value]) -> None:
-        for row, x in enumerate(xs):
-            for column, w in enumerate(ws):
-                self._add_product(tile[column * self.rows + row], x, w)
 
     def _tail(self, start: Pointer, end: Pointer, count: Value) -> Value:
         fn = self.fn
@@ -166,11 +170,8 @@ class AlongColumns(_Tiler):
                 xs, tile = [x + top for x in self._x_rows(row)], self._tile()
                 with fn.loop(0, length, carry=tile) as k:
                     start = source + k * stride
-                    ws = [self._weights(start + c * self.width) for c in range(self.vectors)]
-                    for number, x in enumerate(xs):
-                        factor = (x + k).load().splat(self.width)
-                        for c, weights in enumerate(ws):
-                            self._add_product(tile[c * self.rows + number], factor, weights)
+                    ws = (self._weights(start + c * self.width) for c in range(self.vectors))
+                    self._step(tile, ((x + k).load().splat(self.width) for x in xs), ws)
                 for number, sums in enumerate(self._sums_rows(row)):
                     for c, total in enumerate(tile[number :: self.rows]):
                         place = sums + n + c * self.width
