@@ -41,6 +41,24 @@ def test_it_loads_both_of_torchs_spellings_and_so_does_a_copy(norm):
     layers(parametrizations.weight_norm, dim=2).load_state_dict(own.state_dict())
 
 
+def test_transformers_loads_a_checkpoint_with_the_old_keys_into_it(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Wav2Vec2Config(conv_dim=[4] * 7, num_conv_pos_embeddings=6, **sizes)
+    theirs, sound = transformers.Wav2Vec2Model(config).eval(), torch.randn(1, 2000)
+    state = theirs.state_dict()
+    for number, part in enumerate("gv"):
+        conv = "encoder.pos_conv_embed.conv"
+        state[f"{conv}.weight_{part}"] = state.pop(f"{conv}.parametrizations.weight.original{number}")
+    config.save_pretrained(tmp_path)
+    torch.save(state, tmp_path / "pytorch_model.bin")
+
+    monkeypatch.setattr(parametrizations, "weight_norm", weight_norm)
+    own = transformers.Wav2Vec2Model.from_pretrained(tmp_path)
+    torch.testing.assert_close(own(sound).last_hidden_state, theirs(sound).last_hidden_state)
+    assert not parametrize.is_parametrized(remove_weight_norm(own.encoder.pos_conv_embed.conv))
+
+
 @pytest.mark.parametrize("trainable", [True, False])
 def test_removing_bakes_the_weight_into_a_parameter(trainable):
     layer = weight_norm(nn.Linear(3, 2).requires_grad_(trainable))
