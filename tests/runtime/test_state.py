@@ -76,12 +76,13 @@ def test_transforms_intercept(build, transform):
     assert seen == [(MISSING, True)]
 
 
-def test_backward_is_in_the_callers_state(build, device):
+def test_a_recomputation_in_backward_is_in_the_callers_state(build, device):
     x, seen = torch.ones(2, device=device, requires_grad=True), []
     with torch.no_grad():
         check = build(lambda b: b.check_state(State.current()))
-    x.register_hook(lambda grad: seen.append(check()))
-    (x * 2).sum().backward()
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: (seen.append(check()), x)[1]):
+        y = x.exp()
+    y.sum().backward()
     assert seen == [True]
 
 

@@ -39,7 +39,8 @@ def dispatch_keys(tensor: torch.Tensor) -> int:
 
 
 # Where torch has named tensors, backward runs without their key. That changes nothing for plain tensors.
-IGNORED_KEYS = _key_bits(_C.DispatchKeySet(_C.DispatchKey.Named)) if hasattr(_C.DispatchKey, "Named") else 0
+_NAMED = _C._parse_dispatch_key("Named")
+IGNORED_KEYS = 0 if _NAMED is None else _key_bits(_C.DispatchKeySet(_NAMED))
 
 
 def thread_dispatch_keys() -> tuple[int, int]:
