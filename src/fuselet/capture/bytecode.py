@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import dis
 import functools
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -14,80 +16,145 @@ _ATTRIBUTE_STORES = frozenset({"STORE_ATTR", "DELETE_ATTR"})
 _GLOBAL_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME"})
 _CALLS = frozenset({"CALL", "CALL_FUNCTION"})
 _READERS_BY_NAME = frozenset({"__getattribute__", "__getattr__", "attrgetter", "methodcaller"})
+_WRITERS_BY_NAME = frozenset({"__setattr__", "__delattr__"})
 _PADDING = frozenset({"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP"})
 
-AN_ATTRIBUTE, ANYTHING = ".", "*"
+AN_ATTRIBUTE, ANY_NUMBER, ANYTHING = ".", "#", "*"
+
+Chain = tuple[str, ...]
 
 
 class Names(NamedTuple):
-    chains: tuple[tuple[str, ...], ...]
-    """Globals, each with the attributes that are read straight from it: `("torch", "nn", "functional")`."""
+    chains: dict[Chain, bool]
+    """Globals with the attributes read straight from them, `("torch", "relu")`; whether each is called."""
     attributes: frozenset[str]
     """Attributes that may be read or written, on any object."""
     optional: frozenset[str]
     """Those whose absence the code can notice, or end."""
+    direct: tuple[tuple[str, frozenset[str], frozenset[str]], ...]
+    """The same two sets for each parameter, as in `self.weight`. They concern its object alone."""
     imports: tuple[tuple[int, str], ...]
     """Modules that it imports, each with the number of leading dots."""
     computes_names: bool
     """Whether it gives `getattr` or `hasattr` a name that is not a literal."""
     typed: frozenset[str]
-    """The parameters whose exact `type` it tests, with `AN_ATTRIBUTE` and `ANYTHING` for other operands."""
+    """The parameters whose exact `type` it tests, with `AN_ATTRIBUTE` and the like for other operands."""
     identifies_self: bool
     """Whether it calls `id`, and only as `id(self)`."""
+    tests_identity: bool
+    """Whether it has an `is` with no constant on its right."""
     tries: tuple[range, ...]
-    """The offsets that an `except` clause covers."""
+    """The offsets at which it may catch an error."""
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
-    chains: dict[tuple[str, ...], None] = {}
-    attributes: set[str] = set()
-    optional: set[str] = set()
+    listing = list(dis.get_instructions(code))
+    instructions = [each for each in listing if each.opname not in _PADDING]
+    uses = _Uses(code, listing)
+    chains: dict[Chain, bool] = {}
     imports: list[tuple[int, str]] = []
     typed: set[str] = set()
     identified: set[str] = set()
     computes_names = False
     for position, instruction in enumerate(instructions):
-        opname, name = instruction.opname, instruction.argval
-        if opname in _ATTRIBUTE_LOADS or opname in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            attributes.add(name)
-        elif opname in _ATTRIBUTE_STORES:
-            optional.add(name)
+        opname, name, before = instruction.opname, instruction.argval, instructions[position - 1]
+        if opname in _ATTRIBUTE_LOADS or opname in _ATTRIBUTE_STORES:
+            uses.add(name, uses.parameter(before, instruction), optional=opname in _ATTRIBUTE_STORES)
+            if name == "__class__" and _may_test_class(before, instructions[position + 1]):
+                typed.add(ANYTHING)
+        elif opname in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
+            uses.add(name)
         elif opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            chains[name,] = None
+            chains.setdefault((name,), False)
         elif opname == "IMPORT_NAME":
             imports.append((instructions[position - 2].argval, name))
         elif opname == "MATCH_CLASS":
-            optional.update(instructions[position - 1].argval)
+            for each in before.argval:
+                uses.add(each, optional=True)
         elif opname in _GLOBAL_LOADS:
-            after = _past_attributes(instructions, position)
-            chains[(name, *(each.argval for each in instructions[position + 1 : after]))] = None
+            links = instructions[position : _past_attributes(instructions, position)]
+            chain = tuple(each.argval for each in links)
+            chains[chain] = chains.get(chain, False) or _is_called(links, listing)
             if name in ("getattr", "hasattr"):
-                wanted = _literal_second_argument(instructions, position)
-                optional.update(filter(None, [wanted]))
+                if wanted := _literal_second_argument(instructions, position):
+                    uses.add(wanted, uses.parameter(*instructions[position + 1 : position + 3], wanted), True)
                 computes_names |= wanted is None
             elif name == "id":
                 is_bare = instructions[position + 2].opname in _CALLS
                 identified.add(instructions[position + 1].argval if is_bare else ANYTHING)
             elif name == "type":
-                typed.update(_typed(code, instructions, position))
-    if not _READERS_BY_NAME.isdisjoint(code.co_names):
-        attributes.update(part for text in code.co_consts if type(text) is str for part in text.split("."))
-    if ("AttributeError",) in chains:
-        optional |= attributes
-    named = frozenset(attributes | optional)
-    tries = tuple(_tries(code, instructions))
+                typed.update(_typed(uses.parameters, instructions, position))
+    writes = not _WRITERS_BY_NAME.isdisjoint(code.co_names)
+    if writes or not _READERS_BY_NAME.isdisjoint(code.co_names):
+        for part in (part for text in code.co_consts if type(text) is str for part in text.split(".")):
+            uses.add(part, optional=writes)
+    found = uses.by_owner(all_optional=("AttributeError",) in chains)
+    suppresses = any(chain[-1] == "suppress" for chain in chains)
     return Names(
-        tuple(chains),
-        named,
-        frozenset(optional),
+        chains,
+        *found.pop(ANYTHING),
+        tuple((parameter, *sets) for parameter, sets in found.items()),
         tuple(imports),
         computes_names,
         frozenset(typed),
         identified == {"self"},
-        tries,
+        any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(instructions)),
+        (range(len(code.co_code)),) if suppresses else tuple(_tries(code, instructions)),
     )
+
+
+class _Uses:
+    """The attributes that some code names, by the parameter that they are read from, or `ANYTHING`."""
+
+    def __init__(self, code: CodeType, listing: list[dis.Instruction]) -> None:
+        self.parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        """Those that keep their first value."""
+        self.parameters -= _assigned(code, listing)
+        self._targets = {each.offset for each in listing if each.is_jump_target}
+        self._names: dict[str, dict[str, bool]] = {ANYTHING: {}}
+
+    def parameter(self, load: dis.Instruction, user: dis.Instruction, literal: str | None = None) -> str:
+        """The parameter that `load` always gives to `user`, which may be the `literal` for a `getattr`."""
+        name = load.argval[-1] if type(load.argval) is tuple and "FAST" in load.opname else load.argval
+        is_load = load.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and name in self.parameters
+        is_next = self._targets.isdisjoint(range(load.offset + 1, user.offset + 1))
+        return name if is_load and is_next and (literal is None or user.opname == "LOAD_CONST") else ANYTHING
+
+    def add(self, name: str, owner: str = ANYTHING, optional: bool = False) -> None:
+        names = self._names.setdefault(owner, {})
+        names[name] = optional or names.get(name, False)
+
+    def by_owner(self, *, all_optional: bool) -> dict[str, tuple[frozenset[str], frozenset[str]]]:
+        return {
+            owner: (frozenset(names), frozenset(name for name in names if all_optional or names[name]))
+            for owner, names in self._names.items()
+        }
+
+
+def _assigned(code: CodeType, listing: Iterable[dis.Instruction]) -> set[str]:
+    """The variables that it assigns to, or that the functions inside it do through `nonlocal`."""
+    names: set[str] = set()
+    for each in listing:
+        if each.opname.startswith(("STORE_FAST", "STORE_DEREF", "DELETE_FAST", "DELETE_DEREF")):
+            names.update(each.argval if type(each.argval) is tuple else [each.argval])
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType) and inner.co_freevars:
+            names |= _assigned(inner, dis.get_instructions(inner)).intersection(inner.co_freevars)
+    return names
+
+
+def _is_called(links: list[dis.Instruction], listing: list[dis.Instruction]) -> bool:
+    """Python 3.10 shows this only for attributes. There a bare global counts if an argument may follow."""
+    following = listing[bisect.bisect(listing, links[-1].offset, key=lambda each: each.offset)]
+    if sys.version_info < (3, 11) and len(links) == 1:
+        return following.opname.startswith("LOAD") and following.opname != "LOAD_GLOBAL"
+    is_marked = any("NULL" in each.argrepr or each.opname == "LOAD_METHOD" for each in (links[0], links[-1]))
+    return is_marked or (sys.version_info >= (3, 13) and following.opname == "PUSH_NULL")
+
+
+def _may_test_class(owner: dis.Instruction, following: dis.Instruction) -> bool:
+    return owner.argval != "self" and following.opname not in _ATTRIBUTE_LOADS
 
 
 def _tries(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[range]:
@@ -128,7 +195,7 @@ def _literal_second_argument(instructions: list[dis.Instruction], callee: int) -
     )
 
 
-def _typed(code: CodeType, instructions: list[dis.Instruction], callee: int) -> list[str]:
+def _typed(parameters: set[str], instructions: list[dis.Instruction], callee: int) -> list[str]:
     """What the `type` at `callee` is applied to, unless the answer only goes into a message."""
     operand, at = instructions[callee + 1], _past_attributes(instructions, callee + 1)
     if not operand.opname.startswith("LOAD") or operand.opname in _ATTRIBUTE_LOADS:
@@ -139,7 +206,4 @@ def _typed(code: CodeType, instructions: list[dis.Instruction], callee: int) -> 
         return []
     if at > callee + 2 or operand.opname in _GLOBAL_LOADS:
         return [AN_ATTRIBUTE, *[ANYTHING] * (instructions[at - 1].argval in ("shape", "data", "T"))]
-    name, parameters = operand.argval, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    stores = (each.argval for each in instructions if each.opname.startswith("STORE"))
-    is_reassigned = any(name == stored or (type(stored) is tuple and name in stored) for stored in stores)
-    return [name if name in parameters and not is_reassigned else ANYTHING]
+    return [operand.argval if operand.argval in parameters else ANYTHING]

@@ -23,10 +23,10 @@ AUTOGRAD_NAMES = frozenset({*_HOOKS, *_DIFFERENTIATIONS, "requires_grad_"})
 
 
 class EagerCall:
-    """Making one computes the tensors that the call needs. Then call with `args` and `kwargs`, and `record`."""
+    """Making one computes the tensors that it needs. Then call with `args` and `kwargs`, and `record`."""
 
     def __init__(self, trace: Trace, nature: Nature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._trace, self._nature = trace, nature
+        self._trace, self._nature, self.name = trace, nature, nature.name
         self.tensors = tensors_in((args, kwargs))
         if nature.name in (*_HOOKS, *_DIFFERENTIATIONS):
             trace.flusher.exposes_gradients = trace.history.exposes_gradients = True

@@ -125,7 +125,7 @@ class Flusher:
     ) -> None:
         outputs = [(storage.value, storage.base_strides) for storage in storages]
         roots = [*(node for node, _ in outputs), *(write.node for write in writes)]
-        # Autograd must see a write that it tracks, and a kernel knows of no overlap between different tensors.
+        # Autograd must see a write that it tracks, and a kernel knows of no overlap between its tensors.
         staged = writes if any(node.needs_grad for node in roots) or self._clobbers(writes, roots) else []
         outputs += [
             (node, dense_like(node.shape, self._tape.shapes.hint_all(target.strides)))
@@ -133,7 +133,7 @@ class Flusher:
         ]
         for write in [] if staged else writes:
             self._regions.protect(write.memory.known.family)
-        memories = self._regions.run(outputs, [] if staged else writes, device)
+        memories = self._regions.run(outputs, [] if staged else writes, device, staged)
         for storage, memory in zip(storages, memories):
             self._storages.make_real(storage, memory)
             for x in holders[storage]:

@@ -75,6 +75,8 @@ class Ledger:
         if isinstance(value, Symbolic):
             return self._numbers.unwrap(value)
         if isinstance(value, torch.Tensor):
+            if vars(value) and id(value) not in self._reads.objects:
+                self._tape.forbid_replay(f"it gives a tensor the attribute {next(iter(vars(value)))}")
             return self.find(value)
         return self._reads.objects.get(id(value))
 

@@ -13,6 +13,7 @@ from fuselet.ir.sizes import Symbol
 from fuselet.runtime.private import custom_functions
 
 _MOST_REMEMBERED = 10_000
+_DEEPEST = 100
 
 
 class History:
@@ -26,6 +27,8 @@ class History:
         """Set once a result has not had the shape that it was expected to have."""
         self.exposes_gradients = False
         """Set once the function has asked autograd about its own intermediate values."""
+        self.copied: set[tuple[int, int]] = set()
+        """The saved inputs that have turned out to need copies, each by its region and its place there."""
 
     def varies(self, source: Source) -> bool:
         path = source.path
@@ -37,7 +40,7 @@ class History:
 
 
 class Loans:
-    """Arguments are symbolic from the start. Other threads can see the rest, so those wait until they vary."""
+    """Arguments are symbolic at once. Other threads can see the rest, so those wait until they vary."""
 
     def __init__(self, numbers: Numbers, history: History) -> None:
         self._numbers, self._history = numbers, history
@@ -74,9 +77,8 @@ class Loans:
 
     def take_back(self) -> None:
         for source, lent in self._lent.items():
-            if source.parent and not isinstance(source.parent.value, tuple):
-                if Source.fetch(source.kind, source.parent, source.key).value is lent:
-                    _store(source, source.value)
+            if source.parent and not isinstance(source.parent.value, tuple) and source.read_again() is lent:
+                _store(source, source.value)
         self._lent.clear()
 
     def _put(self, source: Source, value: Any) -> None:
@@ -102,6 +104,8 @@ def _store(source: Source, value: Any) -> None:
 def _is_replaceable(source: Source) -> bool:
     if source.parent is None:
         return source.kind == "args"
+    if source.depth > _DEEPEST:
+        return False
     holder = source.parent.value
     if isinstance(holder, tuple):
         is_plain = type(holder) is tuple or hasattr(holder, "_make")

@@ -21,7 +21,8 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Polynomial, Shape
 
 _DATA_DEPENDENT = re.compile(
-    r"nonzero|argwhere|^where$|masked_select|unique|repeat_interleave|bincount|one_hot|ctc"
+    r"nonzero|argwhere|^where$|masked_select|unique|repeat_interleave|bincount|one_hot|ctc|"
+    r"range$|tensor_split|_pack(ed|_padded)"
 )
 
 
@@ -124,6 +125,11 @@ _RULES: dict[str, Callable[..., Shape | None]] = {
 _ALWAYS_CONTIGUOUS = ("linear", "adapted_linear", "embedding")
 
 
+def _may_be_a_size(known: Known) -> bool:
+    dtype = known.kind.dtype
+    return known.kind.ndim == 0 and not (dtype.is_floating_point or dtype.is_complex)
+
+
 class Predictor:
     """For the results of one call. With `guesses`, one that has an operand's shape is taken to follow it."""
 
@@ -147,14 +153,23 @@ class Predictor:
 
     def pin(self) -> None:
         """Fixes all that the call's results can depend on, but for the data."""
-        has_mask = any(x.kind.dtype.itemsize == 1 for x in self.operands[1:]) and self._name == "__getitem__"
-        if has_mask or _DATA_DEPENDENT.search(self._name):
+        if self._depends_on_data():
             self._tape.forbid_replay(f"after an effect, {self._name} gives a shape that depends on data")
         for leaf in trees.leaves(self._arguments):
             if isinstance(leaf, Known):
                 leaf.pin(self._tape.shapes)
             elif isinstance(leaf, Polynomial | Real):
                 self._numbers.pin(leaf)
+
+    def _depends_on_data(self) -> bool:
+        if self._name == "__getitem__":
+            index = self._arguments[0][1]
+            bounds = [part for part in (index if type(index) is tuple else [index]) if type(part) is slice]
+            has_mask = any(x.kind.dtype.itemsize == 1 for x in self.operands[1:])
+            return has_mask or any(isinstance(bound, Known) for bound in trees.leaves(bounds))
+        # Torch takes a 0-dim integer tensor wherever it takes a size.
+        has_size = any(_may_be_a_size(x) for x in self.operands)
+        return has_size or bool(self.operands and _DATA_DEPENDENT.search(self._name))
 
     def _by_rule(self, lengths: Sequence[int]) -> Shape | None:
         shapes = self._tape.shapes

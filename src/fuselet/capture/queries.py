@@ -2,22 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from fuselet.capture import proxy
+from fuselet.capture.eager_calls import tensors_in
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.strides import Layout
 from fuselet.capture.symbolic import Numbers, concrete
+from fuselet.capture.trace import Trace
 from fuselet.ir.sizes import Shape, product
 
+UNANSWERED: Any = object()
+
 # The answers to these follow from the dtype, the device and the number of dims.
-BY_KIND = frozenset(
+_BY_KIND = frozenset(
     "dtype device layout ndim dim ndimension element_size itemsize get_device type is_floating_point "
     "is_complex is_signed is_conj is_neg is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mkldnn is_nested "
     "is_quantized is_sparse is_sparse_csr result_type promote_types can_cast __hash__".split()
 )
+_OF_SEVERAL = ("result_type", "promote_types", "can_cast")
+_OF_NUMBERS = ("sym_max", "sym_min", "sym_int", "sym_float")
+
+
+def answer(trace: Trace, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`UNANSWERED` unless the call is a question that needs no tensor's values."""
+    is_bare = len(args) == 1 and not kwargs
+    if name in _BY_KIND and (is_bare or name in _OF_SEVERAL):
+        for x in tensors_in(args):
+            if x not in trace.proxies:
+                trace.ledger.find(x).is_checked = True
+        return func(*concrete(args), **concrete(kwargs))
+    if name in _OF_NUMBERS and not tensors_in(args):
+        return func(*concrete(args))
+    if not args or not isinstance(x := args[0], torch.Tensor):
+        return UNANSWERED
+    value = proxy.traced(x) if x in trace.proxies else None
+    if name in _BY_LAYOUT:
+        func(*concrete(args), **concrete(kwargs))  # For its errors.
+        layout = (value.shape, value.strides) if value else trace.ledger.find(x).layout(trace.tape.shapes)
+        return _BY_LAYOUT[name](trace.numbers, Layout(*layout), *args[1:], **kwargs)
+    if name == "requires_grad" and is_bare:
+        if value is None:
+            trace.ledger.find(x).is_checked = True
+        return value.requires_grad if value else x.requires_grad
+    source = trace.reads.objects.get(id(x))
+    # A replay fetches it before anything runs, so nothing must have had the chance to change it.
+    if name == "grad" and is_bare and source and not trace.ledger.epoch:
+        return trace.reads.attribute(source, name)
+    return UNANSWERED
 
 
 def _part(numbers: Numbers, sizes: Shape, dim: Any, whole: Callable[[Any], Any]) -> Any:
@@ -47,7 +82,7 @@ def _is_contiguous(numbers: Numbers, layout: Layout, memory_format: Any = torch.
     return rank == len(layout.shape) and strides.has_format(numbers.shapes, layout, memory_format)
 
 
-BY_LAYOUT: dict[str, Callable[..., Any]] = {
+_BY_LAYOUT: dict[str, Callable[..., Any]] = {
     "shape": _size,
     "size": _size,
     "stride": _stride,

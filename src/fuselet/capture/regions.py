@@ -13,6 +13,7 @@ from fuselet.capture import autograd
 from fuselet.capture.formula import Output
 from fuselet.capture.known import Family, Known, Memory, dense_like, memory_of
 from fuselet.capture.ledger import Ledger
+from fuselet.capture.loans import History
 from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Tape
 from fuselet.capture.traced import Traced
 from fuselet.ir import graph, rewrite, sizes
@@ -43,6 +44,7 @@ class _Saved(NamedTuple):
     argument: int
     grad_fn: Any
     position: int
+    region: int
 
 
 def inputs_of(roots: Sequence[Node]) -> Inputs:
@@ -54,20 +56,30 @@ def inputs_of(roots: Sequence[Node]) -> Inputs:
 
 
 class Regions:
-    def __init__(self, tape: Tape, ledger: Ledger, *, recompute: bool) -> None:
+    def __init__(self, tape: Tape, ledger: Ledger, history: History, *, recompute: bool) -> None:
         self._tape, self._ledger, self._shapes, self._recompute = tape, ledger, tape.shapes, recompute
+        self._history = history
         self._saved: list[_Saved] = []
         self.launch: Callable[[Region, Graph], list[torch.Tensor]] = lambda r, _: r.run(tape.shapes.hints)
         """Gives a region's outputs. `foreach` puts its last region off."""
         self.unversioned: set[Known] = set()
         """Tensors that `foreach` writes through `.data`, which leaves their versions alone."""
 
-    def run(self, outputs: Sequence[Output], writes: Sequence[Write], device: torch.device) -> list[Memory]:
-        """A new tensor for each output. There may be writes only if no output needs a gradient."""
+    def run(
+        self,
+        outputs: Sequence[Output],
+        writes: Sequence[Write],
+        device: torch.device,
+        staged: Sequence[Write] = (),
+    ) -> list[Memory]:
+        """A new tensor for each output. There may be `writes` only if no output needs a gradient.
+
+        The caller makes the `staged` writes straight afterwards.
+        """
         self._tape.regions += 1
         inputs = inputs_of([*(node for node, _ in outputs), *(write.node for write in writes)])
         if any(node.needs_grad for node, _ in outputs):
-            return self._run_differentiable(outputs, inputs, device)
+            return self._run_differentiable(outputs, inputs, device, staged)
         return self._run_directly(outputs, writes, inputs, device)
 
     def protect(self, family: Family) -> None:
@@ -107,7 +119,7 @@ class Regions:
         return memories
 
     def _run_differentiable(
-        self, outputs: Sequence[Output], inputs: Inputs, device: torch.device
+        self, outputs: Sequence[Output], inputs: Inputs, device: torch.device, staged: Sequence[Write]
     ) -> list[Memory]:
         # A formula is given its symbols' values, so to it none of them has a definition.
         renamed: dict[Symbol, Size] = {}
@@ -138,30 +150,41 @@ class Regions:
             whole, shapes, _ = function.forward.graph(args)
             self._tape.graphs.append((whole, shapes.hints, device))
         modes = self._tape.modes._replace(grad=True, inference=False)
-        tensors = modes.call(autograd.apply, function, *args)
-        memories, knowns = self._adopt(tensors, outputs), [memory.known for memory in inputs]
-        arguments = [function, tuple(symbol.size for symbol in renamed), *knowns]
+        knowns = [memory.known for memory in inputs]
+        # Saved-tensor hooks allow no copy afterwards, so those that can be foreseen are made now.
+        copied = {k for k in function.saved if self._needs_copy(knowns[k], k, staged)}
+        operands = (_tracked_copy(x) if k in copied else x for k, x in enumerate(args[1:]))
+        tensors = modes.call(autograd.apply, function, args[0], *operands)
+        memories = self._adopt(tensors, outputs)
+        slots = (Construct(_tracked_copy, (x,)) if k in copied else x for k, x in enumerate(knowns))
+        arguments = [function, tuple(symbol.size for symbol in renamed), *slots]
         step = CallStep(autograd.apply, arguments, {}, tuple(memory.known for memory in memories), modes)
         self._tape.add(step)
 
         grad_fn = next(tensor.grad_fn for tensor in tensors if tensor.requires_grad)
-        saved = [
-            _Saved(knowns[k], step, 2 + k, grad_fn, position) for position, k in enumerate(function.saved)
-        ]
-        self._saved += saved
-        self.keep_copies()
+        for position, k in enumerate(function.saved):
+            if k not in copied:
+                self._saved.append(_Saved(knowns[k], step, k, grad_fn, position, self._tape.regions))
         return memories
 
     def keep_copies(self) -> None:
-        """Without `recompute`: of each saved input that the caller can reach, and that eager would let change."""
-        if not self._recompute:
-            self._copy([x for x in self._saved if not (x.known.family.private or x.known.is_saved_by_eager)])
+        """Of the saved inputs that the caller has come to reach."""
+        self._copy([x for x in self._saved if self._may_change(x.known)])
+
+    def _needs_copy(self, known: Known, argument: int, staged: Sequence[Write]) -> bool:
+        is_written = any(self._ledger.overlaps.may_share(x.memory.known.family, known.family) for x in staged)
+        return is_written or self._may_change(known) or (self._tape.regions, argument) in self._history.copied
+
+    def _may_change(self, known: Known) -> bool:
+        """Without `recompute`, the caller may change what it can reach, and what eager would let it."""
+        return not (self._recompute or known.family.private or known.is_saved_by_eager)
 
     def _copy(self, chosen: Sequence[_Saved]) -> None:
         for saved in chosen:
             assert isinstance(saved.step.args, list)
-            saved.step.args[saved.argument] = Construct(_tracked_copy, (saved.known,))
-            private.copy_saved_tensor(saved.grad_fn, saved.position)
+            saved.step.args[2 + saved.argument] = Construct(_tracked_copy, (saved.known,))
+            if not private.copy_saved_tensor(saved.grad_fn, saved.position):
+                self._history.copied.add((saved.region, saved.argument))
             self._saved.remove(saved)
 
     def _adopt(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Output]) -> list[Memory]:

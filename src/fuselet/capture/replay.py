@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from fuselet.capture import trees
+from fuselet.capture import objects, trees
 from fuselet.capture.known import Known, meet
 from fuselet.capture.sources import Check, Source
 from fuselet.capture.tape import CallStep, Construct, Effect, RecheckStep, RegionStep, Slot, Step
@@ -56,8 +57,7 @@ class _Replay:
             self._bind_number(source, symbol)
         for known, source in trace.ledger.entries.items():
             self._bind(known, self._fetch(source))
-        found = [source for source in trace.reads.objects.values() if isinstance(source.value, torch.Tensor)]
-        b.check_distinct(list(map(self._fetch, found)))
+        self._check_distinct()
         self._check_apart()
         self._check_guards()
         b.end_guards()
@@ -86,6 +86,19 @@ class _Replay:
         assert not self._guards, f"nothing gives the sizes in {self._guards}"
         return self._b.finish(self._build(result))
 
+    def _check_distinct(self) -> None:
+        """Objects that were found twice have a check that they still are one. This is its converse."""
+        reads = self._trace.reads
+        groups: dict[type, list[Source]] = collections.defaultdict(list)
+        for source in reads.objects.values():
+            if isinstance(source.value, torch.Tensor):
+                groups[torch.Tensor].append(source)
+            elif (reads.tests_identity or reads.guards.keys_on_identity) and _has_identity(source):
+                groups[type(source.value)].append(source)
+        for group in groups.values():
+            if len(group) > 1 and not all(source.is_fixed for source in group):
+                self._b.check_distinct(list(map(self._fetch, group)))
+
     def _fetch(self, source: Source) -> Handle:
         missing = []
         while source not in self._handles and source.parent and not source.is_fixed:
@@ -97,9 +110,17 @@ class _Replay:
             )
         handle = self._handles[source]
         for source in reversed(missing):
-            key = () if source.kind in ("instance_dict", "context_value") else (source.key,)
-            handle = self._handles[source] = getattr(self._b, source.kind)(handle, *key)
+            handle = self._handles[source] = self._read(source, handle)
         return handle
+
+    def _read(self, source: Source, parent: Handle) -> Handle:
+        b = self._b
+        if source.kind == "result":
+            return b.call(parent)
+        if source.kind == "view":
+            return b.call(b.constant(tuple), [b.call(b.constant(source.key), [parent])])
+        key = () if source.kind in ("instance_dict", "context_value") else (source.key,)
+        return Handle(getattr(b, source.kind)(parent, *key))
 
     def _check(self, check: Check) -> None:
         b, (test, source, expected) = self._b, check
@@ -206,6 +227,11 @@ class _Replay:
         if isinstance(template, dict):
             return b.dict(template, list(map(self._build, template.values())))
         return (b.list if isinstance(template, list) else b.tuple)(list(map(self._build, template)))
+
+
+def _has_identity(source: Source) -> bool:
+    """Whether it is an instance, rather than a container or something that is guarded by identity anyway."""
+    return objects.is_described(source.value) and not isinstance(source.value, tuple | list | dict)
 
 
 def _is_constant(template: Any) -> bool:

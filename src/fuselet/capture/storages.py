@@ -1,4 +1,4 @@
-"""Orders a trace's reads and writes. A value not yet computed is simply replaced; real memory waits its turn."""
+"""Orders a trace's reads and writes. A value not yet computed is replaced; real memory waits its turn."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class Storages:
         storage.value = (with_gradient(new, _unchanged, old) if tensor.is_detached else new).copy()
 
     def _take_over(self, tensor: Traced, node: Node) -> bool:
-        """A tensor that only this trace has seen need not be written: its object can stand for the new value."""
+        """A tensor that only this trace has seen needs no write: its object can stand for the new value."""
         memory = memory_of(tensor.storage)
         known, is_parameter = memory.known, memory.tensor.is_leaf and memory.tensor.requires_grad
         if not known.family.private or known.family.members > 1 or is_parameter or _is_partial(tensor):

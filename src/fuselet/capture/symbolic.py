@@ -6,10 +6,9 @@ They are not subclasses of `int` and `float`, whose values C code such as `math.
 
 from __future__ import annotations
 
-import gc
 import math
 import operator
-import types
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -63,32 +62,8 @@ class Numbers:
             self.shapes.pin(number)
         return self.example(number)
 
-    def recall(self) -> None:
-        """Puts plain numbers wherever the function has stored symbolic ones."""
-        escaped = [number for reference in self._issued if (number := reference()) is not None]
-        _replace_everywhere({id(number): (number, self.example(number.number)) for number in escaped})
-
-
-def _replace_everywhere(changes: dict[int, tuple[Any, Any]]) -> None:
-    def updated(value: Any) -> Any:
-        return changes[id(value)][1] if id(value) in changes else value
-
-    if not changes:
-        return
-    olds = tuple(old for old, _ in changes.values())
-    ours = {id(olds), *map(id, changes.values())}
-    rebuilt: dict[int, tuple[Any, Any]] = {}
-    for holder in gc.get_referrers(*olds):
-        if isinstance(holder, tuple):
-            if id(holder) not in ours and [*map(id, holder)] != [*map(id, olds)]:
-                rebuilt[id(holder)] = holder, trees.like(holder, list(map(updated, holder)))
-        elif isinstance(holder, list):
-            holder[:] = map(updated, holder)
-        elif isinstance(holder, types.CellType):
-            holder.cell_contents = updated(holder.cell_contents)
-        elif isinstance(mapping := getattr(holder, "__dict__", None) or holder, dict):
-            mapping.update({key: updated(value) for key, value in mapping.items() if id(value) in changes})
-    _replace_everywhere(rebuilt)
+    def alive(self) -> list[Symbolic]:
+        return [number for reference in self._issued if (number := reference()) is not None]
 
 
 class _Node:
@@ -129,6 +104,13 @@ class Symbolic:
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return type(self.pin()), (self.pin(),)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return sys.modules["numpy"].asarray(self.pin(), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """As an array it would take part in promotion, as a Python number does not."""
+        return getattr(ufunc, method)(*concrete(inputs), **options)
 
     def __pos__(self) -> Any:
         return self

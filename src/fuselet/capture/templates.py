@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.reads import is_described, is_immutable
+from fuselet.capture.objects import is_described, is_immutable
 from fuselet.capture.tape import Construct
+
+DEEPEST = 50
 
 
 def describe(value: Any, slot: Callable[[Any], Any], refuse: Callable[[str], None]) -> Any:
@@ -28,6 +30,8 @@ def describe(value: Any, slot: Callable[[Any], Any], refuse: Callable[[str], Non
             return value
         if id(value) in unfinished:
             return refuse(f"it builds a {type(value).__name__} that contains itself")
+        if len(unfinished) >= DEEPEST:
+            return refuse(f"it builds containers nested more than {DEEPEST} deep")
         if id(value) not in described:
             unfinished.add(id(value))
             described[id(value)] = rebuild(value, type(value))

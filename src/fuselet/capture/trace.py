@@ -23,11 +23,11 @@ class Trace:
         self.numbers = Numbers(shapes)
         self.numbers.open = not history.forbids_symbols
         self.loans = Loans(self.numbers, history)
-        self.reads = Reads(self.tape, self.loans.lend)
+        self.reads = Reads(self.tape, self.loans)
         self.ledger = Ledger(self.tape, self.reads, self.numbers)
         self.proxies = Proxies(shapes, on_escape)
         self.storages = Storages(shapes, self.ledger, self.proxies)
-        self.regions = Regions(self.tape, self.ledger, recompute=recompute)
+        self.regions = Regions(self.tape, self.ledger, history, recompute=recompute)
         origins = Origins(self.tape, self.ledger, self.numbers)
         self.flusher = Flusher(self.tape, self.ledger, self.proxies, self.storages, self.regions, origins)
         self.flusher.exposes_gradients = history.exposes_gradients

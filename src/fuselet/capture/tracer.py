@@ -14,14 +14,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fuselet import config
-from fuselet.capture import bytecode, proxy, queries, rules, substitutes, torch_calls, trees
+from fuselet.capture import bytecode, queries, rules, substitutes, torch_calls, trees, unmasking
 from fuselet.capture.eager_calls import AUTOGRAD_NAMES, EagerCall, tensors_in
 from fuselet.capture.known import DISABLED, Known, why_foreign
 from fuselet.capture.lazy_calls import LazyCalls
 from fuselet.capture.loans import History
-from fuselet.capture.rules.strides import Layout
-from fuselet.capture.sources import Source
-from fuselet.capture.symbolic import Symbolic, concrete
+from fuselet.capture.symbolic import concrete
 from fuselet.capture.tape import Effect
 from fuselet.capture.torch_calls import Nature
 from fuselet.capture.trace import Trace
@@ -29,13 +27,13 @@ from fuselet.capture.watcher import Watcher
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
 from fuselet.runtime.private import frames
-from fuselet.runtime.private.tensors import has_saved_tensor_hooks, without_top_mode
+from fuselet.runtime.private.tensors import without_saved_tensor_hooks, without_top_mode
 from fuselet.runtime.state import State
 
 MOST_CALLS = 100_000
 
-_UNANSWERED: Any = object()
-_PASSED_ON = ("_set_grad_enabled",)
+# A replay sets the grad mode for each step, and a fused kernel has no place for the ranges of a profiler.
+_PASSED_ON = ("_set_grad_enabled", "_record_function")
 
 
 class Tracer(TorchFunctionMode):
@@ -55,31 +53,34 @@ class Tracer(TorchFunctionMode):
         self._watcher, self._thread = Watcher(self), threading.get_ident()
         self._refusal: NotFusable | None = None
         self._applying: tuple[EagerCall, Callable[..., Any]] | None = None
-        self._calls = self._sources_scanned = 0
+        self._calls, self._has_run_python = 0, False
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trace = self.trace
         try:
             with private.without_function_modes():
-                roots = Source("args", None, None, args), Source("kwargs", None, None, kwargs)
-                trace.reads.add(*roots, trace.reads.constant(fn))
+                root = trace.reads.start(fn, args, kwargs)
             with self:
                 self._watcher.start()
                 try:
-                    result = self._watcher.call(fn, trace.loans.current(roots[0]), kwargs)
+                    result = self._watcher.call(fn, trace.loans.current(root), kwargs)
                 finally:
                     self._watcher.stop()
             with private.without_function_modes():
                 result = self._finish(result)
         except BaseException:
             # The traceback's frames hold proxies, and eager would have made its writes by now.
-            with contextlib.suppress(Exception), private.without_function_modes(), _unseen_by_hooks():
+            with (
+                contextlib.suppress(Exception),
+                private.without_function_modes(),
+                without_saved_tensor_hooks(),
+            ):
                 trace.flusher.flush()
             raise
         finally:
             trace.loans.take_back()
             trace.numbers.open = False
-            trace.numbers.recall()
+            unmasking.recall(trace.numbers)
         if self._refusal:
             raise self._refusal
         return result
@@ -117,12 +118,12 @@ class Tracer(TorchFunctionMode):
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, why = torch_calls.name_of(func), "it has no rule"
-        if name in _PASSED_ON:
+        if name.startswith(_PASSED_ON):
             return func(*args, **kwargs)
         with private.without_function_modes():
             if reason := self._why_unseen(tensors_in((args, kwargs))):
                 self._give_up(reason)
-            elif (answer := self._answer(func, name, args, kwargs)) is not _UNANSWERED:
+            elif (answer := queries.answer(self.trace, func, name, args, kwargs)) is not queries.UNANSWERED:
                 return answer
             elif rule := rules.find(func):
                 try:
@@ -156,39 +157,11 @@ class Tracer(TorchFunctionMode):
         new = (x for x in tensors if x not in proxies and not ledger.lookup(x))
         return next(filter(None, map(why_foreign, new)), None)
 
-    def _answer(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """To a question that needs no tensor's values."""
-        trace = self.trace
-        is_bare = len(args) == 1 and not kwargs
-        if name in queries.BY_KIND and (is_bare or name in ("result_type", "promote_types", "can_cast")):
-            for x in tensors_in(args):
-                if x not in trace.proxies:
-                    trace.ledger.find(x).is_checked = True
-            return func(*concrete(args), **concrete(kwargs))
-        if not args or not isinstance(x := args[0], torch.Tensor):
-            return _UNANSWERED
-        value = proxy.traced(x) if x in trace.proxies else None
-        if name in queries.BY_LAYOUT:
-            func(*concrete(args), **concrete(kwargs))  # For its errors.
-            layout = (value.shape, value.strides) if value else trace.ledger.find(x).layout(trace.tape.shapes)
-            return queries.BY_LAYOUT[name](trace.numbers, Layout(*layout), *args[1:], **kwargs)
-        if name == "requires_grad" and is_bare:
-            if value is None:
-                trace.ledger.find(x).is_checked = True
-            return value.requires_grad if value else x.requires_grad
-        # A replay fetches it before anything runs, so nothing must have had the chance to change it.
-        if (
-            name == "grad"
-            and is_bare
-            and not trace.ledger.epoch
-            and (source := trace.reads.objects.get(id(x)))
-        ):
-            return trace.reads.attribute(source, "grad")
-        return _UNANSWERED
-
     def _call_torch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
         with private.without_function_modes():
             nature = torch_calls.classify(func, args, kwargs)
+            if nature.is_opaque and nature.effect is Effect.HIDDEN:
+                self._check_what_it_reads(nature.name)
             call = EagerCall(self.trace, nature, args, kwargs)
             if substitute := substitutes.find(self.trace, func, call.args, call.kwargs, strict=self.strict):
                 func, why = substitute.function, substitute.why_in_torch or ""
@@ -217,6 +190,11 @@ class Tracer(TorchFunctionMode):
                 self._note_torch_call(nature.name, why)
         return result
 
+    def _check_what_it_reads(self, name: str) -> None:
+        """Before a call that runs a user's Python on a replay too, where the function's own does not run."""
+        if not self.trace.tape.unrepeatable and (changed := self.trace.reads.changed()):
+            self._forbid_replay(f"it changes {changed}, which {name} may read")
+
     def _note_torch_call(self, name: str, why: str) -> None:
         self.trace.tape.torch_calls.append((name, why))
         if config.debug_level():
@@ -227,7 +205,7 @@ class Tracer(TorchFunctionMode):
     def _finish(self, result: Any) -> Any:
         trace = self.trace
         if self.fallback is None:
-            returned = {id(x) for x in tensors_in(result)}
+            returned = set(map(id, trees.reachable(result)))
             if any(id(x) not in returned for x in trace.proxies.alive()):
                 gc.collect(0)  # A proxy that only a dead cycle holds needs no value.
             trace.flusher.flush()
@@ -242,12 +220,9 @@ class Tracer(TorchFunctionMode):
                 self._forbid_replay(f"it changes {changed}")
             if State.current() != self.state:
                 self._forbid_replay("it leaves one of torch's modes changed")
-            if not (self._calls or self._sources_scanned):
+            if not (self._calls or self._has_run_python):
                 self._forbid_replay("it is neither Python nor torch")
-        numbers = trace.numbers
-        return trees.map_leaves(
-            lambda x: numbers.example(numbers.unwrap(x)) if isinstance(x, Symbolic) else x, result
-        )
+        return unmasking.plain(result, lambda x: trace.numbers.example(trace.numbers.unwrap(x)))
 
     # Giving up
 
@@ -286,22 +261,22 @@ class Tracer(TorchFunctionMode):
         trace = self.trace
         with private.without_function_modes():
             names = trace.reads.enter(frame)
-        if trace.reads.hides_a_gradient:
+        if trace.reads.guards.hides_a_gradient:
             self._give_up("it may call an autograd.Function where the trace cannot see")
         if names.typed:
-            self._reveal_types(frame, names.typed)
-        if self._sources_scanned != len(trace.reads.sources):
-            self._sources_scanned = len(trace.reads.sources)
-            trace.flusher.exposes_gradients |= trace.reads.may_name(AUTOGRAD_NAMES)
+            unmasking.before_type_tests(trace, frame, names.typed)
+        self._has_run_python = True
+        trace.flusher.exposes_gradients |= trace.reads.may_name(AUTOGRAD_NAMES)
         return names
 
     def on_computed_name(self) -> None:
         with private.without_function_modes():
             self.trace.reads.read_everything()
 
-    def on_foreign_call(self, name: str, is_torch: bool) -> None:
-        if is_torch and name not in ("manual_seed", "seed", "set_state", "get_state"):
-            return self._give_up(f"it calls torch's {name}, which the trace cannot see into")
+    def on_setting(self, getter: Callable[[], Any]) -> None:
+        self.trace.reads.setting(getter)
+
+    def on_foreign_call(self, name: str) -> None:
         self.location = self.location or self._watcher.location()
         self._forbid_replay(f"it calls {name}, which may have an effect or give another value each time")
         self._lazy.forget_seeds()
@@ -314,50 +289,29 @@ class Tracer(TorchFunctionMode):
 
     def on_function_entry(self, frame: types.FrameType) -> None:
         variables = frame.f_locals
-        function, args, kwargs = variables["cls"], variables["args"], variables["kwargs"]
-        name = f"{function.__name__}.apply"
+        callee, args, kwargs = variables["cls"], variables["args"], variables["kwargs"]
+        if isinstance(callee, type):
+            function, name, why = (
+                variables["cls"].apply,
+                f"{callee.__name__}.apply",
+                "it has a gradient of its own",
+            )
+        else:
+            function, name, why = callee, callee.name, "it is TorchScript"
         with without_top_mode(), private.without_function_modes():
             if reason := self._why_unseen(tensors_in((args, kwargs))):
-                return self._give_up(reason)
-            self._note_torch_call(name, "it has a gradient of its own")
+                self._give_up(reason)
+                return frames.set_variables(frame, {"args": concrete(args), "kwargs": concrete(kwargs)})
+            self._note_torch_call(name, why)
+            self._check_what_it_reads(name)
             call = EagerCall(self.trace, Nature(name, Effect.HIDDEN, is_opaque=True), args, kwargs)
         frames.set_variables(frame, {"args": call.args, "kwargs": call.kwargs})
-        self._applying = call, function.apply
+        self._applying = call, function
 
     def on_function_exit(self, result: Any) -> None:
         if self._applying:
             (call, apply), self._applying = self._applying, None
             self._lazy.forget_seeds()
             with private.without_function_modes():
-                if reason := "an autograd.Function failed" if result is None else call.record(apply, result):
+                if reason := f"{call.name} failed" if result is None else call.record(apply, result):
                     self._abandon(reason)
-
-    def _reveal_types(self, frame: types.FrameType, typed: frozenset[str]) -> None:
-        """`type` would give a symbolic number or a proxy away."""
-        trace, variables = self.trace, frame.f_locals
-        if bytecode.AN_ATTRIBUTE in typed or bytecode.ANYTHING in typed:
-            trace.loans.pin_all()
-        if bytecode.ANYTHING in typed:
-            trace.numbers.open, typed = False, frozenset(variables)
-        for name in typed.intersection(variables):
-            if isinstance(value := variables[name], Symbolic) or type(value) is tuple:
-                frames.set_variables(frame, {name: concrete(value)})
-            with private.without_function_modes():
-                trace.flusher.flush(tensors_in(value))
-
-
-def _unseen_by_hooks() -> contextlib.AbstractContextManager[Any]:
-    """Checkpointing ends a recomputation with an exception, and must count no saved tensor after it."""
-    if not has_saved_tensor_hooks():
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
-
-
-def _stand_in(leaf: Any) -> Any:
-    """A copy that torch takes or refuses as it would the original."""
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    copy = leaf.new_empty(0).set_(
-        leaf.untyped_storage().clone(), leaf.storage_offset(), leaf.shape, leaf.stride()
-    )
-    return copy.requires_grad_(leaf.requires_grad) if leaf.is_leaf else copy.requires_grad_().clone()

@@ -32,6 +32,18 @@ def _all_ints(items: list[Any]) -> bool:
     return all(isinstance(item, int) for item in items)
 
 
+def reachable(value: Any) -> Iterator[Any]:
+    """The leaves of a user's value, in no order. It may be of any depth, and contain itself."""
+    pending, seen = [value], set()
+    while pending:
+        value = pending.pop()
+        if not issubclass(type(value), tuple | list | dict):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += dict.values(value) if isinstance(value, dict) else value
+
+
 def leaves(value: Any) -> Iterator[Any]:
     kind = type(value)
     if issubclass(kind, tuple | list) or kind is dict:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import dis
-import itertools
-import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fuselet.capture import bytecode
 from fuselet.capture.loans import History
 from fuselet.capture.traced import to_torch
 from fuselet.capture.tracer import Tracer
@@ -37,12 +33,6 @@ class ItemTracer(Tracer):
     def __init__(self, state: State, history: History, *, strict: bool) -> None:
         super().__init__(state, history, strict=strict, recompute=True)
         self.postponed: Postponed | None = None
-        self.tests_identity = False
-        """Whether the function may ask if two objects are one."""
-
-    def on_frame(self, frame: types.FrameType) -> bytecode.Names:
-        self.tests_identity |= _has_identity_test(frame.f_code)
-        return super().on_frame(frame)
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Optimizers often write to `p.data`. As a call to torch, it would end the region."""
@@ -81,8 +71,3 @@ class ItemTracer(Tracer):
             region, _, blanks = self.postponed
             for blank, output in zip(blanks, region.run(self.trace.tape.shapes.hints), strict=True):
                 blank.copy_(output)
-
-
-def _has_identity_test(code: types.CodeType) -> bool:
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(test.opname == "IS_OP" and operand.opname != "LOAD_CONST" for operand, test in pairs)

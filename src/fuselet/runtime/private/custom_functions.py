@@ -1,6 +1,7 @@
-"""Makes `autograd.Function.apply` a Python frame, in which a trace can see the arguments and the result.
+"""Makes two kinds of call Python frames, in which a trace can see the arguments and the result.
 
-It is one up to torch 2.13. Later it is C, so a Python stand-in takes its place while any trace runs.
+Calls of TorchScript are C, and so is `autograd.Function.apply` after torch 2.13. Python stand-ins take their
+places while any trace runs.
 """
 
 from __future__ import annotations
@@ -9,34 +10,48 @@ import threading
 import types
 from typing import Any
 
+import torch
 from torch.autograd import Function
 
-_OWN = vars(Function)["apply"]
-_IS_C = isinstance(_OWN, types.ClassMethodDescriptorType)
+_SCRIPTS: tuple[type, ...] = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+_OWN_CALLS = {kind: vars(kind)["__call__"] for kind in _SCRIPTS}
+_OWN_APPLY = vars(Function)["apply"]
+_IS_C = isinstance(_OWN_APPLY, types.ClassMethodDescriptorType)
 
 
 def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-    return _OWN.__get__(None, cls)(*args, **kwargs)
+    return _OWN_APPLY.__get__(None, cls)(*args, **kwargs)
+
+
+def _call_script(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _OWN_CALLS[type(cls)](cls, *args, **kwargs)
 
 
 _STAND_IN: Any = classmethod(_apply)
+_SWAPS = [(kind, "__call__", own, _call_script) for kind, own in _OWN_CALLS.items()]
+_SWAPS += [(Function, "apply", _OWN_APPLY, _STAND_IN)] * _IS_C
 _watchers: set[int] = set()
 _lock = threading.RLock()
 
-APPLY_CODE = _apply.__code__ if _IS_C else getattr(Function.apply, "__code__", None)
+SHOWN_CODE = (_apply if _IS_C else _OWN_APPLY.__func__).__code__, _call_script.__code__
+"""Each has the parameters `cls`, `args` and `kwargs`."""
 
 
-def show_apply(watcher: object, wanted: bool) -> None:
-    """The stand-in stays for as long as any watcher wants it."""
-    if _IS_C:
-        with _lock:
-            (_watchers.add if wanted else _watchers.discard)(id(watcher))
-            Function.apply = _STAND_IN if _watchers else _OWN  # type: ignore[method-assign]
+def show_calls(watcher: object, wanted: bool) -> None:
+    """The stand-ins stay for as long as any watcher wants them."""
+    with _lock:
+        (_watchers.add if wanted else _watchers.discard)(id(watcher))
+        for owner, name, own, stand_in in _SWAPS:
+            setattr(owner, name, stand_in if _watchers else own)
+
+
+def is_script(value: object) -> bool:
+    return type(value) in _SCRIPTS
 
 
 def as_usual(member: Any) -> Any:
     """What a class holds in place of `member` when no trace runs."""
-    return _OWN if member is _STAND_IN else member
+    return _OWN_APPLY if member is _STAND_IN else member
 
 
 def shown_alias(value: Any) -> types.MethodType | None:

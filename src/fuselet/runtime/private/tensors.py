@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -72,16 +72,26 @@ def has_saved_tensor_hooks() -> bool:
     return False
 
 
+def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    """Checkpointing ends a recomputation with an exception, and must count no saved tensor after it."""
+    if not has_saved_tensor_hooks():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python that prepares for `torch.func` and that looks for `backward`."""
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
-def copy_saved_tensor(grad_fn: Any, position: int) -> None:
-    """Has a node that is already in autograd's graph keep a copy of one saved tensor."""
-    with suppress(RuntimeError):  # Other hooks hold it, or backward has already freed it.
+def copy_saved_tensor(grad_fn: Any, position: int) -> bool:
+    """Has a node that is already in autograd's graph keep a copy of one saved tensor, if it can."""
+    try:
         grad_fn._raw_saved_tensors[position].register_hooks(lambda x: x.detach().clone(), lambda x: x)
+    except RuntimeError:  # Other hooks hold it, or backward has already freed it.
+        return False
+    return True
 
 
 @functools.cache
