@@ -116,7 +116,7 @@ class Differentiable:
         """`apply`, for tensors of any kind."""
         with without_function_modes():
             is_accepted = all(self.forward.accepts(args[k], node) for k, node in self.forward.inputs.items())
-        return apply(self, *args) if is_accepted else _through_torch(self.forward, args)[: self.count]  # type: ignore[no-any-return]
+        return apply(self, *args) if is_accepted else _through_torch(self.forward, args)[: self.count]
 
     def _gradients(self, pattern: Sequence[bool | None]) -> tuple[list[Node | None], list[Node | None]]:
         """`pattern` says of each cotangent that it is absent, or whether it needs a gradient itself."""

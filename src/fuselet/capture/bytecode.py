@@ -78,7 +78,8 @@ def names_in(code: CodeType) -> Names:
             chains[chain] = chains.get(chain, False) or _is_called(links, listing)
             if name in ("getattr", "hasattr"):
                 if wanted := _literal_second_argument(instructions, position):
-                    uses.add(wanted, uses.parameter(*instructions[position + 1 : position + 3], wanted), True)
+                    owner, literal = instructions[position + 1 : position + 3]
+                    uses.add(wanted, uses.parameter(owner, literal, wanted), optional=True)
                 computes_names |= wanted is None
             elif name == "id":
                 is_bare = instructions[position + 2].opname in _CALLS

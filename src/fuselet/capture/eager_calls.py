@@ -41,6 +41,11 @@ class EagerCall:
             for tensor in self._written(args, kwargs):
                 trace.regions.protect(trace.ledger.find(tensor).family)
 
+    def rehearse(self, function: Callable[..., Any]) -> None:
+        """Makes the call on copies."""
+        args, kwargs = trees.map_leaves(_stand_in, (self.args, self.kwargs))
+        function(*args, **kwargs)
+
     def makes_memory(self, result: Any) -> bool:
         """Whether the result is more than views of the arguments."""
         given = set(map(private.storage_identity, self.tensors))
@@ -56,7 +61,8 @@ class EagerCall:
         trace, nature = self._trace, self._nature
         has_written = self._versions != list(map(private.version, self.tensors))
         effect = Effect.WRITE if has_written else nature.effect
-        step = CallStep(function, *self._template, modes=Modes.current(), effect=effect)
+        args, kwargs = self._template
+        step = CallStep(function, args, kwargs, modes=Modes.current(), effect=effect)
         trace.tape.add(step)
         if not nature.is_fresh:
             for known in self._operands:
@@ -125,6 +131,16 @@ class EagerCall:
                 f"fuse: {name} asks about a value whose uses were already fused with it. Later calls of the "
                 "function will keep such values apart; or move the question out of the fused function"
             )
+
+
+def _stand_in(leaf: Any) -> Any:
+    """A copy that torch takes or refuses as it would the original."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    copy = leaf.new_empty(0).set_(
+        leaf.untyped_storage().clone(), leaf.storage_offset(), leaf.shape, leaf.stride()
+    )
+    return copy.requires_grad_(leaf.requires_grad) if leaf.is_leaf else copy.requires_grad_().clone()
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

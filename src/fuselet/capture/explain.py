@@ -58,10 +58,12 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
         with collector.paused():
             tracer = Tracer(state, History(), strict=False, recompute=True)
             tracer.obeys_strict, tape = False, tracer.trace.tape
-            tape.graphs = graphs = []
+            tape.graphs = []
             tracer.run(plain, args, kwargs)
             kernels = [
-                k for graph, hints, device in graphs for k in compiler.kernels(graph, hints, target or device)
+                k
+                for graph, hints, device in tape.graphs
+                for k in compiler.kernels(graph, hints, target or device)
             ]
             tracer.close()
         reason = tracer.fallback or tape.unrepeatable

@@ -57,7 +57,7 @@ class Flusher:
         needed = self._choose(holders, {proxy.traced(x).storage for x in chosen}, writes)
         if self.exposes_gradients:
             needed, writes = self._compute_one_by_one(holders, needed, writes)
-        for device in dict.fromkeys(x.device for x in (*needed, *(write.target for write in writes))):
+        for device in dict.fromkeys([*(x.device for x in needed), *(x.target.device for x in writes)]):
             here = [storage for storage in needed if storage.device == device]
             self._compute(here, [write for write in writes if write.target.device == device], device, holders)
         for x in chosen:

@@ -128,7 +128,7 @@ class Fused(Front):
             self.__qualname__
             if found is self
             else (type(self), (self.__wrapped__, variants.strict, variants.recompute))
-        )  # type: ignore[attr-defined]
+        )
 
     def __repr__(self) -> str:
         return f"<fused {self.__wrapped__!r}>"
@@ -254,7 +254,7 @@ class _Variants:
 
 
 class Failure:
-    """Calls of one signature that have no program. Ever fewer of them are traced, in case that has changed."""
+    """Calls of one signature that have no program. Ever fewer are traced, in case that has changed."""
 
     def __init__(self, grace: int) -> None:
         self.calls, self.keeps_tracing = -grace, False
@@ -266,14 +266,13 @@ class Failure:
 
 def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     with private.without_function_modes():
-        return tuple(
-            (type(x), x.dtype, x.device, x.layout)
-            if isinstance(x, torch.Tensor)
-            else x
-            if x is True
-            else type(x)
-            for x in (*args, *kwargs.values())
-        )
+        return tuple(map(_kind_of, (*args, *kwargs.values())))
+
+
+def _kind_of(argument: object) -> Hashable:
+    if isinstance(argument, torch.Tensor):
+        return type(argument), argument.dtype, argument.device, argument.layout
+    return type(argument), argument is True
 
 
 def _location_of(fn: Callable[..., Any]) -> str | None:

@@ -98,7 +98,7 @@ def _store(source: Source, value: Any) -> None:
     if isinstance(holder, types.CellType):
         holder.cell_contents = value
     else:
-        (dict if isinstance(holder, dict) else list).__setitem__(holder, source.key, value)  # type: ignore[index]
+        (dict if isinstance(holder, dict) else list).__setitem__(holder, source.key, value)
 
 
 def _is_replaceable(source: Source) -> bool:

@@ -153,7 +153,7 @@ class Regions:
         knowns = [memory.known for memory in inputs]
         # Saved-tensor hooks allow no copy afterwards, so those that can be foreseen are made now.
         copied = {k for k in function.saved if self._needs_copy(knowns[k], k, staged)}
-        operands = (_tracked_copy(x) if k in copied else x for k, x in enumerate(args[1:]))
+        operands = (_tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs))
         tensors = modes.call(autograd.apply, function, args[0], *operands)
         memories = self._adopt(tensors, outputs)
         slots = (Construct(_tracked_copy, (x,)) if k in copied else x for k, x in enumerate(knowns))

@@ -145,7 +145,8 @@ def _calculate(op: str, left: Any, right: Any) -> Any:
         expected = function(*examples)  # Raises what Python raises.
         if all(type(x) is float or abs(x) < _LARGEST_INT for x in (*examples, expected)):
             exact = all(type(x) is int for x in examples) and op != "div"
-            result = (_on_ints if exact else _on_floats)(numbers.shapes, op, *operands, expected)
+            a, b = operands
+            result = (_on_ints if exact else _on_floats)(numbers.shapes, op, a, b, expected)
     return function(concrete(left), concrete(right)) if result is None else numbers.wrap(result)
 
 
@@ -214,15 +215,15 @@ def _add_operators() -> None:
 _add_operators()
 
 
-class SymbolicInt(Symbolic, torch.SymInt):  # type: ignore[misc]
-    __class__ = property(lambda _: int)  # type: ignore[assignment]
+class SymbolicInt(Symbolic, torch.SymInt):
+    __class__ = property(lambda _: int)
 
     def __index__(self) -> int:
         return int(self.pin())
 
 
-class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[misc]
-    __class__ = property(lambda _: float)  # type: ignore[assignment]
+class SymbolicFloat(Symbolic, torch.SymFloat):
+    __class__ = property(lambda _: float)
 
     def is_integer(self) -> bool:
         return bool(self.pin().is_integer())

@@ -169,8 +169,7 @@ class Tracer(TorchFunctionMode):
         if self._watcher.is_in_try():
             self._forbid_replay(f"it may catch an error from {nature.name}")
         if self.strict and nature.computes and nature.effect is Effect.WRITE:
-            copies = trees.map_leaves(_stand_in, (call.args, call.kwargs))
-            func(*copies[0], **copies[1])  # Eager's own error comes first.
+            call.rehearse(func)  # Eager's own error comes first.
             self._refuse(f"{nature.name} would run in torch: {why}")
         try:
             result = func(*call.args, **call.kwargs)

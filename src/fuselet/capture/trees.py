@@ -46,7 +46,7 @@ def reachable(value: Any) -> Iterator[Any]:
 
 def leaves(value: Any) -> Iterator[Any]:
     kind = type(value)
-    if issubclass(kind, tuple | list) or kind is dict:
+    if kind is dict or issubclass(kind, tuple | list):
         for item in value.values() if kind is dict else value:
             yield from leaves(item)
     elif kind is slice:

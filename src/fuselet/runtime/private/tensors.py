@@ -30,7 +30,7 @@ def exchange(a: torch.Tensor, b: torch.Tensor) -> None:
 
 
 def without_top_mode() -> AbstractContextManager[Any]:
-    return torch.overrides._pop_mode_temporarily()  # type: ignore[no-any-return, no-untyped-call]
+    return torch.overrides._pop_mode_temporarily()
 
 
 def version(tensor: torch.Tensor) -> int:
