@@ -15,7 +15,7 @@ Place = int | str
 
 Item = tuple[tuple[Any, ...], dict[str, Any]]
 
-_MAY_BE_LISTS = (list, tuple, type({}.values()), torch.nn.ParameterList, Iterator)
+_MAY_BE_LISTS: tuple[type[Any], ...] = (list, tuple, type({}.values()), torch.nn.ParameterList, Iterator)
 # Ruled out first, because a test against an abstract class is slow.
 _NEVER_LISTS = (float, int, type(None), torch.Tensor)
 
