@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import fuselet
 from fuselet.runtime import launcher as launcher_module
 from fuselet.runtime import native
 from fuselet.runtime.info import describe
@@ -137,3 +138,25 @@ def test_the_setting_keeps_calls_in_python(fresh_process, monkeypatch):
     monkeypatch.setenv("FUSELET_LAUNCHER", "python")
     assert [call(fresh_process, 1) for _ in range(6)] == [1] * 6
     assert not is_native(fresh_process)
+
+
+def with_a_graph_break(x, scale=2):
+    y = x * scale
+    return y + 1 if y.sum() > 0 else y
+
+
+def test_a_native_call_enters_no_python_but_dynamo_still_sees_the_body():
+    if not native.load():
+        pytest.skip(native.refusal)
+    fused, x, events = fuselet.fuse(lambda x, scale=2: x * scale, strict=True), torch.ones(3), []
+    fused(x), fused(x, scale=3)
+    sys.setprofile(lambda frame, event, value: events.append(event))
+    results = fused(x), fused(x, scale=4)
+    sys.setprofile(None)
+    assert ("call" in events, [y.tolist() for y in results]) == (False, [[2] * 3, [4] * 3])
+
+    broken, graphs, before = fuselet.fuse(with_a_graph_break, strict=True), [], fuselet.stats()
+    compiled = torch.compile(lambda x: broken(x) - 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(x).tolist() == [2] * 3
+    assert "mul" in str(graphs[0].graph)
+    assert fuselet.stats() == before
