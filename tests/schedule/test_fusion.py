@@ -118,6 +118,15 @@ def test_a_value_for_each_short_group_is_written_out_so_that_the_loops_join(devi
     example.check(graph, device, tolerance=0)
 
 
+def test_a_sum_waits_for_another_that_reads_the_same_elements(device):
+    example = Example()
+    shape = example.sizes(2**16, 64)
+    x, angles = example.input(shape), example.input(shape[1:])
+    graph = outputs(x.sum([0]), (x * angles.apply("cos")).sum([0]))
+    assert example.kinds(graph) == [["map"], ["column_pieces"], ["column", "column"]]
+    example.check(graph, device, tolerance=1e-4)
+
+
 def test_the_launcher_does_the_arithmetic_on_scalars_unless_it_divides_by_zero(device):
     example = Example()
     x = example.input(example.sizes(5))

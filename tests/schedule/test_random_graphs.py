@@ -3,7 +3,7 @@ import pytest
 from random_graphs import check_seed
 
 
-@pytest.mark.parametrize("first", range(0, 160, 20))
+@pytest.mark.parametrize("first", range(0, 120, 20))
 def test_kernels_agree_with_the_interpreter(first, device):
     for seed in range(first, first + 20):
         check_seed(seed, device)

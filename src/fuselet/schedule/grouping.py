@@ -6,7 +6,10 @@ a *hazard* if it reads what the level overwrites, other than in the same nest at
 
 from __future__ import annotations
 
-from collections.abc import Set
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 from fuselet.ir import sizes
@@ -16,6 +19,7 @@ from fuselet.schedule.indexing import Affine
 from fuselet.schedule.lowering import Term, Terms
 
 _MOST_WRITES = 128
+_LONGEST_DELAY = 4
 
 
 @dataclass(eq=False)
@@ -38,6 +42,10 @@ class Group:
     partials: Reduction | None
     shared: int
 
+    @property
+    def sources(self) -> int:
+        return _union(write.term.sources for write in self.writes)
+
     def absorb(self, other: Group) -> bool:
         reduction, partials = self.reduction or other.reduction, self.partials or other.partials
         if not self.shared & other.shared or len(self.writes) + len(other.writes) > _MOST_WRITES:
@@ -51,6 +59,10 @@ class Group:
         return True
 
 
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
+
+
 class Grouping:
     def __init__(self, writes: list[Write], terms: Terms, allocated: Set[Symbol]) -> None:
         self._terms, self._allocated = terms, allocated
@@ -59,11 +71,13 @@ class Grouping:
             for symbol in self._memory(source.attr) if source.op != "index" else ():
                 self._readers[symbol] = self._readers.get(symbol, 0) | 1 << bit
 
-        levels = self._levels([write for write in writes if not write.in_place])
+        earliest = self._levels([write for write in writes if not write.in_place])
         self.hazards: list[Write] = []
-        self.levels = [self._merge(level) for level in levels]
+        self.levels = self._delay_to_share([self._merge(level) for level in earliest])
         if in_place := [write for write in writes if write.in_place]:
-            self._append_in_place(in_place, levels[-1] if levels else [])
+            self._append_in_place(
+                in_place, [write for level in self.levels[-1:] for group in level for write in group.writes]
+            )
 
     def _memory(self, location: Affine) -> list[Symbol]:
         """The symbols of an address that may stand for its memory, rather than for an offset into it."""
@@ -73,10 +87,7 @@ class Grouping:
         return [symbol for symbol in symbols if symbol in self._allocated] or symbols
 
     def _readers_of(self, write: Write) -> int:
-        readers = 0
-        for symbol in self._memory(write.location):
-            readers |= self._readers.get(symbol, 0)
-        return readers
+        return _union(self._readers.get(symbol, 0) for symbol in self._memory(write.location))
 
     def _levels(self, writes: list[Write]) -> list[list[Write]]:
         levels: list[list[Write]] = []
@@ -92,10 +103,34 @@ class Grouping:
             awaited[level] |= self._readers_of(write)
         return levels
 
+    def _delay_to_share(self, levels: list[list[Group]]) -> list[list[Group]]:
+        """Moves a group to a later one that reads the same elements, if nothing needs it before then.
+
+        What combines partials waits as long as it can, which leaves the partials free to move.
+        """
+        writes = (write for level in levels for group in level for write in group.writes)
+        partials = _union(self._readers_of(write) for write in writes if write.root.partials)
+        reads = [0] * len(levels)
+
+        def delay(group: Group, level: int) -> bool:
+            readers = _union(map(self._readers_of, group.writes))
+            nearby = range(level + 1, min(level + 1 + _LONGEST_DELAY, len(levels)))
+            free = list(itertools.takewhile(lambda later: not reads[later] & readers, nearby))
+            for later in free:
+                joins = group.shared & reads[later] and any(other.absorb(group) for other in levels[later])
+                if joins or (later == free[-1] and group.sources & partials):
+                    levels[later] += [] if joins else [group]
+                    reads[later] |= group.sources
+                    return True
+            return False
+
+        for level in reversed(range(len(levels))):
+            levels[level] = [group for group in levels[level] if not delay(group, level)]
+            reads[level] = _union(group.sources for group in levels[level])
+        return [level for level in levels if level]
+
     def _append_in_place(self, writes: list[Write], last: list[Write]) -> None:
-        awaited = 0
-        for write in last:
-            awaited |= self._readers_of(write)
+        awaited = _union(map(self._readers_of, last))
         if last and not any(write.term.sources & awaited for write in writes):
             joined = self._merge(last + writes)
             if not self._hazards(joined):
@@ -130,13 +165,10 @@ class Grouping:
 
     def _hazards(self, groups: list[Group]) -> list[Write]:
         read_by_any = read_by_several = 0
-        reads = []
-        for group in groups:
-            reads.append(0)
-            for write in group.writes:
-                reads[-1] |= write.term.sources
-            read_by_several |= read_by_any & reads[-1]
-            read_by_any |= reads[-1]
+        reads = [group.sources for group in groups]
+        for own in reads:
+            read_by_several |= read_by_any & own
+            read_by_any |= own
         clobbered = 0
         for group, own in zip(groups, reads, strict=True):
             for write in group.writes:

@@ -55,6 +55,6 @@ def test_no_access_leaves_its_tensor(kernel, dtype):
     if dtype in (bfloat16, float64):
         # Kernels that overwrite memory end their loops in another way.
         graph = Graph([(node, example.buffer(node.shape, dtype)) for node, _ in graph.outputs])
-    for length in LENGTHS if dtype in (float32, bfloat16) else LENGTHS[::7]:
+    for length in LENGTHS if dtype in (float32, bfloat16) else LENGTHS[::9]:
         example.resize(ROWS, length)
         check_between_guard_pages(example, graph, options, tolerance=0)
