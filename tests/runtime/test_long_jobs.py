@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import gc
+import importlib
 import itertools
+import runpy
 import sys
 import weakref
 
@@ -11,6 +13,7 @@ import pytest
 import torch
 
 import fuselet
+from fuselet.capture.rules import registry
 from fuselet.runtime import kernels, native
 from fuselet.runtime.state import State
 
@@ -87,7 +90,7 @@ def interrupt_after(calls):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_anywhere_in_a_first_call(device, monkeypatch, tmp_path):
+def test_ctrl_c_anywhere_in_a_first_call(device, monkeypatch):
     x, state = torch.randn(5, 3, device=device, requires_grad=True), State.current()
 
     def first_call(interrupt_at):
@@ -105,6 +108,16 @@ def test_ctrl_c_anywhere_in_a_first_call(device, monkeypatch, tmp_path):
     total = first_call(-1)
     for position in range(0, total, total // 40):
         first_call(position)
+
+
+def test_a_family_of_rules_can_be_imported_again_after_ctrl_c(monkeypatch):
+    families = [
+        importlib.import_module(f"{registry.__package__}.{name}") for name in registry._FAMILIES.split()
+    ]
+    monkeypatch.setattr(registry, "_RULES", dict(registry._RULES))
+    for family in families:
+        runpy.run_path(family.__file__)
+    assert registry.find(torch.eq).name == "eq"
 
 
 def test_running_out_of_memory(device):

@@ -53,11 +53,16 @@ def rule(names: str, *, probed: bool = True, writable: bool = True) -> Callable[
 
     def register(build: _Build) -> _Build:
         for name in names.split():
-            assert name not in _RULES, f"two rules for {name}"
+            # A family whose import was cut short, as by Ctrl-C, registers the same code again.
+            assert name not in _RULES or _code(_RULES[name].build) == _code(build), f"two rules for {name}"
             _RULES[name] = Rule(name.rpartition(".")[2], build, probed, writable)
         return build
 
     return register
+
+
+def _code(build: Function) -> object:
+    return getattr(build, "__code__", None)
 
 
 def view_rule(names: str) -> Callable[[_Build], _Build]:
