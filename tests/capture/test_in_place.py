@@ -208,5 +208,5 @@ def test_an_inference_tensor(device):
         for _ in range(4):
             fused(x)
     assert x.tolist() == [4, 4, 4]
-    with pytest.raises(RuntimeError, match="[Ii]nference"):
+    with pytest.raises(RuntimeError, match=r"[Ii]nference"):
         fused(x)

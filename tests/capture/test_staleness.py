@@ -1,12 +1,16 @@
 """Whatever a fused function's Python reads, a change to it is seen on the next call."""
 
+import contextlib
 import contextvars
 import dataclasses
+import enum
 import functools
+import logging
 import operator
 import random
 import time
 import types
+import weakref
 
 import pytest
 import torch
@@ -180,7 +184,10 @@ def test_gradients_of_outside_tensors_are_fetched_anew(x):
     torch.testing.assert_close(p.detach(), x * -3)
 
 
-@pytest.mark.parametrize("source", [random.random, time.perf_counter, iter(range(1, 99)).__next__])
+@pytest.mark.parametrize(
+    "source",
+    [random.random, functools.partial(random.random), time.perf_counter, iter(range(1, 99)).__next__],
+)
 def test_a_value_that_cannot_be_checked_is_read_every_time(x, source):
     fused = fuselet.fuse(lambda x: x.double() * 0 + source())
     with pytest.warns(fuselet.FallbackWarning, match="on every call"):
@@ -269,3 +276,189 @@ def test_an_attribute_getter(x):
     holder, getter = types.SimpleNamespace(gain=1.0, shift=1.0), operator.attrgetter("gain")
     follows(lambda x: x * getter(holder), x, lambda: setattr(holder, "gain", 2.0))
     follows(lambda x: x + operator.attrgetter("shift")(holder), x, lambda: setattr(holder, "shift", 2.0))
+
+
+def test_a_name_on_one_object_guards_no_other(x):
+    def fn(x, a, b):
+        return x * a.gain + b.shift
+
+    fused = fuselet.fuse(fn, strict=True)
+    with traces() as count:
+        for unread in ("one", "two", "three"):
+            a, b = (
+                types.SimpleNamespace(**{"gain": unread, "shift": unread, n: 2.0}) for n in ("gain", "shift")
+            )
+            assert torch.equal(fused(x, a, b), x * 2 + 2)
+    assert count() == 1
+
+
+def test_an_attribute_of_either_of_two_objects(x):
+    def gain(first, second):
+        return (first if first.is_on else second).gain
+
+    class Forwarding:
+        def __getattr__(self, name):
+            return object.__getattribute__(inner, name)
+
+    off, inner = types.SimpleNamespace(is_on=False), types.SimpleNamespace(gain=2.0, shift=1.0)
+    shift, outer = (lambda holder: holder.shift), Forwarding()
+    follows(lambda x: x * gain(off, inner), x, lambda: setattr(inner, "gain", 3.0))
+    follows(lambda x: x + shift(outer), x, lambda: setattr(inner, "shift", 3.0))
+
+
+def test_class_attributes_behind_super_and_behind_a_new_object(x):
+    class Base:
+        gain = 2.0
+
+    class Derived(Base):
+        gain = shift = 3.0
+
+        def apply(self, x):
+            return x * super().gain + self.shift
+
+    changes = lambda: setattr(Base, "gain", 5.0), lambda: setattr(Derived, "shift", 5.0)
+    follows(lambda x: Derived().apply(x), x, *changes)
+
+
+def test_attributes_of_functions_enums_and_the_tensor_class(x, monkeypatch):
+    def patch(fn):
+        monkeypatch.setattr(torch.Tensor, "scaled", fn, raising=False)
+
+    mode = enum.Enum("Mode", "FAST").FAST
+    mode.gain = 2.0
+    patch(lambda x: x * 2)
+    follows(
+        lambda x: x.scaled() * mode.gain + getattr(patch, "shift", 0.0),
+        x,
+        lambda: patch(lambda x: x * 3),
+        lambda: setattr(mode, "gain", 3.0),
+        lambda: setattr(patch, "shift", 1.0),
+    )
+
+
+def test_two_objects_that_become_one(x):
+    holder = types.SimpleNamespace(a=nn.Tanh(), b=nn.Tanh())
+    follows(lambda x: x + (holder.a is holder.b), x, lambda: setattr(holder, "b", holder.a))
+
+
+def test_a_weak_reference_and_a_table_keyed_by_tensors(x):
+    a, b, module = x + 1, x + 2, nn.Dropout(0.5)
+    state, chosen, reference = {a: 2.0, b: 3.0}, [a], weakref.ref(module)
+    follows(
+        lambda x: x * state[chosen[0]] + reference().p,
+        x,
+        lambda: state.update({a: 4.0}),
+        lambda: chosen.insert(0, b),
+        lambda: setattr(module, "p", 0.25),
+    )
+
+
+def test_a_setting_of_torch(x):
+    def fn(x):
+        return x * (2 + torch.are_deterministic_algorithms_enabled())
+
+    try:
+        follows(fn, x, lambda: torch.use_deterministic_algorithms(True))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_what_a_cached_function_holds(x, size):
+    @functools.lru_cache(size)
+    def options():
+        return types.SimpleNamespace(gain=2.0, shift=torch.ones_like(x))
+
+    fused = fuselet.fuse(lambda x: x * options().gain + options().shift)
+    for change in (
+        int,
+        lambda: setattr(options(), "gain", 3.0),
+        lambda: options().shift.add_(1),
+        options.cache_clear,
+    ):
+        change()
+        for _ in range(3):
+            with traces() as count:
+                torch.testing.assert_close(fused(x), x * options().gain + options().shift)
+        assert count() == 0
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.errors.FallbackWarning")
+def test_a_log_level(x, caplog):
+    logger = logging.getLogger("model")
+    fused = fuselet.fuse(lambda x: logger.debug("shape %s", x.shape) or x + 1)
+    with traces() as count:
+        for _ in range(5):
+            fused(x)
+    assert count() <= 2
+    with caplog.at_level(logging.DEBUG, "model"):
+        fused(x), fused(x)
+    assert caplog.messages == [f"shape {x.shape}"] * 2
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.errors.FallbackWarning")
+def test_a_store_of_the_value_that_was_there(x):
+    def reset(x, counts):
+        counts["seen"] = 0
+        return x + 1
+
+    fused = fuselet.fuse(reset)
+    for seen in (0, 0, 0, 5):
+        counts = {"seen": seen}
+        fused(x, counts)
+        assert counts == {"seen": 0}
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.errors.FallbackWarning")
+def test_stores_to_a_function_and_past_setattr(x):
+    def on_function(x):
+        on_function.last = x + 1
+
+    holder = types.SimpleNamespace()
+    for fn, owner in [
+        (on_function, on_function),
+        (lambda x: object.__setattr__(holder, "last", x + 1), holder),
+    ]:
+        fused = fuselet.fuse(fn)
+        for _ in range(3):
+            fused(x)
+            assert torch.equal(vars(owner).pop("last"), x + 1)
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.errors.FallbackWarning")
+def test_a_passing_change_that_a_custom_function_reads(x):
+    state = types.SimpleNamespace(gain=1.0)
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * state.gain
+
+    def fn(x):
+        usual, state.gain = state.gain, 5.0
+        y = Scale.apply(x)
+        state.gain = usual
+        return y
+
+    fused = fuselet.fuse(fn)
+    assert all(torch.equal(fused(x), x * 5) for _ in range(3))
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.errors.FallbackWarning")
+@pytest.mark.parametrize(
+    "take", [lambda x, n: x[:n], lambda x, n: x.topk(n).values, lambda x, n: torch.arange(n)]
+)
+def test_a_size_in_a_tensor_after_a_write(take):
+    fused, n = fuselet.fuse(lambda x, n: take(x.add_(1), n) * 2), torch.tensor(2)
+    assert [len(fused(torch.ones(9), n.add_(1))) for _ in range(3)] == [3, 4, 5]
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.errors.FallbackWarning")
+def test_an_error_that_the_function_suppresses():
+    @fuselet.fuse
+    def fn(x, index):
+        with contextlib.suppress(IndexError):
+            x = x[index]
+        return x * 2
+
+    assert [len(fn(torch.ones(3), torch.tensor([k]))) for k in (0, 0, 9)] == [1, 1, 3]

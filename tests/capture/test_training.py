@@ -120,7 +120,7 @@ def test_a_users_own_gradient(device):
             assert_call_matches(fused, fn, (leaf(n, 3), n / 4), device=device)
     assert count() == 1
     assert fuselet.explain(fn)(leaf(3), 1.0).torch_calls == ["Reverse.apply"]
-    with pytest.raises(fuselet.NotFusable, match="Reverse.apply"):
+    with pytest.raises(fuselet.NotFusable, match=r"Reverse.apply"):
         fuselet.fuse(fn, strict=True)(leaf(3), 1.0)
 
 

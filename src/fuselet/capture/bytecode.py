@@ -39,8 +39,8 @@ class Names(NamedTuple):
     """Whether it gives `getattr` or `hasattr` a name that is not a literal."""
     typed: frozenset[str]
     """The parameters whose exact `type` it tests, with `AN_ATTRIBUTE` and the like for other operands."""
-    identifies_self: bool
-    """Whether it calls `id`, and only as `id(self)`."""
+    identified: dict[int, str]
+    """The variable in each `id(variable)`, by the offset of the call."""
     tests_identity: bool
     """Whether it has an `is` with no constant on its right."""
     tries: tuple[range, ...]
@@ -55,13 +55,13 @@ def names_in(code: CodeType) -> Names:
     chains: dict[Chain, bool] = {}
     imports: list[tuple[int, str]] = []
     typed: set[str] = set()
-    identified: set[str] = set()
+    identified: dict[int, str] = {}
     computes_names = False
     for position, instruction in enumerate(instructions):
         opname, name, before = instruction.opname, instruction.argval, instructions[position - 1]
         if opname in _ATTRIBUTE_LOADS or opname in _ATTRIBUTE_STORES:
             uses.add(name, uses.parameter(before, instruction), optional=opname in _ATTRIBUTE_STORES)
-            if name == "__class__" and _may_test_class(before, instructions[position + 1]):
+            if name == "__class__" and before.argval != "self" and _is_compared(instructions, position):
                 typed.add(ANYTHING)
         elif opname in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
             uses.add(name)
@@ -82,8 +82,9 @@ def names_in(code: CodeType) -> Names:
                     uses.add(wanted, uses.parameter(owner, literal, wanted), optional=True)
                 computes_names |= wanted is None
             elif name == "id":
-                is_bare = instructions[position + 2].opname in _CALLS
-                identified.add(instructions[position + 1].argval if is_bare else ANYTHING)
+                operand, call = instructions[position + 1 : position + 3]
+                if operand.opname in ("LOAD_FAST", "LOAD_DEREF") and call.opname in _CALLS:
+                    identified[call.offset] = operand.argval
             elif name == "type":
                 typed.update(_typed(uses.parameters, instructions, position))
     writes = not _WRITERS_BY_NAME.isdisjoint(code.co_names)
@@ -99,7 +100,7 @@ def names_in(code: CodeType) -> Names:
         tuple(imports),
         computes_names,
         frozenset(typed),
-        identified == {"self"},
+        identified,
         any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(instructions)),
         (range(len(code.co_code)),) if suppresses else tuple(_tries(code, instructions)),
     )
@@ -154,8 +155,10 @@ def _is_called(links: list[dis.Instruction], listing: list[dis.Instruction]) -> 
     return is_marked or (sys.version_info >= (3, 13) and following.opname == "PUSH_NULL")
 
 
-def _may_test_class(owner: dis.Instruction, following: dis.Instruction) -> bool:
-    return owner.argval != "self" and following.opname not in _ATTRIBUTE_LOADS
+def _is_compared(instructions: list[dis.Instruction], position: int) -> bool:
+    after_other = _past_attributes(instructions, position + 1)
+    following = instructions[position + 1], *instructions[after_other : after_other + 1]
+    return any(each.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP") for each in following)
 
 
 def _tries(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[range]:

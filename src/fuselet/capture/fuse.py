@@ -269,7 +269,7 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         return tuple(map(_kind_of, (*args, *kwargs.values())))
 
 
-def _kind_of(argument: object) -> Hashable:
+def _kind_of(argument: object) -> tuple[Any, ...]:
     if isinstance(argument, torch.Tensor):
         return type(argument), argument.dtype, argument.device, argument.layout
     return type(argument), argument is True

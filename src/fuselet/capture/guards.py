@@ -92,10 +92,11 @@ class Guards:
             source.is_pinned = True
 
     def pin_identity(self, value: object) -> None:
-        if source := self.objects.get(id(value)):
+        """An ordinary tensor is another object on each call."""
+        if type(value) is not torch.Tensor and (source := self.objects.get(id(value))):
             self.pin(source, "identity")
         else:
-            self._refuse("it takes the id of an object that it made")
+            self._refuse(f"it takes the id of a {type(value).__name__}, which a later call would not have")
 
     def forget(self) -> None:
         for source in self._visited:

@@ -10,6 +10,7 @@ import torch
 
 from fuselet.capture import proxy, rules, trees
 from fuselet.capture.known import Family, memory_of
+from fuselet.capture.objects import as_python_number
 from fuselet.capture.origins import Origin
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import require
@@ -116,7 +117,7 @@ class LazyCalls:
 
         def convert(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
-                return trace.numbers.unwrap(leaf)
+                return trace.numbers.unwrap(as_python_number(leaf))
             if id(leaf) not in operands:
                 seen.append(value := trace.storages.traced(leaf))
                 operands[id(leaf)] = value.detach() if value.requires_grad and not modes.grad else value

@@ -70,6 +70,10 @@ class Loans:
     def current(self, source: Source) -> Any:
         return self._lent.get(source, source.value)
 
+    def expected(self, source: Source) -> Any:
+        """What `source` fetches now, unless the function has stored something there."""
+        return self.current(source) if _is_stored(source) else source.value
+
     def pin_all(self) -> None:
         for symbol in self.symbols.values():
             self._numbers.pin(symbol.size)
@@ -77,7 +81,7 @@ class Loans:
 
     def take_back(self) -> None:
         for source, lent in self._lent.items():
-            if source.parent and not isinstance(source.parent.value, tuple) and source.read_again() is lent:
+            if _is_stored(source) and source.read_again() is lent:
                 _store(source, source.value)
         self._lent.clear()
 
@@ -90,6 +94,11 @@ class Loans:
             self._put(parent, trees.like(parent.value, items))
         elif parent:
             _store(source, value)
+
+
+def _is_stored(source: Source) -> bool:
+    """Whether a loan goes into its holder. A tuple is replaced whole instead."""
+    return source.parent is not None and not isinstance(source.parent.value, tuple)
 
 
 def _store(source: Source, value: Any) -> None:

@@ -6,6 +6,7 @@ import enum
 import re
 import threading
 import types
+from typing import Any
 
 import torch
 
@@ -29,6 +30,12 @@ def is_value(kind: type) -> bool:
     """Whether equal instances are as good as each other."""
     is_numpy = kind.__module__ == "numpy" and kind.__hash__ is not None and hasattr(kind, "item")
     return kind in _VALUES or is_numpy
+
+
+def as_python_number(value: Any) -> Any:
+    """Torch takes numpy's ints and floats as it does Python's. Anything else stays as it is."""
+    is_numpy = type(value).__module__ == "numpy" and is_value(type(value))
+    return value.item() if is_numpy and value.dtype.kind in "fiu" else value
 
 
 def is_immutable(value: object) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import contextvars
 import enum
+import inspect
+import math
 import re
 import types
 from typing import Any
@@ -61,7 +63,9 @@ _SEEDERS = ("manual_seed", "seed", "set_state", "get_state")
 # These cannot be given a proxy: newer torch refuses to retype what `__torch_dispatch__` returns.
 _SUBCLASSERS = ("as_subclass", "_make_subclass")
 _TENSOR_MODULES = frozenset({"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"})
-_TOLERANT_MODULES = frozenset("builtins collections functools itertools operator types typing numpy".split())
+_TOLERANT_MODULES = frozenset(
+    "builtins collections functools itertools operator types typing numpy _warnings".split()
+)
 _TOLERANT_CLASSES = (torch.Size, torch.device, torch.finfo, torch.iinfo, torch.autograd.Function)
 
 
@@ -81,10 +85,11 @@ def is_trusted(module: str, code: types.CodeType) -> bool:
     return module in _TRUSTED_MODULES or code in _TRUSTED_CODE
 
 
-def is_ignored(module: str) -> bool:
+def is_ignored(module: str, code: types.CodeType) -> bool:
     """Whether neither its frames nor those that they call are the traced function's business."""
     is_own = module == "fuselet" or module.startswith((*_OWN_MODULES, *_IMPORT_MODULES))
-    return is_own and module != modules.__name__
+    # A signature follows from the function's code, which has a guard.
+    return (is_own and module != modules.__name__) or code is inspect.signature.__code__
 
 
 def classify(function: Any, *, by_trusted_code: bool = False) -> Builtin:
@@ -131,7 +136,10 @@ def is_plain_builtin(name: str, value: Any) -> bool:
 
 
 def wants_plain_numbers(callee: Any) -> bool:
-    """Whether it is a class in C, such as `Decimal` or `torch.Tensor`, whose call nothing reports."""
+    """Whether it is C that may refuse symbolic ones, such as `time.sleep`, `Decimal` or `torch.Tensor`."""
+    if type(callee) is types.BuiltinFunctionType:
+        is_foreign = callee.__module__ not in _TOLERANT_MODULES and classify(callee) is Builtin.FOREIGN
+        return is_foreign or callee is math.ldexp
     if not isinstance(callee, type) or issubclass(callee, _TOLERANT_CLASSES):
         return False
     return not all(b.__module__ in _TOLERANT_MODULES or objects.is_python_class(b) for b in callee.__mro__)

@@ -45,8 +45,6 @@ class Reads:
         code, variables = frame.f_code, frame.f_locals
         if (names := self._entered.get((code, id(frame.f_globals)))) is None:
             names = self._entered[code, id(frame.f_globals)] = self._enter_code(frame)
-        if names.identifies_self:
-            self.guards.pin_identity(variables.get("self"))
         if code.co_name in _ATTRIBUTE_HOOKS and code.co_argcount > 1:
             # It may pass the request on to another object.
             asked = [name for name in [variables.get(code.co_varnames[1])] if type(name) is str]
@@ -80,7 +78,7 @@ class Reads:
     def changed(self) -> str | None:
         """Something recorded that now has another value."""
         for source in self.sources:
-            if not (source.holds(source.value) or source.holds(self._loans.current(source))):
+            if not source.holds(self._loans.expected(source)):
                 return str(source)
         checks = (*self.checks, *self.guards.watched)
         return next((str(check.source) for check in checks if check.has_changed()), None)

@@ -129,6 +129,10 @@ class _Replay:
             b.check_is(handle, b.constant(expected))
         elif test == "identity":
             b.check_is(handle, b.weak_constant(expected))
+        elif test == "equals" and hasattr(expected, "tobytes"):
+            # Equality of numpy's scalars does not tell -0.0 from 0.0.
+            b.check_type(handle, type(expected))
+            b.check_equals(b.call(b.attribute(handle, "tobytes")), expected.tobytes())
         elif test == "same":
             b.check_is(handle, self._fetch(expected))
         else:

@@ -14,12 +14,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fuselet.capture import trees
 from fuselet.ir import reals
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Polynomial
+from fuselet.runtime import private
 
 # Past these, the launcher's 64-bit arithmetic would not be Python's, or an expression is a loop unrolled.
 _LARGEST_INT = 1 << 53
@@ -98,9 +100,17 @@ class Symbolic:
         return self.numbers.pin(self.number)
 
     def __getattr__(self, name: str) -> Any:
+        # With no tracer, as in another thread, torch would compute with a dummy value. With one, the hook
+        # would have torch's parser take this number for the whole list in `expand(n, 4)`.
+        if name == "__torch_function__" and not _is_traced():
+            return self._call_with_values
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.pin(), name)
+
+    @classmethod
+    def _call_with_values(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*concrete(args), **concrete(kwargs or {}))
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return type(self.pin()), (self.pin(),)
@@ -124,7 +134,14 @@ class Symbolic:
     def __bool__(self) -> bool:
         return not _calculate("eq", self, 0)
 
-    # No `__torch_function__`: torch's parser would take such a number for the whole list in `expand(n, 4)`.
+
+class KnowsSymbols(TorchFunctionMode):
+    """A mode that takes the symbolic numbers out of each call before torch gets it."""
+
+
+def _is_traced() -> bool:
+    modes = map(private.function_mode_at, range(private.function_mode_count()))
+    return any(isinstance(mode, KnowsSymbols) for mode in modes)
 
 
 def concrete(value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import inspect
 import sys
 import threading
 import types
@@ -11,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from fuselet import config
 from fuselet.capture import bytecode, queries, rules, substitutes, torch_calls, trees, unmasking
@@ -19,7 +19,7 @@ from fuselet.capture.eager_calls import AUTOGRAD_NAMES, EagerCall, tensors_in
 from fuselet.capture.known import DISABLED, Known, why_foreign
 from fuselet.capture.lazy_calls import LazyCalls
 from fuselet.capture.loans import History
-from fuselet.capture.symbolic import concrete
+from fuselet.capture.symbolic import KnowsSymbols, concrete
 from fuselet.capture.tape import Effect
 from fuselet.capture.torch_calls import Nature
 from fuselet.capture.trace import Trace
@@ -36,7 +36,7 @@ MOST_CALLS = 100_000
 _PASSED_ON = ("_set_grad_enabled", "_record_function")
 
 
-class Tracer(TorchFunctionMode):
+class Tracer(KnowsSymbols):
     """Once it gives up, `fallback` says why, and the rest of the function runs as plain torch."""
 
     def __init__(self, state: State, history: History, *, strict: bool, recompute: bool) -> None:
@@ -57,6 +57,7 @@ class Tracer(TorchFunctionMode):
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trace = self.trace
+        trace.numbers.open &= not inspect.isgeneratorfunction(fn)  # Its frame would outlive the trace.
         try:
             with private.without_function_modes():
                 root = trace.reads.start(fn, args, kwargs)
@@ -213,7 +214,6 @@ class Tracer(TorchFunctionMode):
                 if isinstance(known, Known):
                     known.family.private = False
             trace.regions.keep_copies()
-            trace.loans.take_back()
             if changed := trace.reads.changed():
                 trace.history.forbids_symbols |= bool(trace.loans.symbols)
                 self._forbid_replay(f"it changes {changed}")
@@ -221,6 +221,7 @@ class Tracer(TorchFunctionMode):
                 self._forbid_replay("it leaves one of torch's modes changed")
             if not (self._calls or self._has_run_python):
                 self._forbid_replay("it is neither Python nor torch")
+        trace.loans.take_back()
         return unmasking.plain(result, lambda x: trace.numbers.example(trace.numbers.unwrap(x)))
 
     # Giving up
@@ -271,6 +272,9 @@ class Tracer(TorchFunctionMode):
     def on_computed_name(self) -> None:
         with private.without_function_modes():
             self.trace.reads.read_everything()
+
+    def on_identity(self, value: object) -> None:
+        self.trace.reads.guards.pin_identity(value)
 
     def on_setting(self, getter: Callable[[], Any]) -> None:
         self.trace.reads.setting(getter)

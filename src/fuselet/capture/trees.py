@@ -45,7 +45,7 @@ def reachable(value: Any) -> Iterator[Any]:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is dict or issubclass(kind, tuple | list):
         for item in value.values() if kind is dict else value:
             yield from leaves(item)

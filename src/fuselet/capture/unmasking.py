@@ -108,7 +108,9 @@ def _update_fields(holder: Any, update: Callable[[Any], Any]) -> None:
         holder.cell_contents = update(holder.cell_contents)
     elif kind is types.FunctionType and holder.__defaults__:
         holder.__defaults__ = update(holder.__defaults__)
-    elif kind.__dictoffset__:
+    elif issubclass(kind, BaseException):
+        holder.args = update(holder.args)
+    if kind.__dictoffset__:
         _updated(object.__getattribute__(holder, "__dict__"), update)
     for base in kind.__mro__:
         for slot in vars(base).values() if vars(base).get("__slots__") else ():

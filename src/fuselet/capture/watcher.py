@@ -17,6 +17,8 @@ class Observer(Protocol):
 
     def on_computed_name(self) -> None: ...
 
+    def on_identity(self, value: object) -> None: ...
+
     def on_setting(self, getter: Callable[[], Any]) -> None: ...
 
     def on_foreign_call(self, name: str) -> None: ...
@@ -97,7 +99,7 @@ class Watcher:
             if event == "return":
                 self._frames.pop()
             elif event == "c_call":
-                self._on_c_call(value, names)
+                self._on_c_call(frame, value, names)
             elif self._awaited:
                 awaited, self._awaited = self._awaited, None
                 if event == "c_return":  # Otherwise torch has refused the arguments.
@@ -116,12 +118,12 @@ class Watcher:
             self._observer.on_function_entry(frame)
         elif purity.is_trusted(module, code):
             self._frames.append((frame, None))
-        elif not purity.is_ignored(module):
+        elif not purity.is_ignored(module, code):
             self._frames.append((frame, self._observer.on_frame(frame)))
 
-    def _on_c_call(self, function: Any, names: bytecode.Names | None) -> None:
-        if names and function is id and names.identifies_self:
-            return
+    def _on_c_call(self, frame: types.FrameType, function: Any, names: bytecode.Names | None) -> None:
+        if names and function is id and (variable := names.identified.get(frame.f_lasti)):
+            return self._observer.on_identity(frame.f_locals[variable])
         if names and names.computes_names and (function is getattr or function is hasattr):
             self._observer.on_computed_name()
         match purity.classify(function, by_trusted_code=names is None):
