@@ -117,3 +117,11 @@ def test_integer_division_by_zero_raises_on_the_cpu():
     assert_call_matches(fused, torch.floor_divide, (x, x + 1))
     assert_refused_alike(fused, torch.floor_divide, x, x)
     assert_refused_alike(fused, torch.floor_divide, x, 0)
+
+
+@pytest.mark.parametrize("dim", range(4))
+@pytest.mark.parametrize("shape", [(2, 5, 3), (2, 4, 5, 3)])
+def test_stack_keeps_the_format_of_its_operands(shape, dim, device):
+    assert_matches_eager(
+        lambda x: torch.stack([x, x * 2], dim), torch.randn(shape).movedim(-1, 1), device=device
+    )

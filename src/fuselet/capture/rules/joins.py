@@ -54,7 +54,12 @@ def stack(call: Call, tensors: Sequence[Traced], dim: Any = 0) -> Traced:
     require(
         all(same_shape(call.shapes, x.shape, tensors[0].shape) for x in tensors), "sizes that do not match"
     )
-    return cat(call, [unsqueeze(call, x, dim) for x in tensors], dim)
+    stacked, first = cat(call, [unsqueeze(call, x, dim) for x in tensors], dim), tensors[0]
+    if (at := call.dim(dim, stacked.ndim)) == first.ndim or 0 in first.shape:
+        return stacked
+    # Eager joins them along a dim that they have, and splits that. So their own format is the result's.
+    steps = cat(call, tensors, at).strides
+    return call.fresh(stacked.node, (*steps[:at], steps[at] * first.shape[at], *steps[at:]))
 
 
 def _with_dims(call: Call, x: Traced, ndim: int) -> Traced:
