@@ -162,7 +162,7 @@ rule("special_xlog1py")(partial(_times_log, "log1p"))
 
 @rule("ldexp")
 def ldexp(call: Call, x: Traced, other: Traced) -> Any:
-    if other.dtype.is_float:
+    if other.dtype.is_float or not x.dtype.is_float:
         takes_own_type = x.dtype.is_float and x.dtype is not float32
         two = call.run(torch.Tensor.new_full, x, (), 2.0) if takes_own_type else 2.0
         return call.run(torch.mul, x, call.run(torch.pow, two, other))
