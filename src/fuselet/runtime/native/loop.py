@@ -11,6 +11,8 @@ from fuselet.runtime.native.writer import Outcome, Step, Writer
 from fuselet.runtime.private import abi
 from fuselet.runtime.table import MISS, PROGRAMS
 
+_WORDS_ON_THE_STACK = 160
+
 
 def emit(name: str, layout: abi.Layout) -> Module:
     """The function `name` fills an array with the addresses of the builtin and the call slot."""
@@ -104,10 +106,14 @@ def _execute(w: Writer) -> None:
     registers, owner_count, longest = ((words + int(field)).load() for field in Header)
     first_frame = words + len(Header)
     owners = first_frame + registers
-    memory = w.call("PyMem_Malloc", (registers + longest) * 8)
-    with w.fn.when(memory.eq(0), rarely=True):
-        w.call("PyErr_NoMemory")
-        w.give(Outcome.RAISED)
+    is_long = registers + longest > _WORDS_ON_THE_STACK
+    place = w.fn.variable(w.local(count=_WORDS_ON_THE_STACK).address())
+    with w.fn.when(is_long, rarely=True):
+        place.value = w.call("PyMem_Malloc", (registers + longest) * 8)
+        with w.fn.when(place.value.eq(0), rarely=True):
+            w.call("PyErr_NoMemory")
+            w.give(Outcome.RAISED)
+    memory = place.value
     w.call("memcpy", memory, first_frame, registers * 8)
     w.call("memcpy", memory, inputs, count * 8)
     frame, outcome, commit = memory.as_pointer(int64), w.local(), w.local()
@@ -154,7 +160,8 @@ def _execute(w: Writer) -> None:
         held = (frame + (owners + index).load()).load()
         with w.fn.when(held.ne(0)):
             w.release(held)
-    w.call("PyMem_Free", memory)
+    with w.fn.when(is_long, rarely=True):
+        w.call("PyMem_Free", memory)
     w.fn.finish(outcome.load())
 
 

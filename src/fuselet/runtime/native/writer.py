@@ -82,7 +82,7 @@ class Writer:
         return self.field(owner, self.layout.type).load()
 
     def flags_of(self, owner: Value) -> Value:
-        return self.call("PyType_GetFlags", self.type_of(owner))
+        return self.field(self.type_of(owner), self.layout.type_flags).load()
 
     def length(self, sequence: Value) -> Value:
         return self.field(sequence, self.layout.length).load()

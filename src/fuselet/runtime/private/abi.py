@@ -21,7 +21,7 @@ PYTHON_FUNCTIONS: dict[str, DType | None] = {
     **dict.fromkeys(["PyErr_ExceptionMatches", "PyErr_BadArgument", "PyObject_RichCompareBool"], int32),
     **dict.fromkeys(["PyDict_SetItem"], int32),
     **dict.fromkeys(["PyErr_Occurred", "PyErr_NoMemory", "PyMem_Malloc", "PyEval_SaveThread"], int64),
-    **dict.fromkeys(["PyThreadState_Get", "PyThreadState_GetID", "PyType_GetFlags", "_PyType_Lookup"], int64),
+    **dict.fromkeys(["PyThreadState_Get", "PyThreadState_GetID", "_PyType_Lookup"], int64),
     **dict.fromkeys(["PyObject_GetAttr", "PyObject_GenericGetAttr", "PyObject_Size"], int64),
     **dict.fromkeys(["PyObject_VectorcallDict", "PyDict_GetItemWithError", "PyDict_New"], int64),
     **dict.fromkeys(["PyTuple_New", "PyList_New", "PyFloat_FromDouble"], int64),
@@ -66,6 +66,7 @@ class Layout(NamedTuple):
     """Where fields lie in their structs, in words."""
 
     type: int
+    type_flags: int
     length: int
     tuple_items: int
     list_items: int
@@ -111,6 +112,7 @@ def probe() -> Layout:
     included, excluded = private.thread_dispatch_keys()
     return Layout(
         type=_find("an object's type", id(marker), header, id(object)),
+        type_flags=_find("a type's flags", id(list), type.__basicsize__, list.__flags__),
         length=_find("a list's length", id(items), list.__basicsize__, len(items)),
         tuple_items=_find("a tuple's item", id(held), held.__sizeof__(), id(marker)),
         list_items=first_item,
