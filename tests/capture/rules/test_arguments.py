@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fuselet
-from checks import assert_call_matches
+from checks import assert_call_matches, assert_matches_eager
 
 HALF, INT8, UINT8 = torch.float16, torch.int8, torch.uint8
 
