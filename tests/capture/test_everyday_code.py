@@ -91,6 +91,7 @@ def test_code_that_runs_again(fn):
         assert vars(actual) == vars(expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_callees_keep_their_gradients(device):
     function, module = script(affine), script(nn.Linear(4, 4).to(device))
 

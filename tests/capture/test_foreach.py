@@ -208,7 +208,7 @@ def test_a_function_may_single_out_one_tensor(device):
     for _ in range(3):
         assert_equal(listed(xs), in_a_loop(fn, xs))
     rates = {id(x): n + 0.5 for n, x in enumerate(xs)}
-    with pytest.raises(fuselet.NotFusable, match="calls id"):
+    with pytest.raises(fuselet.NotFusable, match="takes the id"):
         fuselet.foreach(lambda x: x * rates[id(x)], strict=True)(xs)
     assert_equal(fuselet.foreach(lambda x: x * rates[id(x)])(xs), [x * rates[id(x)] for x in xs])
 

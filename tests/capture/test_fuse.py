@@ -153,7 +153,7 @@ FALLBACKS = {
     "item": (lambda x: x * (x * 2).sum().item() + 1, "item"),
     "branch": (lambda x: x + 1 if (x * x).sum() > 0 else x, "__bool__"),
     "tolist": (lambda x: x * max((x + 1).flatten().tolist()), "tolist"),
-    "numpy": (lambda x: x + float((x + 1).cpu().numpy().sum()), "numpy"),
+    "numpy": (lambda x: x + float((x + 1).numpy(force=True).sum()), "numpy"),
     "dlpack": (lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x + 1)) * 2, "dlpack"),
     "pointer": (lambda x: x + ((x + 1).data_ptr() != 0), "data_ptr"),
     "subclass": (lambda x: ((x + 1).as_subclass(Loud) * 2).as_subclass(torch.Tensor), "subclass"),

@@ -462,3 +462,19 @@ def test_an_error_that_the_function_suppresses():
         return x * 2
 
     assert [len(fn(torch.ones(3), torch.tensor([k]))) for k in (0, 0, 9)] == [1, 1, 3]
+
+
+def test_a_cached_function_of_an_object(x):
+    gain = functools.cache(lambda module: module.p)
+    fused, modules = fuselet.fuse(lambda x, module: x * gain(module)), [nn.Dropout(0.5), nn.Dropout(0.25)]
+    for module in modules * 4:
+        assert torch.equal(fused(x, module), x * module.p)
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.errors.FallbackWarning")
+def test_a_set_of_tensors_in_a_function_over_lists(x):
+    tensors = [x + k for k in range(4)]
+    chosen = {tensors[2]}
+    doubled = fuselet.foreach(lambda t: t * (1 + (t in chosen)))
+    for _ in range(3):
+        torch.testing.assert_close(list(doubled(tensors)), [t * k for t, k in zip(tensors, (1, 1, 2, 1))])

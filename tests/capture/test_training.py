@@ -47,7 +47,8 @@ def test_only_inputs_and_row_values_are_saved(device):
         saved = y.grad_fn.saved_tensors
         assert sorted(t.numel() for t in saved) == [8, 64, 512]
         assert {x.data_ptr(), w.data_ptr()} < {t.data_ptr() for t in saved}
-    assert fuselet.fuse(lambda x, w: x * 2 + w)(x, w).grad_fn.saved_tensors == ()
+    linear = fuselet.fuse(lambda x, w: x * 2 + w)(x, w)
+    assert linear.grad_fn.saved_tensors == ()
 
 
 def test_an_unused_output_gives_no_gradient(device):
@@ -76,6 +77,21 @@ def test_a_saved_input_that_the_caller_changes(checkpointed, device):
         with pytest.raises(RuntimeError, match=r"fuse\(fn, recompute=False\)"):
             gradient(recomputing)
         torch.testing.assert_close(gradient(copying), gradient(torch.sigmoid))
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_copies_are_made_under_saved_tensor_hooks(writes, device):
+    def fn(x):
+        y = x.exp()
+        return y + x.add_(1) if writes else y
+
+    fused, w = fuselet.fuse(fn, recompute=writes), leaf(4, device=device)
+    for _ in range(3):
+        x = w * 1
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t):
+            y = fused(x)
+        x.mul_(2)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), w)[0], w.exp() + writes)
 
 
 def test_outputs_take_in_place_ops(device):

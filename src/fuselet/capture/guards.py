@@ -49,8 +49,8 @@ class Guards:
         """The first way found to each tensor or other object with an identity."""
         self.hides_a_gradient = False
         """Whether the code can reach an `autograd.Function` by a way that the watcher would not see."""
-        self.keys_on_identity = False
-        """Whether it can reach a dict or a set that tells objects apart by their identity."""
+        self.tests_identity = False
+        """Whether the code may tell objects apart by identity: with `is` or `id`, or as keys."""
         self.callable_names: set[str] = set()
         """The names in the code of the functions that it can reach."""
         self._visited: set[Source] = set()
@@ -93,6 +93,7 @@ class Guards:
 
     def pin_identity(self, value: object) -> None:
         """An ordinary tensor is another object on each call."""
+        self.tests_identity = True
         if type(value) is not torch.Tensor and (source := self.objects.get(id(value))):
             self.pin(source, "identity")
         else:
@@ -189,7 +190,7 @@ class Guards:
         elif kind is weakref.ref:
             self._sources.reach(source, "result", None)
         else:
-            self.keys_on_identity = True
+            self.tests_identity = True
             self._sources.reach(source, "view", iter)
 
     def _visit_items(self, source: Source) -> None:
@@ -204,7 +205,7 @@ class Guards:
                 sources.reach(source, "lookup", key)
         elif isinstance(value, dict):
             # Such as an optimizer's state. A program that held the keys would keep them alive.
-            self.keys_on_identity = True
+            self.tests_identity = True
             mapping = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             sources.reach(source, "view", mapping.keys)
             sources.reach(source, "view", mapping.values)
@@ -228,11 +229,13 @@ class Guards:
         table, results = self._sources.constant(contents[0]), contents[1]
         table.name = f"the cache of {source}"
         self.watched.append(Check("keys", table, tuple(table.value)))
+        held = [x for x in (*table.value, *results) if not objects.is_key(x)]
+        self.tests_identity |= not all(map(objects.is_key, table.value))
         if len(results) <= MOST_CACHED_RESULTS:
             for key in list(table.value):
                 self.pin(self._sources.child(table, "lookup", key), "identity")
-            self._sources.pending += map(self._sources.constant, results)
-        elif not all(map(objects.is_key, results)):
+            self._sources.pending += map(self._sources.constant, held)
+        elif held:
             self._refuse(f"it may call {source}, which has cached more than {MOST_CACHED_RESULTS} objects")
 
     def _visit_function(self, source: Source) -> None:

@@ -28,8 +28,6 @@ class Reads:
         self._tape, self._loans, self._sources = tape, loans, Sources()
         self.guards = guards = Guards(self._sources, loans, tape.forbid_replay)
         self.sources, self.checks, self.objects = self._sources.fetched, guards.checks, guards.objects
-        self.tests_identity = False
-        """Whether the code may ask if two objects are one."""
         self._attributes = guards.attributes
         self._nested: set[types.CodeType] = set()
         self._entered: dict[tuple[types.CodeType, int], bytecode.Names] = {}
@@ -92,7 +90,7 @@ class Reads:
         code, names = frame.f_code, bytecode.names_in(frame.f_code)
         if type(frame.f_globals) is not dict:
             self._tape.forbid_replay(f"the globals of {code.co_name} are not a plain dict")
-        self.tests_identity |= names.tests_identity
+        self.guards.tests_identity |= names.tests_identity
         self._nested.update(part for part in code.co_consts if isinstance(part, types.CodeType))
         self._attributes.learn(names.attributes, names.optional)
         if code.co_name in _ATTRIBUTE_HOOKS:

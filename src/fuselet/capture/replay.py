@@ -93,7 +93,7 @@ class _Replay:
         for source in reads.objects.values():
             if isinstance(source.value, torch.Tensor):
                 groups[torch.Tensor].append(source)
-            elif (reads.tests_identity or reads.guards.keys_on_identity) and _has_identity(source):
+            elif reads.guards.tests_identity and _has_identity(source):
                 groups[type(source.value)].append(source)
         for group in groups.values():
             if len(group) > 1 and not all(source.is_fixed for source in group):

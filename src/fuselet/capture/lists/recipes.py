@@ -178,7 +178,7 @@ class _Maker:
     def _sharing(self, own: Sequence[Number]) -> Sharing:
         """A walk of the lists sees sizes, but neither the values of other things nor which are one object."""
         reads = self._trace.reads
-        if reads.tests_identity:
+        if reads.guards.tests_identity:
             return Sharing.NONE
         for source in filter(self._is_of_item, reads.sources):
             if self._position(source) is None or not isinstance(source.value, torch.Tensor | None):

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-_SCRIPTS: tuple[type, ...] = (torch._C.ScriptFunction, torch._C.ScriptMethod)
-_OWN_CALLS = {kind: vars(kind)["__call__"] for kind in _SCRIPTS}
+_SCRIPTS = [getattr(torch._C, name, None) for name in ("ScriptFunction", "ScriptMethod")]
+_OWN_CALLS = {kind: vars(kind)["__call__"] for kind in _SCRIPTS if kind}
 _OWN_APPLY = vars(Function)["apply"]
 _IS_C = isinstance(_OWN_APPLY, types.ClassMethodDescriptorType)
 
@@ -46,7 +46,7 @@ def show_calls(watcher: object, wanted: bool) -> None:
 
 
 def is_script(value: object) -> bool:
-    return type(value) in _SCRIPTS
+    return type(value) in _OWN_CALLS
 
 
 def as_usual(member: Any) -> Any:
