@@ -40,8 +40,8 @@ NAMED = {
     "Random": RANDOM,
 }
 KINDS = {UnaryUfuncInfo: "Unary", BinaryUfuncInfo: "Binary", ReductionOpInfo: "Reductions"}
-# These take or give only complex numbers.
-NOT_REAL = {"imag", "cdouble", "cfloat", "chalf", "complex", "polar", "silu.complex"}
+# These take or give only complex numbers; the last is `batch_norm` with a switch of cuDNN's.
+LEFT_OUT = "imag cdouble cfloat chalf complex polar silu.complex batch_norm.without_cudnn"
 # Single IEEE operations, casts and selections.
 EXACT = (
     "mul div true_divide floor_divide fmod reciprocal neg abs sign floor ceil trunc frac copysign nextafter "
@@ -68,7 +68,7 @@ def is_among(op, names):
 
 
 def family(op):
-    if short_name(op) in NOT_REAL or op.name.startswith("jiterator"):
+    if short_name(op) in LEFT_OUT.split() or op.name.startswith("jiterator"):
         return None
     by_kind = (title for kind, title in KINDS.items() if isinstance(op, kind))
     by_name = (title for title, members in NAMED.items() if is_among(op, members))

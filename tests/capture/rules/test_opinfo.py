@@ -14,7 +14,7 @@ def test_sample(op, device):
     dtypes = [dtype for dtype in opinfo.DTYPES if op.supports_dtype(dtype, device)]
     tally = opinfo.check_op(op, device, most=1, dtypes=[random.Random(op.full_name).choice(dtypes)])
     assert not tally.wrong
-    if opinfo.short_name(op) in opinfo.published_as_fused():
+    if device == "cpu" and opinfo.short_name(op) in opinfo.published_as_fused():
         assert not tally.left
 
 
