@@ -65,7 +65,7 @@ def assert_same_tensor(actual, expected, *, exact=False, label="tensor", signed_
         return
     assert type(actual) is type(expected), label
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
-    assert _strides_in_use(actual) == _strides_in_use(expected), label
+    assert strides_in_use(actual) == strides_in_use(expected), label
     assert actual.requires_grad == expected.requires_grad, label
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
     _assert_close(actual, expected, label, {"rtol": 0, "atol": 0} if exact else tolerance)
@@ -141,7 +141,7 @@ def _gradients(outputs, arguments):
     return torch.autograd.grad(outputs, leaves, incoming, allow_unused=True)
 
 
-def _strides_in_use(x):
+def strides_in_use(x):
     """The stride of a dim of size 1, or of an empty tensor, addresses nothing."""
     return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 

@@ -13,11 +13,12 @@ import torch
 import torch.nn.functional as F
 
 import fuselet
-from checks import assert_call_matches, copy_arguments, observe
+from checks import assert_call_matches, copy_arguments, observe, strides_in_use
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float32, torch.float64]
 DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 15, 16, 17, 33, 64, 70]
+CLOSE = {"rtol": 1e-7, "atol": 1e-7}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, float("inf"), float("-inf"), float("nan")]
 
 # a, b and c are tensors; d and e are dims; n is a small count, and k one of the program's numbers.
@@ -168,7 +169,7 @@ def _runs(source, args):
 def check(program, device):
     fn = program.function()
     fused = fuselet.fuse(fn)
-    options = {"exact": True} if program.is_exact else {"rtol": 1e-7, "atol": 1e-7, "signed_zeros": False}
+    options = {"exact": True} if program.is_exact else {**CLOSE, "signed_zeros": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         for args in (*program.calls, program.calls[0]):
@@ -176,4 +177,36 @@ def check(program, device):
                 observe(fn, copy_arguments(args))
             except (RuntimeError, IndexError, ValueError):
                 continue
-            assert_call_matches(fused, fn, args, device=device, **options)
+            try:
+                assert_call_matches(fused, fn, args, device=device, **options)
+            except AssertionError:
+                if not (_varies_by_device if program.is_exact else _hangs_on_rounding)(fn, args, device):
+                    raise
+
+
+def _varies_by_device(fn, args, device):
+    """Whether eager lays its results out differently there, as it may when it converts dtypes."""
+    here, there = (fn(*copy_arguments(args, place)) for place in ("cpu", device))
+    if [x.stride() for x in here] == [x.stride() for x in there]:
+        return False
+    for got, values, layout in zip(fuselet.fuse(fn)(*copy_arguments(args, device)), here, there):
+        torch.testing.assert_close(got.cpu(), values, rtol=0, atol=0, equal_nan=True)
+        assert strides_in_use(got) == strides_in_use(layout)
+    return True
+
+
+def _hangs_on_rounding(fn, args, device):
+    """Whether eager's own answer jumps when the last bits change, as the sign of `x - x.mean()` may."""
+
+    def answer(noise):
+        shaken = [
+            x * (1 + noise * torch.randn(x.shape, dtype=x.dtype)) if torch.is_tensor(x) else x for x in args
+        ]
+        seen = observe(fn, copy_arguments(shaken))
+        return seen.outputs, seen.gradients
+
+    try:
+        torch.testing.assert_close(answer(1e-14), answer(1e-14), equal_nan=True, **CLOSE)
+    except AssertionError:
+        return True
+    return False
