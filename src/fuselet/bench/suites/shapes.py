@@ -123,6 +123,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
         f"{name}/{str(dtype).removeprefix('torch.')}": partial(_workload, fn, arguments, dtype, device)
         for name, (fn, *arguments) in _cases(_ELEMENTS[device.type]).items()
         for dtype in (torch.float32, torch.bfloat16)
+        if device.type == "cpu" or fn is not group_norm  # On CUDA, that one is left to torch.
     }
     yield Suite("shapes", "awkward shapes", run_time(device), cases, [faster(1, EAGER), faster(1, COMPILE)])
 
