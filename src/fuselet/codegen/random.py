@@ -56,7 +56,7 @@ class Run(EvenRun):
 
 
 def random_uniform(key: Value, counter: Value) -> Value:
-    """A multiple of 2^-24 in [0, 1): the top bits of word `counter % 2` of `random_bits` at `counter // 2`."""
+    """A multiple of 2^-24 in [0, 1): the top of word `counter % 2` of `random_bits` at `counter // 2`."""
     if isinstance(counter, Run) and key.lanes == 1:
         first, lanes = counter.first, counter.lanes
         from_even = random_uniform(key, EvenRun(counter, first & -2))

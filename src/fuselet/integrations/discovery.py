@@ -45,7 +45,7 @@ class Candidate:
             self.is_decided = True
             if outcome.refusal or outcome.writes:
                 self.refusal = outcome.refusal or "it writes to a tensor that it did not make"
-                # A checkpoint's second run must save the same tensors, and draw the same numbers, as its first.
+                # A checkpoint's second run must save the same tensors and draw the same numbers as its first.
                 self._must_stay = outcome.draws_seeds or (
                     torch.is_grad_enabled() and has_saved_tensor_hooks()
                 )

@@ -1,6 +1,6 @@
 """Fuses the module-level functions that a `forward` calls, such as rotary, without writing to its globals.
 
-The instance gets a copy of `forward`, with its decorators, whose globals pass each lookup on to the real ones.
+The instance gets a copy of `forward`, decorators kept, whose globals pass each lookup on to the real ones.
 """
 
 from __future__ import annotations
@@ -42,10 +42,14 @@ def helpers_of(forward: Callable[..., Any]) -> dict[str, tuple[Any, Callable[...
     for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
         value = body.__globals__.get(name)
         function = _dressed_up(value, name) if isinstance(value, nn.Module) else value
-        if isinstance(function, types.FunctionType) and takes_few_arguments(function, _MOST_PARAMETERS):
-            if (function.__module__ or "").partition(".")[0] not in _LIBRARIES:
-                found[name] = value, function
+        if isinstance(function, types.FunctionType) and _is_models_own(function):
+            found[name] = value, function
     return found
+
+
+def _is_models_own(function: types.FunctionType) -> bool:
+    library = (function.__module__ or "").partition(".")[0]
+    return library not in _LIBRARIES and takes_few_arguments(function, _MOST_PARAMETERS)
 
 
 def _dressed_up(module: nn.Module, name: str) -> Any:

@@ -52,9 +52,9 @@ def conv1d(self: Any, x: Tensor) -> Tensor:
 @fuse_quietly
 def _embedding(self: nn.Embedding, input: Tensor) -> Tensor:
     is_usual = self.max_norm is None and not self.sparse and not self.scale_grad_by_freq
-    if is_usual and self.weight.is_floating_point() and input.dtype in (torch.int32, torch.int64):
-        if input.device == self.weight.device:
-            return embedding(input, self.weight, self.padding_idx)
+    are_ids = input.dtype in (torch.int32, torch.int64) and input.device == self.weight.device
+    if is_usual and are_ids and self.weight.is_floating_point():
+        return embedding(input, self.weight, self.padding_idx)
     return nn.Embedding.forward(self, input)
 
 

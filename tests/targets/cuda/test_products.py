@@ -1,7 +1,5 @@
 """The CUDA kernels of `matmul` and `lora`, under NVIDIA's sanitizer."""
 
-
-
 import sanitizer
 
 EVERY_KERNEL = """
