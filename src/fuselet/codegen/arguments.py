@@ -24,7 +24,7 @@ def replace(tree: Tree, word: Callable[[Number], object]) -> Tree:
     if isinstance(tree, tuple):
         result = tuple.__new__(type(tree), [replace(part, word) for part in tree])
     elif type(tree) in (int, float) or isinstance(tree, Polynomial | Real):
-        result = word(tree)
+        result = word(result)
     return result  # type: ignore[no-any-return]
 
 
