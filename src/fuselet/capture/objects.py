@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import re
 import threading
@@ -12,16 +13,17 @@ import torch
 
 from fuselet.runtime.program import MISSING
 
+_TUPLE_FIELD = type(vars(collections.namedtuple("Record", "field"))["field"])
 _VALUES = (int, float, str, bytes, complex, range, torch.device)
 _SINGLETONS = (
     *(type(None), type(...), type(NotImplemented), type(MISSING), re.Pattern),
     *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.CodeType, types.GenericAlias),
-    *(types.UnionType, type(threading.Lock()), type(threading.RLock())),
+    *(types.UnionType, type(threading.Lock()), type(threading.RLock()), _TUPLE_FIELD),
 )
 _TRANSPARENT_BASES = (object, tuple, list, dict, types.SimpleNamespace)
-_STATELESS_MODULES = ("torch._ops", "typing", "operator", "_collections")
+_STATELESS_MODULES = ("torch._ops", "typing", "operator")
 _NUMPY_FUNCTIONS = ("ufunc", "_ArrayFunctionDispatcher")
 _HEAP_TYPE = 1 << 9
 
