@@ -29,7 +29,8 @@ def test_a_thousand_learning_rates(device):
 
 def test_a_thousand_lengths_through_the_rotary_code_of_transformers(device):
     rotary = pytest.importorskip("transformers.models.llama.modeling_llama").apply_rotary_pos_emb
-    fused = fuselet.fuse(rotary, strict=True)
+    # It may be a module, which `fuse` would change for every other test.
+    fused = fuselet.fuse(getattr(rotary, "forward", rotary), strict=True)
     with traces() as count:
         for n in range(2, 1002):
             q, k = (torch.randn(1, n, heads, 8, device=device).transpose(1, 2) for heads in (3, 2))
