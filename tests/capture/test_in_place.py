@@ -210,3 +210,14 @@ def test_an_inference_tensor(device):
     assert x.tolist() == [4, 4, 4]
     with pytest.raises(RuntimeError, match=r"[Ii]nference"):
         fused(x)
+
+
+@pytest.mark.parametrize("row", [0, 2])
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_write_to_one_repeat_of_an_expanded_value(row, needs_grad, device):
+    def fn(x):
+        y = x * 2
+        repeated = y.expand(3, *y.shape)
+        return repeated[row].mul_(5) + 1, y, repeated.sum(0)
+
+    assert_matches_eager(fn, torch.randn(2, 4, requires_grad=needs_grad), device=device)

@@ -12,7 +12,7 @@ from fuselet.ir import graph
 from fuselet.ir.dtypes import TENSOR_DTYPES, DType
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Shape, Size
+from fuselet.ir.sizes import Shape, Size, product
 
 _TO_TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in TENSOR_DTYPES}
 IR_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TO_TORCH.items()}
@@ -187,6 +187,9 @@ def _undo(view: View, before: Node, part: Node, shapes: Shapes) -> Node:
     match view:
         case ("permute", order):
             return part.permute(order.index(dim) for dim in range(len(order)))
+        case ("expand", shape) if product(shape) != product(before.shape):
+            # Which of the repeats was written is lost by now; real memory needs no telling.
+            raise NeedsFlush
         case ("slice", dim, start, length, step):
             if step != 1:
                 raise NeedsFlush
