@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fuselet.capture import evaluation
-from fuselet.capture.formula import NO_KEYWORDS, Formula, Output
+from fuselet.capture.formula import NO_KEYWORDS, Formula, Output, is_dual
 from fuselet.capture.rules import strides
 from fuselet.ir import graph, rewrite
 from fuselet.ir.graph import Buffer, Node
@@ -148,7 +148,7 @@ def _through_torch(formula: Formula, args: tuple[Any, ...]) -> tuple[Any, ...]:
     given = {node: args[position] for position, node in formula.inputs.items()}
     given = {node: x.to_dense() if x.layout != torch.strided else x for node, x in given.items()}
     with without_function_modes():
-        plain = {node: x for node, x in given.items() if formula.accepts(x, node) and not _is_dual(x)}
+        plain = {node: x for node, x in given.items() if formula.accepts(x, node) and not is_dual(x)}
     roots = [output[0] for output in formula.outputs if output]
     foreign, by_torch = given.keys() - plain.keys(), []
     for node in graph.in_order(roots, given.__contains__):
@@ -176,10 +176,6 @@ def _through_torch(formula: Formula, args: tuple[Any, ...]) -> tuple[Any, ...]:
     shapes = Shapes(dict(zip(formula.symbols, args[0], strict=True)))
     values = evaluation.evaluate(by_torch, given, shapes, formula.device)
     return tuple(values[output[0]] if output else None for output in formula.outputs)
-
-
-def _is_dual(tensor: torch.Tensor) -> bool:
-    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 class Fused(torch.autograd.Function):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from fuselet import compiler
 from fuselet.capture.known import is_readable, match_strides, why_foreign
@@ -82,7 +83,7 @@ class Formula:
         namespace, name = private.FORWARD_AD_LEVEL
         with private.without_function_modes():
             is_accepted = all(self.accepts(args[position], node) for position, node in self.inputs.items())
-        if not is_accepted or (namespace[name] >= 0 and _has_tangent(args)):
+        if not is_accepted or (namespace[name] >= 0 and any(map(is_dual, args))):
             return self._otherwise(self, args)
 
         with private.without_function_modes():
@@ -110,6 +111,5 @@ class Formula:
         return result
 
 
-def _has_tangent(args: tuple[Any, ...]) -> bool:
-    tensors = (arg for arg in args if isinstance(arg, torch.Tensor))
-    return any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+def is_dual(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
