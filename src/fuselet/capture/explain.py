@@ -8,8 +8,8 @@ from typing import Any
 
 from fuselet import collector, compiler, config
 from fuselet.capture.fuse import INTERCEPTED, unfused
-from fuselet.capture.known import DISABLED
-from fuselet.capture.loans import History
+from fuselet.capture.python.loans import History
+from fuselet.capture.tensors.known import DISABLED
 from fuselet.capture.tracer import Tracer
 from fuselet.compiler import Listing
 from fuselet.runtime.state import State

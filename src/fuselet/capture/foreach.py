@@ -18,7 +18,7 @@ from fuselet.capture.lists.arguments import Item, ListCall, Place, transposed
 from fuselet.capture.lists.recipes import Recipe, Reply, make_recipe
 from fuselet.capture.lists.routes import NoRecipe, Route
 from fuselet.capture.lists.tracing import ItemTracer
-from fuselet.capture.loans import History
+from fuselet.capture.python.loans import History
 from fuselet.capture.tracer import Tracer
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private

@@ -13,9 +13,9 @@ import torch
 
 from fuselet import collector, config, counters
 from fuselet.capture import replay
-from fuselet.capture.known import DISABLED
-from fuselet.capture.loans import History
+from fuselet.capture.python.loans import History
 from fuselet.capture.tape import Effect
+from fuselet.capture.tensors.known import DISABLED
 from fuselet.capture.tracer import Tracer
 from fuselet.errors import FallbackWarning, NotFusable
 from fuselet.runtime import kernels, private

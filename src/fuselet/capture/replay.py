@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from fuselet.capture import objects, trees
-from fuselet.capture.known import Known, meet
-from fuselet.capture.sources import Check, Source
+from fuselet.capture import trees
+from fuselet.capture.python import objects
+from fuselet.capture.python.sources import Check, Source
 from fuselet.capture.tape import CallStep, Construct, Effect, RecheckStep, RegionStep, Slot, Step
+from fuselet.capture.tensors.known import Known, meet
 from fuselet.capture.trace import Trace
 from fuselet.ir import reals
 from fuselet.ir.reals import Number, Real

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.objects import is_described, is_immutable
+from fuselet.capture.python.objects import is_described, is_immutable
 from fuselet.capture.tape import Construct
 
 DEEPEST = 50

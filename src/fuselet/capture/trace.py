@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuselet.capture.flushing import Flusher
-from fuselet.capture.ledger import Ledger
-from fuselet.capture.loans import History, Loans
-from fuselet.capture.origins import Origins
-from fuselet.capture.proxy import Proxies
-from fuselet.capture.reads import Reads
-from fuselet.capture.regions import Regions
-from fuselet.capture.storages import Storages
+from fuselet.capture.python.loans import History, Loans
+from fuselet.capture.python.reads import Reads
 from fuselet.capture.symbolic import Numbers
 from fuselet.capture.tape import Tape
+from fuselet.capture.tensors.flushing import Flusher
+from fuselet.capture.tensors.ledger import Ledger
+from fuselet.capture.tensors.origins import Origins
+from fuselet.capture.tensors.proxy import Proxies
+from fuselet.capture.tensors.regions import Regions
+from fuselet.capture.tensors.storages import Storages
 
 
 class Trace:

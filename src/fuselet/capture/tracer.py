@@ -14,16 +14,18 @@ from typing import Any
 import torch
 
 from fuselet import config
-from fuselet.capture import bytecode, queries, rules, substitutes, torch_calls, trees, unmasking
-from fuselet.capture.eager_calls import AUTOGRAD_NAMES, EagerCall, tensors_in
-from fuselet.capture.known import DISABLED, Known, why_foreign
-from fuselet.capture.lazy_calls import LazyCalls
-from fuselet.capture.loans import History
+from fuselet.capture import rules, trees
+from fuselet.capture.calls import natures, queries, substitutes
+from fuselet.capture.calls.eager import AUTOGRAD_NAMES, EagerCall, tensors_in
+from fuselet.capture.calls.lazy import LazyCalls
+from fuselet.capture.calls.natures import Nature
+from fuselet.capture.python import bytecode, unmasking
+from fuselet.capture.python.loans import History
+from fuselet.capture.python.watcher import Watcher
 from fuselet.capture.symbolic import KnowsSymbols, concrete
 from fuselet.capture.tape import Effect
-from fuselet.capture.torch_calls import Nature
+from fuselet.capture.tensors.known import DISABLED, Known, why_foreign
 from fuselet.capture.trace import Trace
-from fuselet.capture.watcher import Watcher
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
 from fuselet.runtime.private import frames
@@ -118,7 +120,7 @@ class Tracer(KnowsSymbols):
             self._watcher.resume()
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, why = torch_calls.name_of(func), "it has no rule"
+        name, why = natures.name_of(func), "it has no rule"
         if name.startswith(_PASSED_ON):
             return func(*args, **kwargs)
         with private.without_function_modes():
@@ -160,7 +162,7 @@ class Tracer(KnowsSymbols):
 
     def _call_torch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
         with private.without_function_modes():
-            nature = torch_calls.classify(func, args, kwargs)
+            nature = natures.classify(func, args, kwargs)
             if nature.is_opaque and nature.effect is Effect.HIDDEN:
                 self._check_what_it_reads(nature.name)
             call = EagerCall(self.trace, nature, args, kwargs)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from fuselet.capture import replay, trees
-from fuselet.capture.known import Known
 from fuselet.capture.lists.arguments import Place
 from fuselet.capture.lists.tracing import ItemTracer, Postponed
-from fuselet.capture.sources import Source
+from fuselet.capture.python.sources import Source
 from fuselet.capture.tape import CallStep, Construct, RegionStep, Slot
-from fuselet.capture.traced import to_torch
+from fuselet.capture.tensors.known import Known
+from fuselet.capture.tensors.traced import to_torch
 from fuselet.errors import Unsupported
 from fuselet.ir import reals, sizes
 from fuselet.ir.graph import Buffer, Graph

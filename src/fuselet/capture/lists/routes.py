@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from fuselet.capture import trees
-from fuselet.capture.known import span
 from fuselet.capture.lists.arguments import Item, ListCall
 from fuselet.capture.lists.recipes import Recipe, Reply, Sharing
+from fuselet.capture.tensors.known import span
 from fuselet.runtime.lists.batch import Answer, Batch, Column, Layout
 from fuselet.runtime.lists.native import walker
 from fuselet.runtime.lists.walking import Walk, Words

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuselet.capture.loans import History
-from fuselet.capture.traced import to_torch
+from fuselet.capture.python.loans import History
+from fuselet.capture.tensors.traced import to_torch
 from fuselet.capture.tracer import Tracer
 from fuselet.ir.graph import Graph
 from fuselet.runtime import private

@@ -12,7 +12,7 @@ from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.functions import formula
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.selection import clamped
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.graph import Node, const, resized, where
 from fuselet.ir.sizes import Shape
 from fuselet.passes.autodiff import with_gradient

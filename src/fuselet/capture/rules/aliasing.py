@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.shapes import Shapes
 
 

@@ -12,7 +12,7 @@ from fuselet.capture.rules.arguments import check_range, constant, is_number, re
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.comparisons import is_infinite
 from fuselet.capture.rules.registry import Function, rule
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.dtypes import bool_, int32
 from fuselet.ir.graph import Node, const, where
 from fuselet.passes.autodiff import with_gradient, with_zero_gradient

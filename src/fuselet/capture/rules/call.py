@@ -12,7 +12,7 @@ from fuselet.capture.rules.aliasing import coincide, may_overlap
 from fuselet.capture.rules.arguments import require
 from fuselet.capture.rules.registry import Function, Rule, find
 from fuselet.capture.rules.strides import Layout
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType
 from fuselet.ir.graph import Node

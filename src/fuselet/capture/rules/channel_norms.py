@@ -13,7 +13,7 @@ from fuselet.capture.rules.functions import rsqrt
 from fuselet.capture.rules.normalization import affine, standardise
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.reshapes import exact_quotient
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Shape, product
 

@@ -11,7 +11,7 @@ from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import constant, require
 from fuselet.capture.rules.call import Call, layout, store
 from fuselet.capture.rules.registry import view_rule
-from fuselet.capture.traced import Traced, to_ir, to_torch
+from fuselet.capture.tensors.traced import Traced, to_ir, to_torch
 from fuselet.ir.graph import Node
 from fuselet.passes.autodiff import with_zero_gradient
 

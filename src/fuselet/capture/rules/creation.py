@@ -13,7 +13,7 @@ from fuselet.capture.rules.arguments import constant, is_number, is_real, new_sh
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.conversions import full_device
 from fuselet.capture.rules.registry import view_rule
-from fuselet.capture.traced import Traced, to_ir
+from fuselet.capture.tensors.traced import Traced, to_ir
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, bool_, float64, int64
 from fuselet.ir.graph import Node, const

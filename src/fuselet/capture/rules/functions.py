@@ -14,7 +14,7 @@ from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.comparisons import is_infinite
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.selection import clamped
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.dtypes import float32, float64
 from fuselet.ir.graph import Node, const, where
 from fuselet.passes import derivatives

@@ -10,7 +10,7 @@ from fuselet.capture.rules.conversions import fill_with
 from fuselet.capture.rules.registry import view_rule
 from fuselet.capture.rules.reshapes import exact_quotient
 from fuselet.capture.rules.views import squeeze, unsqueeze
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.graph import resized
 from fuselet.ir.sizes import Size, ceil_div, total
 

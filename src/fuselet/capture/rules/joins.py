@@ -21,7 +21,7 @@ from fuselet.capture.rules.call import Call, layout
 from fuselet.capture.rules.indexing import narrow, part
 from fuselet.capture.rules.registry import rule, view_rule
 from fuselet.capture.rules.views import unsqueeze
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph
 from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Size, product

@@ -13,7 +13,7 @@ from fuselet.capture.rules.arithmetic import constant_power
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.reductions import finish, reduced_dims
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.dtypes import DType, float16, float32, float64
 from fuselet.ir.graph import Node, const, where
 from fuselet.passes.autodiff import with_gradient

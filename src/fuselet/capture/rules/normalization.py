@@ -14,7 +14,7 @@ from fuselet.capture.rules.call import Call, layout
 from fuselet.capture.rules.functions import rsqrt
 from fuselet.capture.rules.reductions import reduced_dims
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.graph import Node, const
 from fuselet.ir.sizes import Shape
 from fuselet.passes.autodiff import with_gradient

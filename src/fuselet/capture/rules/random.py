@@ -16,7 +16,7 @@ from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.conversions import fill_with
 from fuselet.capture.rules.creation import like, of_size
 from fuselet.capture.rules.registry import rule, view_rule
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, float32, float64
 from fuselet.ir.graph import Node, where

@@ -10,7 +10,7 @@ from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import dimension, integers, require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.registry import view_rule
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size, product

@@ -12,7 +12,7 @@ from fuselet.capture.rules.arguments import check_range, is_number, require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.comparisons import is_finite
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph
 from fuselet.ir.dtypes import bool_
 from fuselet.ir.graph import Node, const, where

@@ -13,7 +13,7 @@ from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.comparisons import is_finite, is_infinite
 from fuselet.capture.rules.functions import formula, times_power_of_two
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.dtypes import float64, int32
 from fuselet.ir.graph import Node, where
 from fuselet.passes import zeta

@@ -7,7 +7,7 @@ from typing import Any
 from fuselet.capture.rules.arguments import broadcast, dimension, integers, require, wrap_dims
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.registry import view_rule
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.sizes import Size
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from fuselet.capture import templates
-from fuselet.capture.known import Family, Known, Memory, Overlaps
-from fuselet.capture.reads import Reads
-from fuselet.capture.sources import Source
+from fuselet.capture.python.reads import Reads
+from fuselet.capture.python.sources import Source
 from fuselet.capture.symbolic import Numbers, Symbolic
 from fuselet.capture.tape import RecheckStep, Tape
+from fuselet.capture.tensors.known import Family, Known, Memory, Overlaps
 from fuselet.ir.sizes import Shape
 
 

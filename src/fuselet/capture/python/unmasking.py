@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from fuselet.capture import bytecode, trees
+from fuselet.capture import trees
+from fuselet.capture.python import bytecode
 from fuselet.capture.symbolic import Numbers, Symbolic
 from fuselet.capture.trace import Trace
 from fuselet.runtime import private

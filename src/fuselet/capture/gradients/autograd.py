@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from fuselet.capture import evaluation
-from fuselet.capture.formula import NO_KEYWORDS, Formula, Output, is_dual
+from fuselet.capture.gradients import evaluation
+from fuselet.capture.gradients.formula import NO_KEYWORDS, Formula, Output, is_dual
 from fuselet.capture.rules import strides
 from fuselet.ir import graph, rewrite
 from fuselet.ir.graph import Buffer, Node

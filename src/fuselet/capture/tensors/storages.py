@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import torch
 
-from fuselet.capture import origins, proxy
-from fuselet.capture.known import Family, Memory, is_readable, memory_of
-from fuselet.capture.ledger import Ledger
-from fuselet.capture.proxy import Proxies
-from fuselet.capture.regions import Write
 from fuselet.capture.rules.aliasing import coincide
 from fuselet.capture.rules.arguments import require
-from fuselet.capture.traced import NeedsFlush, Storage, Traced
+from fuselet.capture.tensors import origins, proxy
+from fuselet.capture.tensors.known import Family, Memory, is_readable, memory_of
+from fuselet.capture.tensors.ledger import Ledger
+from fuselet.capture.tensors.proxy import Proxies
+from fuselet.capture.tensors.regions import Write
+from fuselet.capture.tensors.traced import NeedsFlush, Storage, Traced
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from fuselet.capture import trees
-from fuselet.capture.known import Family, why_foreign
-from fuselet.capture.predictions import Predictor
+from fuselet.capture.calls.natures import Nature
+from fuselet.capture.calls.predictions import Predictor
 from fuselet.capture.symbolic import Symbolic
 from fuselet.capture.tape import CallStep, Effect, Modes
-from fuselet.capture.torch_calls import Nature
+from fuselet.capture.tensors.known import Family, why_foreign
 from fuselet.capture.trace import Trace
 from fuselet.runtime.private import tensors as private
 

@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from fuselet.capture import trees
-from fuselet.capture.sources import Source
+from fuselet.capture.python.sources import Source
 from fuselet.capture.symbolic import Numbers
 from fuselet.ir import reals
 from fuselet.ir.sizes import Symbol

@@ -13,10 +13,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from fuselet.capture import bytecode, purity
-from fuselet.capture.guards import Guards
-from fuselet.capture.loans import Loans
-from fuselet.capture.sources import Source, Sources
+from fuselet.capture.python import bytecode, purity
+from fuselet.capture.python.guards import Guards
+from fuselet.capture.python.loans import Loans
+from fuselet.capture.python.sources import Source, Sources
 from fuselet.capture.tape import Tape
 from fuselet.runtime.program import MISSING
 

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from fuselet.capture import proxy
-from fuselet.capture.known import dense_like
-from fuselet.capture.ledger import Ledger
-from fuselet.capture.origins import Origins
-from fuselet.capture.proxy import Proxies
-from fuselet.capture.regions import Regions, Write, inputs_of
-from fuselet.capture.storages import Storages
 from fuselet.capture.tape import CallStep, Effect, Tape
-from fuselet.capture.traced import Storage, Traced, to_torch
+from fuselet.capture.tensors import proxy
+from fuselet.capture.tensors.known import dense_like
+from fuselet.capture.tensors.ledger import Ledger
+from fuselet.capture.tensors.origins import Origins
+from fuselet.capture.tensors.proxy import Proxies
+from fuselet.capture.tensors.regions import Regions, Write, inputs_of
+from fuselet.capture.tensors.storages import Storages
+from fuselet.capture.tensors.traced import Storage, Traced, to_torch
 from fuselet.ir import graph, rewrite
 from fuselet.ir.graph import Node
 

@@ -7,8 +7,8 @@ import types
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from fuselet.capture import bytecode, purity
-from fuselet.capture.purity import Builtin
+from fuselet.capture.python import bytecode, purity
+from fuselet.capture.python.purity import Builtin
 from fuselet.runtime.private import custom_functions, frames
 
 

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from fuselet.capture import proxy, rules, trees
-from fuselet.capture.known import Family, memory_of
-from fuselet.capture.objects import as_python_number
-from fuselet.capture.origins import Origin
+from fuselet.capture import rules, trees
+from fuselet.capture.python.objects import as_python_number
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import require
 from fuselet.capture.rules.strides import Layout
 from fuselet.capture.tape import CallStep, Effect, Modes
+from fuselet.capture.tensors import proxy
+from fuselet.capture.tensors.known import Family, memory_of
+from fuselet.capture.tensors.origins import Origin
+from fuselet.capture.tensors.traced import NeedsFlush, Traced
 from fuselet.capture.trace import Trace
-from fuselet.capture.traced import NeedsFlush, Traced
 from fuselet.errors import Unsupported
 from fuselet.ir import graph
 from fuselet.ir.graph import Node

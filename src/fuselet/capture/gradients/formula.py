@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fuselet import compiler
-from fuselet.capture.known import is_readable, match_strides, why_foreign
+from fuselet.capture.tensors.known import is_readable, match_strides, why_foreign
 from fuselet.ir import graph, rewrite
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.shapes import Shapes

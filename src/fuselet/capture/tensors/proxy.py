@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuselet.capture import reflection, trees
-from fuselet.capture.traced import Traced, to_torch
+from fuselet.capture import trees
+from fuselet.capture.tensors import reflection
+from fuselet.capture.tensors.traced import Traced, to_torch
 from fuselet.ir.shapes import Shapes
 from fuselet.runtime.private import tensors as private
 

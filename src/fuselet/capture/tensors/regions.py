@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fuselet import compiler
-from fuselet.capture import autograd
-from fuselet.capture.formula import Output
-from fuselet.capture.known import Family, Known, Memory, dense_like, memory_of
-from fuselet.capture.ledger import Ledger
-from fuselet.capture.loans import History
+from fuselet.capture.gradients import autograd
+from fuselet.capture.gradients.formula import Output
+from fuselet.capture.python.loans import History
 from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Tape
-from fuselet.capture.traced import Traced
+from fuselet.capture.tensors.known import Family, Known, Memory, dense_like, memory_of
+from fuselet.capture.tensors.ledger import Ledger
+from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph, rewrite, sizes
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.sizes import Size, Symbol

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fuselet.capture import trees
-from fuselet.capture.known import Known, dense_like
 from fuselet.capture.symbolic import Numbers
 from fuselet.capture.tape import CallStep, Tape
+from fuselet.capture.tensors.known import Known, dense_like
 from fuselet.ir import graph
 from fuselet.ir.reals import Real
 from fuselet.ir.shapes import Shapes

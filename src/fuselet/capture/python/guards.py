@@ -14,10 +14,10 @@ from collections.abc import Callable
 
 import torch
 
-from fuselet.capture import objects, purity
-from fuselet.capture.attributes import Attributes
-from fuselet.capture.loans import Loans
-from fuselet.capture.sources import MOST_READS, Check, Source, Sources
+from fuselet.capture.python import objects, purity
+from fuselet.capture.python.attributes import Attributes
+from fuselet.capture.python.loans import Loans
+from fuselet.capture.python.sources import MOST_READS, Check, Source, Sources
 from fuselet.runtime.private import custom_functions, memoised
 
 # Every call checks each result that a cached function holds, since the trace cannot see which one it takes.

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from fuselet.capture import trees
-from fuselet.capture.known import Memory, memory_of
-from fuselet.capture.ledger import Ledger
 from fuselet.capture.symbolic import Numbers
 from fuselet.capture.tape import CallStep, Modes, Tape
-from fuselet.capture.traced import Traced, View
+from fuselet.capture.tensors.known import Memory, memory_of
+from fuselet.capture.tensors.ledger import Ledger
+from fuselet.capture.tensors.traced import Traced, View
 from fuselet.ir.sizes import Shape
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from fuselet.capture import objects
-from fuselet.capture.sources import Source, Sources
+from fuselet.capture.python import objects
+from fuselet.capture.python.sources import Source, Sources
 from fuselet.runtime.private.tensors import MODULE_MEMBERS
 from fuselet.runtime.program import MISSING
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fuselet.capture import objects
+from fuselet.capture.python import objects
 from fuselet.runtime.private import modules
 
 # Frames of these modules only pass a call on to the function mode, or use torch's settings.

@@ -11,7 +11,7 @@ import torch
 from fuselet import compiler, config
 from fuselet.capture.rules import strides
 from fuselet.capture.tape import Slot
-from fuselet.capture.traced import Storage, to_ir
+from fuselet.capture.tensors.traced import Storage, to_ir
 from fuselet.ir import graph, sizes
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.shapes import Shapes

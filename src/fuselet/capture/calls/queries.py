@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from fuselet.capture import proxy
-from fuselet.capture.eager_calls import tensors_in
+from fuselet.capture.calls.eager import tensors_in
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.strides import Layout
 from fuselet.capture.symbolic import Numbers, concrete
+from fuselet.capture.tensors import proxy
 from fuselet.capture.trace import Trace
 from fuselet.ir.sizes import Shape, product
 
