@@ -18,8 +18,8 @@ from fuselet.schedule import product
 from fuselet.schedule.product import Matrix
 from fuselet.targets.cpu.lanes import vector_width
 
-TILE_ROWS = (1, 3, 4)
-"""The heights of tiles. The tallest takes several turns if there are more rows."""
+TILE_ROWS = {1: 1, 3: 3, 4: 4, 6: 3, product.ROWS: 4}
+"""For up to so many rows, the height of a tile. It takes two turns if there are more rows than that."""
 
 DEPTH_PIECE, COLUMN_PIECE = 4096, 1024
 """The most depth to sum at once, in each of the two layouts."""
@@ -27,8 +27,12 @@ DEPTH_PIECE, COLUMN_PIECE = 4096, 1024
 # How many sums wait on the stack at once. Where rows are contiguous, long runs of columns stream best.
 _MOST_SUMS = 36864
 
-_LINE = 16
+_LINE_BYTES = 64
+_LINE = _LINE_BYTES // float32.itemsize
 _SLICE = 8
+
+# How far ahead weights are asked for: at least so far between columns, and so far along each row of a slice.
+_COLUMN_BYTES_AHEAD, _ROW_BYTES_AHEAD = 1024, 256
 
 
 class _Tiler:
@@ -40,7 +44,7 @@ class _Tiler:
         registers = 32 if {"avx512", "neon"} & features else 16
         self.vectors = 4 if registers == 32 or rows < 4 else 3
         """The vectors of sums that a tile has for each row."""
-        held = product.ROWS if rows == TILE_ROWS[-1] else rows
+        held = max(most for most, height in TILE_ROWS.items() if height == rows)
         self.span = most_sums // max(held, 3)
         """The most columns in a run."""
         # An odd number of cache lines between rows spreads them over the cache's sets.
@@ -100,7 +104,8 @@ class AlongDepth(_Tiler):
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, stride = self.fn, self.w.column_stride
         self._pad_x(rows, depth)
-        whole, ahead = depth & -self.width, stride * self.vectors
+        whole = depth & -self.width
+        ahead = (stride * self.vectors).max(_COLUMN_BYTES_AHEAD // self.w.dtype.itemsize)
         with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
             starts = [first + (n + c).min(columns - 1) * stride for c in range(self.vectors)]
             later = [start + ahead for start in starts]
@@ -138,12 +143,14 @@ def _round_up(count: Value, step: int) -> Value:
 def _add_lanes(vectors: Sequence[Value]) -> Value:
     """Four lanes, of which each holds the sum of one of up to four vectors."""
 
-    def add_neighbours(a: Value, b: Value) -> Value:
-        evens = [side + at + step for at in range(0, a.lanes, 4) for side in (0, a.lanes) for step in (0, 2)]
-        return a.shuffle(evens, b) + a.shuffle([lane + 1 for lane in evens], b)
+    def fold(a: Value, b: Value, picks: Sequence[int]) -> Value:
+        """In each four lanes, adds the upper two to the lower two. Adding neighbours is slower on x86."""
+        lower = [at + pick for at in range(0, a.lanes, 4) for pick in picks]
+        return a.shuffle(lower, b) + a.shuffle([lane + 2 for lane in lower], b)
 
     a, b, c, d = [*vectors, *[vectors[-1]] * 3][:4]
-    sums = add_neighbours(add_neighbours(a, b), add_neighbours(c, d))
+    by_lane, by_pair = (0, a.lanes, 1, a.lanes + 1), (0, 1, a.lanes, a.lanes + 1)
+    sums = fold(fold(a, b, by_lane), fold(c, d, by_lane), by_pair)
     while (half := sums.lanes // 2) >= 4:
         sums = sums.shuffle(range(half)) + sums.shuffle(range(half, sums.lanes))
     return sums
@@ -158,6 +165,7 @@ class AlongColumns(_Tiler):
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, w = self.fn, self.w
+        lead, line = _ROW_BYTES_AHEAD // w.dtype.itemsize, _LINE_BYTES // w.dtype.itemsize
         self._pad_x(rows, depth)
         with fn.loop(0, _round_up(rows, self.rows)) as row:
             with fn.loop(0, _round_up(columns, self.grain), self.width) as n:
@@ -166,10 +174,14 @@ class AlongColumns(_Tiler):
             length = (depth - top).min(_SLICE)
             corner = first + top * w.row_stride + n * w.column_stride
             source, stride = self._slice(corner, end, length, (columns - n).min(self.grain))
+            # Past the end of the run, the weights to come are those of the next slice.
+            ahead = (n + lead < columns).select(lead, _SLICE * w.row_stride + lead - columns)
             with fn.loop(0, rows, self.rows) as row:
                 xs, tile = [x + top for x in self._x_rows(row)], self._tile()
                 with fn.loop(0, length, carry=tile) as k:
                     start = source + k * stride
+                    for offset in range(0, self.grain, line):
+                        (start + ahead + offset).prefetch()
                     ws = (self._weights(start + c * self.width) for c in range(self.vectors))
                     self._step(tile, ((x + k).load().splat(self.width) for x in xs), ws)
                 for number, sums in enumerate(self._sums_rows(row)):
