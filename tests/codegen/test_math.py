@@ -35,6 +35,14 @@ def test_clamps_of_other_targets_give_the_same_bits(op, features):
     assert_same_bits(evaluate(op, x, lanes=4, features=frozenset(features)), evaluate(op, x), [x])
 
 
+@pytest.mark.parametrize("features", [HOST_FEATURES, {"cuda", "sm_80"}], ids=["host", "cuda"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_exp_up_to_one_has_the_bits_of_exp(dtype, features):
+    x = -np.abs(np.concatenate([*operands("exp", dtype, 20_000), np.linspace(0, 750, 50_000, dtype=dtype)]))
+    got = evaluate("exp_up_to_one", x, lanes=8, features=frozenset(features))
+    assert_same_bits(got, evaluate("exp", x), [x])
+
+
 @pytest.mark.parametrize("lanes", [2, 8, 32, 64])
 def test_any_number_of_lanes(lanes):
     (x,) = operands("sin", np.float32, 2000)

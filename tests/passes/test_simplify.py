@@ -17,6 +17,11 @@ CASES = {
     "through a narrower type": (lambda x: x.cast(bfloat16).cast(float32), ["cast", "cast"]),
     "through an integer": (lambda x: x.cast(int32).cast(float32), ["cast", "cast"]),
     "a repeated value": (lambda x: x.apply("exp").copy() - x.apply("exp"), ["exp", "sub"]),
+    "below a maximum": (
+        lambda x: (x - x.reduce("maximum", [0])).apply("exp"),
+        ["reduce", "sub", "exp_up_to_one"],
+    ),
+    "above a minimum": (lambda x: (x - x.reduce("minimum", [0])).apply("exp"), ["reduce", "sub", "exp"]),
     "equal numbers stay apart": (
         lambda x: x * scalar(2.0).cast(float32) + scalar(2.0).cast(float32),
         ["scalar", "cast", "mul", "scalar", "cast", "add"],

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 
 from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Function
-from fuselet.codegen.math import exponential
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, float64, uint8, uint16
 from fuselet.ir.ops import ARITY
@@ -78,14 +77,6 @@ class Evaluator:
         """Whether a NaN in this step has no payload bits that `target` lacks."""
         return target is bfloat16 and self._tame[number]
 
-    def _is_below_maximum(self, number: int) -> bool:
-        """Whether a step is `x - max(x)`, as in a softmax."""
-        step = self.nest.steps[number]
-        if step.op != "sub":
-            return False
-        top = self.nest.steps[step.args[1]]
-        return (top.op, top.attr, top.args) == ("reduce", "maximum", step.args[:1])
-
     def _is_widened_to_double(self, step: Step) -> bool:
         return step.op == "cast" and step.dtype is float64 and self.nest.steps[step.args[0]].dtype.is_float
 
@@ -103,8 +94,6 @@ class Evaluator:
             (source,) = step.args
             tame = self._is_tame(source, step.dtype)
             return elementwise.convert(args[0], self.nest.steps[source].dtype, step.dtype, tame_nans=tame)
-        if step.op == "exp" and "cuda" in self.fn.module.features and self._is_below_maximum(step.args[0]):
-            return exponential.exp_up_to_one(args[0])
         if step.op in ("mul", "square") and all(
             self._is_widened_to_double(self.nest.steps[arg]) for arg in step.args
         ):

@@ -7,9 +7,11 @@ from fuselet.ir.dtypes import DType
 # Elementwise ops by their number of operands. Operands share a dtype, except the condition of `where`.
 # None of them sees a half type: capture computes in float32 and rounds with a cast, as eager does.
 # `square` is `x * x`, but a sum of squares of widened floats is owed only their narrow type's precision.
+# `exp_up_to_one` is `exp` of an operand that is never positive, which takes less work.
 _ELEMENTWISE = {
     1: "neg abs sqrt floor ceil trunc round not signbit exp exp2 expm1 log log2 log10 log1p sin cos tan "
-    "asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma square",
+    "asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma square "
+    "exp_up_to_one",
     2: "add sub mul div maximum minimum floor_div trunc_div remainder fmod copysign nextafter pow gcd "
     "and or xor shl shr atan2 hypot eq ne lt le gt ge random_bits random_uniform",
     3: "where fma",
@@ -21,7 +23,7 @@ PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "signbit"})
 DIVISIONS = frozenset({"div", "sqrt", "floor_div", "trunc_div", "remainder", "fmod"})
 _MATH_FUNCTIONS = (
     "pow gcd atan2 hypot random_bits random_uniform exp exp2 expm1 log log2 log10 log1p sin cos tan asin "
-    "acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma"
+    "acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma exp_up_to_one"
 )
 
 # Worth keeping on chip between two passes over a row, rather than computing again.

@@ -80,7 +80,7 @@ ELEMENTWISE: dict[str, Callable[..., Sequence[Node | None]]] = {
     "abs": lambda g, y, x: [g * sign(x)],
     "square": lambda g, y, x: [g * (x + x)],
     "sqrt": lambda g, y, x: [g / (y + y)],
-    "exp": lambda g, y, x: [g * y],
+    **dict.fromkeys(["exp", "exp_up_to_one"], lambda g, y, x: [g * y]),
     "exp2": lambda g, y, x: [g * y * math.log(2)],
     "expm1": lambda g, y, x: [g * (y + 1)],
     "log": lambda g, y, x: [g / x],

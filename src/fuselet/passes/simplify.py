@@ -90,6 +90,8 @@ def _fold(node: Node) -> Node:
         return operand.expand(node.shape)
     if node.op == "accumulate":
         return Node("add", node.args, node.dtype, node.shape)
+    if node.op == "exp" and _is_below_maximum(first):
+        return first.apply("exp_up_to_one")
     if node.op == "div" and _has_exact_reciprocal(divisor := node.args[1]):
         return first * const(1 / divisor.attr, node.dtype, divisor.shape)
     return node
@@ -130,6 +132,14 @@ def _unchanged_operand(node: Node) -> Node | None:
 
 def _holds_all_of(wide: DType, narrow: DType) -> bool:
     return narrow is bool_ or (wide.is_float == narrow.is_float and wide.bits > narrow.bits)
+
+
+def _is_below_maximum(node: Node) -> bool:
+    """Whether `node` is `x - max(x)`, as in a softmax."""
+    if node.op != "sub":
+        return False
+    x, top = node.args
+    return top.op == "reduce" and top.attr[0] == "maximum" and top.args[0] is x
 
 
 def _has_exact_reciprocal(node: Node) -> bool:

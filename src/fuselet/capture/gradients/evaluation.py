@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "shr": torch.bitwise_right_shift,
     "floor_div": torch.floor_divide,
     "trunc_div": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+    "exp_up_to_one": torch.exp,
     "erfcx": torch.special.erfcx,
     "fma": lambda a, b, c: torch.addcmul(c, a, b),
     "accumulate": torch.add,

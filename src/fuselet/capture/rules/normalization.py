@@ -21,14 +21,14 @@ from fuselet.passes.autodiff import with_gradient
 
 
 def softmax(x: Node, dims: list[int]) -> Node:
-    grown = (x - x.reduce("maximum", dims)).apply("exp")
+    grown = (x - x.reduce("maximum", dims)).apply("exp_up_to_one")
     return with_gradient(grown * (1 / grown.sum(dims)), lambda g, y, x: [y * (g - (g * y).sum(dims))], x)
 
 
 def log_softmax(x: Node, dims: list[int]) -> Node:
     shifted = x - x.reduce("maximum", dims)
     value = shifted - shifted.apply("exp").sum(dims).apply("log")
-    return with_gradient(value, lambda g, y, x: [g - y.apply("exp") * g.sum(dims)], x)
+    return with_gradient(value, lambda g, y, x: [g - y.apply("exp_up_to_one") * g.sum(dims)], x)
 
 
 def _along_dim(

@@ -49,8 +49,7 @@ def expm1_near_zero(r: Value) -> Value:
     return polynomial("expm1", r).fma(r * r, r)
 
 
-def _within(x: Value, zero_below: float, infinite_above: float, function: Callable[[Value], Value]) -> Value:
-    x = at_most(x, infinite_above)
+def _unless_zero(x: Value, zero_below: float, function: Callable[[Value], Value]) -> Value:
     if floats.has(x, "cuda"):
         return function(at_least(x, zero_below))
     # An underflow costs x86 over a hundred cycles, and a masked softmax is full of them.
@@ -63,16 +62,20 @@ def exp(x: Value) -> Value:
         power = Power.nearest(x, LOG2_E)
         return power.times(exp_near_zero(residue(x, power.n)))
 
-    return _within(x, by_width(x, -104, -746), by_width(x, 89, 710), in_range)
+    return _unless_zero(at_most(x, by_width(x, 89, 710)), by_width(x, -104, -746), in_range)
 
 
 def exp_up_to_one(x: Value) -> Value:
     """The bits of `exp` for x <= 0 or NaN. With no overflow to fear, one power of two is enough."""
     headroom = 64
-    x = at_least(x, by_width(x, -104, -746))
-    n, field = floats.nearest(x, LOG2_E, exponent_bias(x.dtype) + headroom)
-    r, scale = residue(x, n), 2.0**-headroom
-    return polynomial("expm1", r, scale).fma(r, scale).fma(r, scale) * floats.from_exponent(field, x.dtype)
+
+    def in_range(x: Value) -> Value:
+        n, field = floats.nearest(x, LOG2_E, exponent_bias(x.dtype) + headroom)
+        r, scale = residue(x, n), 2.0**-headroom
+        lowered = polynomial("expm1", r, scale).fma(r, scale).fma(r, scale)
+        return lowered * floats.from_exponent(field, x.dtype)
+
+    return _unless_zero(x, by_width(x, -104, -746), in_range)
 
 
 def exp2(x: Value) -> Value:
@@ -81,7 +84,7 @@ def exp2(x: Value) -> Value:
         r = x - power.n
         return power.times(polynomial("exp2", r).fma(r, 1))
 
-    return _within(x, by_width(x, -151, -1076), by_width(x, 128, 1024), in_range)
+    return _unless_zero(at_most(x, by_width(x, 128, 1024)), by_width(x, -151, -1076), in_range)
 
 
 def expm1(x: Value) -> Value:
