@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fuselet.codegen.values import Value
-from fuselet.ir.dtypes import DType, float16, float32, uint16, uint32
+from fuselet.ir.dtypes import DType, float16, float32, uint8, uint16, uint32
 
 _UPPER = 0xFFFF0000
 _REBIAS = (127 - 15) << 23
@@ -128,11 +128,24 @@ def _upper_half(bits: Value) -> Value:
     return (bits >> 16).cast(uint16)
 
 
+def shuffle_bytes(x: Value, picks: Value) -> Value:
+    """AVX2's `pshufb` on each register of `x`: a pick counts within its 16 bytes, and 128 gives zero."""
+    if x.lanes * x.dtype.bits > 256:
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        low, high = (shuffle_bytes(x.shuffle(half), picks) for half in halves)
+        return low.shuffle(range(x.lanes), high)
+    return x.fn.call("llvm.x86.avx2.pshuf.b", [x.bitcast(uint8), picks], uint8, 32).bitcast(x.dtype)
+
+
 def _carry_into_upper_half(x: Value, tame_nans: bool) -> Value:
     """Bits whose upper half is x as a bfloat16. x86's own instruction is no use: it flushes denormals."""
     bits, features = x.unsigned_bits(), x.fn.module.features
     if "avx512" in features and x.lanes > 1:
         carried = (bits & 0x10000).ne(0).select(bits + 0x8000, bits + 0x7FFF)  # a test and a masked add
+    elif "avx2" in features and x.lanes % 8 == 0:
+        # With the third byte alone in a word, one instruction makes -0x7FFF or -0x8000 of its lowest bit.
+        picks = x.fn.vector([byte for at in range(2, 32, 4) for byte in (at % 16, 128, 128, 128)], uint8)
+        carried = bits - (~shuffle_bytes(bits, picks) & 0xFFFF8001)
     else:
         carried = bits + ((bits >> 16) & 1) + 0x7FFF
     if tame_nans and "cuda" not in features:  # a GPU's own NaNs have every payload bit set

@@ -86,7 +86,7 @@ class Lanes:
         picks = fn.vector([byte for lane in range(8) for byte in (128, 128, 2 * lane, 2 * lane + 1)], uint8)
         for start in range(0, self.width, 8):
             twice = (pointer + start).to(uint8).load(16).shuffle([*range(16)] * 2)
-            registers.append(fn.call("llvm.x86.avx2.pshuf.b", [twice, picks], uint8, 32).bitcast(float32))
+            registers.append(halves.shuffle_bytes(twice, picks).bitcast(float32))
         return registers[0].shuffle(range(self.width), *registers[1:])
 
     def _load_whole(self, place: Strided) -> Value:
