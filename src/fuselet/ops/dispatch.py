@@ -36,11 +36,11 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.ops import overlap
 from fuselet.runtime import effects
+from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.launcher import Launcher
 from fuselet.runtime.private.tensors import is_plain
 from fuselet.runtime.program import MISSING, Handle, Program, ProgramBuilder, State
 
-NO_KEYWORDS: dict[str, Any] = {}
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in TENSOR_DTYPES}
 
 Planner = tuple[compiler.PlanFor, dict[Symbol, int], torch.device]

@@ -16,7 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from fuselet.ir import sizes
 from fuselet.ir.sizes import Symbol
 from fuselet.ops import embedding_checks as checks
-from fuselet.ops.dispatch import NO_KEYWORDS, Operator, Recording, dense
+from fuselet.ops.dispatch import Operator, Recording, dense
+from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
 from fuselet.schedule.embedding import MOST, Gradient, Lookup

@@ -16,7 +16,8 @@ from fuselet.ir.dtypes import float32
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Real
 from fuselet.ops import overlap, products
-from fuselet.ops.dispatch import NO_KEYWORDS, Operator, Recording
+from fuselet.ops.dispatch import Operator, Recording
+from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
 from fuselet.schedule.product import Adapters, LowRank, Matrix, Product

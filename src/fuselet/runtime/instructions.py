@@ -19,6 +19,9 @@ class _Missing:
 MISSING: Final[Any] = _Missing()
 """What a lookup gives for something absent, and what a program gives when its guards fail."""
 
+NO_KEYWORDS: Final[dict[str, Any]] = {}
+"""Shared by every call that has none, so it must stay empty."""
+
 INT_MIN, INT_MAX = -(2**63), 2**63 - 1
 
 
@@ -44,7 +47,7 @@ class Op(IntEnum):
     CHECK_RANGE = auto()  # integer, LOWEST, HIGHEST, WANTED
     CHECK_SAME = auto()  # integer, integer
     CHECK_APART = auto()  # *(start, stop, WRITTEN)
-    CHECK_DISPATCH = auto()  # INCLUDED, EXCLUDED
+    CHECK_MODES = auto()  # INCLUDED_KEYS, EXCLUDED_KEYS, GRAD_ENABLED, FUNCTION_MODES, default dtype
     COMMIT = auto()  # handler, *its arguments
 
     # Arithmetic
@@ -67,7 +70,7 @@ class Op(IntEnum):
     REGION = auto()  # table, INPUT_COUNT, *integers, *results
     ALLOCATE = auto()  # result, its address, allocator, dtype, HUGE_PAGES, *sizes, *strides
     LAUNCH_CPU = auto()  # profiling, name, blocks, entry point, *parameters
-    LAUNCH_CUDA = auto()  # profiling, name, blocks, function, threads, shared, context, stream, *parameters
+    LAUNCH_CUDA = auto()  # profiling, name, blocks, function, threads, early, context, stream, *parameters
 
 
 REAL_OPERATORS = ("add", "sub", "mul", "div", "pow", "lt", "le", "eq")

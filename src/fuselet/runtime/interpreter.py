@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from fuselet.ir import reals
 from fuselet.runtime import effects, private
 from fuselet.runtime.instructions import INT_MAX, INT_MIN, MISSING, REAL_OPERATORS, Op, Program
@@ -158,8 +160,9 @@ def _check_apart(frame: Frame, *spans: int) -> bool:
     return False
 
 
-def _check_dispatch(frame: Frame, included: int, excluded: int) -> bool:
-    return private.thread_dispatch_keys() != (included, excluded)
+def _check_modes(frame: Frame, included: int, excluded: int, grad: int, count: int, dtype: int) -> bool:
+    found = *private.thread_dispatch_keys(), torch.is_grad_enabled(), private.function_mode_count()
+    return found != (included, excluded, grad, count) or torch.get_default_dtype() is not frame[dtype]
 
 
 # Arithmetic

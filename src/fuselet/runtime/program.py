@@ -278,14 +278,12 @@ class ProgramBuilder(ObjectBuilder):
         def ask(function: Callable[..., Any], *args: object) -> Handle:
             return self.call(self.constant(function), [self.constant(arg) for arg in args])
 
-        self._emit(Op.CHECK_DISPATCH, state.included_keys, state.excluded_keys)
-        self.check_equals(ask(torch.is_grad_enabled), state.grad_enabled)
-        self.check_equals(ask(torch.get_default_dtype), state.default_dtype)
+        modes = state.included_keys, state.excluded_keys, int(state.grad_enabled), len(state.function_modes)
+        self._emit(Op.CHECK_MODES, *modes, self.constant(state.default_dtype))
         namespace, name = private.FORWARD_AD_LEVEL
         self.check_equals(self.lookup(self.constant(namespace), name), state.forward_ad_level)
         for device_type, dtype in state.autocast:
             self.check_equals(ask(torch.get_autocast_dtype, device_type), dtype)
-        self.check_equals(ask(private.function_mode_count), len(state.function_modes))
         for index, mode in enumerate(state.function_modes):
             found = ask(private.function_mode_at, index)
             if isinstance(mode, torch.device):

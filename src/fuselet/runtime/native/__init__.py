@@ -14,7 +14,7 @@ import torch
 
 from fuselet import collector, config
 from fuselet.runtime import effects, kernels, private
-from fuselet.runtime.instructions import MISSING
+from fuselet.runtime.instructions import MISSING, NO_KEYWORDS
 from fuselet.runtime.table import Table
 from fuselet.schedule.plan import Kernel
 
@@ -26,6 +26,7 @@ ENTRY_POINT = "fuselet_launch"
 # The Python objects that native code refers to, by their symbols.
 OBJECTS: dict[str, object] = {
     "MISSING": MISSING,
+    "NO_KEYWORDS": NO_KEYWORDS,
     "None": None,
     "True": True,
     "int": int,

@@ -44,14 +44,9 @@ def _call_slot(w: Writer) -> None:
     call = w.call("PyObject_GetAttr", launcher, w.object("call_name"))
     w.release(launcher)
     w.leave_if(call.eq(0), "raised")
-    keywords, result = w.fn.variable(w.retain(kwargs)), w.fn.variable(w.word(0))
-    with w.fn.when(kwargs.eq(0)):
-        keywords.value = w.call("PyDict_New")
-    with w.fn.when(keywords.value.ne(0)):
-        result.value = w.call_python(call, args, keywords.value)
-    w.release(keywords.value)
+    result = w.call_python(call, args, kwargs.eq(0).select(w.object("NO_KEYWORDS"), kwargs))
     w.release(call)
-    w.fn.finish(result.value)
+    w.fn.finish(result)
     w.fn.begin("raised")
     w.fn.finish(w.word(0))
 
@@ -157,9 +152,7 @@ def _execute(w: Writer) -> None:
 
     w.fn.begin("ended")
     with w.each(owner_count) as index:
-        held = (frame + (owners + index).load()).load()
-        with w.fn.when(held.ne(0)):
-            w.release(held)
+        w.release((frame + (owners + index).load()).load())
     with w.fn.when(is_long, rarely=True):
         w.call("PyMem_Free", memory)
     w.fn.finish(outcome.load())

@@ -47,6 +47,10 @@ def run(bind: Callable[[Table], Callable[..., Any]]) -> None:
         for difference, other in others.items():
             if launch(([other],), {}) is not MISSING:
                 raise RuntimeError(f"it did not notice {difference}")
+        for name, mode in {"grad mode": torch.enable_grad(), "a function mode": torch.device("cpu")}.items():
+            with mode:
+                if launch(([example],), {}) is not MISSING:
+                    raise RuntimeError(f"it did not notice {name}")
         with torch.inference_mode():
             b = ProgramBuilder()
             b.check_state(State.current())

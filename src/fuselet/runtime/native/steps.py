@@ -73,13 +73,16 @@ def tensor_field(s: Step, owner: Value, name: str, dtype: DType = int64) -> Valu
     return answer.load().cast(int64)
 
 
+def _scalar_type(s: Step, dtype: Value) -> Value:
+    return s.field(dtype, s.layout.scalar_type).to(int8).load().cast(int64)
+
+
 def tensor(s: Step) -> None:
     owner = s[1]
     s.fail_if(s.type_of(owner).ne(s[2]))
     impl = s.field(owner, s.layout.tensor_impl).load()
     s.fail_if(s.field(impl, s.layout.impl_keys).load().ne(s.literal(4)))
-    scalar_type = s.field(s[3], s.layout.scalar_type).to(int8).load().cast(int64)
-    s.fail_if(tensor_field(s, owner, "dtype", int32).ne(scalar_type))
+    s.fail_if(tensor_field(s, owner, "dtype", int32).ne(_scalar_type(s, s[3])))
     s.fail_if(tensor_field(s, owner, "device_index", int32).ne(s.literal(5)))
     ndim, reads = s.literal(6), s.literal(9)
     s.fail_if(tensor_field(s, owner, "dim").ne(ndim))
@@ -166,7 +169,7 @@ def check_apart(s: Step) -> None:
             written_end.value = written_end.value.max(written.ne(0).select(stop, INT_MIN))
 
 
-def check_dispatch(s: Step) -> None:
+def check_modes(s: Step) -> None:
     # Only dlsym, which is slow, finds a thread-local variable. Python never reuses a thread's id.
     library, symbol, thread, address = (s.variable("thread_keys") + index for index in range(4))
     current = s.call("PyThreadState_GetID", s.call("PyThreadState_Get"))
@@ -176,6 +179,9 @@ def check_dispatch(s: Step) -> None:
     for index, default in enumerate([s.layout.included_default, s.layout.excluded_default]):
         keys = (s.field(address.load(), index).load() ^ default) & ~s.layout.ignored_keys
         s.fail_if(keys.ne(s.literal(index)))
+    s.fail_if((s.call("is_grad_enabled") & 1).cast(int64).ne(s.literal(2)))
+    s.fail_if(s.call("function_mode_count").ne(s.literal(3)))
+    s.fail_if(s.call("default_dtype").cast(int64).ne(_scalar_type(s, s[4])))
 
 
 # Arithmetic

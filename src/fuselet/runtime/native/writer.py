@@ -94,12 +94,23 @@ class Writer:
         return self.field(sequence, self.layout.list_items).load().as_pointer(int64)
 
     def retain(self, value: Value) -> Value:
-        self.call("Py_IncRef", value)
+        self._count_reference(value, 1, "Py_IncRef")
         return value
 
     def release(self, value: Value) -> None:
         """Null is allowed."""
-        self.call("Py_DecRef", value)
+        with self.fn.when(value.ne(0)):
+            self._count_reference(value, -1, "Py_DecRef")
+
+    def _count_reference(self, value: Value, change: int, otherwise: str) -> None:
+        """CPython itself sees to an object that dies, or that is immortal."""
+        place = self.field(value, self.layout.reference_count)
+        count = place.load() + change
+        is_ordinary = (count > 0) & (count < abi.MORTAL_COUNTS)
+        with self.fn.when(is_ordinary):
+            place.store(count)
+        with self.fn.when(~is_ordinary):
+            self.call(otherwise, value)
 
     def call_python(self, callee: Value, *args: Value) -> Value:
         """A new reference, or null if it raised."""

@@ -42,7 +42,8 @@ _TENSOR_FIELDS = (
 )
 TORCH_FUNCTIONS: dict[str, DType | None] = {
     **{f"aoti_torch_get_{field}": int32 for field in _TENSOR_FIELDS},
-    "requires_grad": uint8,
+    **dict.fromkeys(["requires_grad", "is_grad_enabled", "default_dtype"], uint8),
+    "function_mode_count": int64,
     "get_num_threads": int32,
     # From the C libraries that torch links
     **dict.fromkeys(["memcpy", "dlsym"], int64),
@@ -52,12 +53,17 @@ TORCH_FUNCTIONS: dict[str, DType | None] = {
 }
 _MANGLED = {
     "requires_grad": "_ZNK3c1010TensorImpl13requires_gradEv",
+    "is_grad_enabled": "_ZN3c108GradMode10is_enabledEv",
+    "default_dtype": "_ZN3c1031get_default_dtype_as_scalartypeEv",
+    "function_mode_count": "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv",
     "get_num_threads": "_ZN2at15get_num_threadsEv",
 }
 _THREAD_KEYS = b"_ZN3c104impl26raw_local_dispatch_key_setE"
 
 LIST_FLAG, TUPLE_FLAG, DICT_FLAG, TYPE_FLAG = 1 << 25, 1 << 26, 1 << 29, 1 << 31
 PY_EQ = 2
+MORTAL_COUNTS = 1 << 29
+"""Every version of CPython gives an immortal object a larger reference count than this."""
 _METH_FASTCALL, _PY_TP_CALL = 0x80, 50
 _WORD = 8
 
@@ -65,6 +71,7 @@ _WORD = 8
 class Layout(NamedTuple):
     """Where fields lie in their structs, in words."""
 
+    reference_count: int
     type: int
     type_flags: int
     length: int
@@ -111,6 +118,7 @@ def probe() -> Layout:
     thread_keys = ctypes.cast(_c10()[_THREAD_KEYS.decode()], ctypes.c_void_p).value or 0
     included, excluded = private.thread_dispatch_keys()
     return Layout(
+        reference_count=_find("a reference count", id(marker), header, sys.getrefcount(marker) - 1),
         type=_find("an object's type", id(marker), header, id(object)),
         type_flags=_find("a type's flags", id(list), type.__basicsize__, list.__flags__),
         length=_find("a list's length", id(items), list.__basicsize__, len(items)),
