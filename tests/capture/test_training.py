@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fuselet
-from checks import assert_call_matches, assert_matches_eager, traces
+from checks import assert_call_matches, assert_matches_eager, assert_same_tensor, traces
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -49,6 +49,23 @@ def test_only_inputs_and_row_values_are_saved(device):
         assert {x.data_ptr(), w.data_ptr()} < {t.data_ptr() for t in saved}
     linear = fuselet.fuse(lambda x, w: x * 2 + w)(x, w)
     assert linear.grad_fn.saved_tensors == ()
+
+
+def test_a_target_from_inference_mode_is_saved_as_a_copy(device):
+    fused = fuselet.fuse(lambda student, teacher: (student - teacher).square().sum(), strict=True)
+    for _ in range(3):
+        with torch.inference_mode():
+            teacher = torch.randn(4, 5, device=device)
+        student = leaf(4, 5, device=device)
+        fused(student, teacher).backward()
+        torch.testing.assert_close(student.grad, 2 * (student - teacher))
+
+
+def test_inference_mode_tracks_nothing_even_with_grad_mode_on(device):
+    fused, x = fuselet.fuse(lambda x: x.sin() * 2, strict=True), leaf(3, device=device)
+    with torch.inference_mode(), torch.enable_grad():
+        for _ in range(3):
+            assert_same_tensor(fused(x), x.sin() * 2)
 
 
 def test_an_unused_output_gives_no_gradient(device):

@@ -36,6 +36,11 @@ class Modes(NamedTuple):
     cpu_autocast: torch.dtype | None
     cuda_autocast: torch.dtype | None
 
+    @property
+    def tracks(self) -> bool:
+        """Whether autograd records what ops do."""
+        return self.grad and not self.inference
+
     @staticmethod
     def current() -> Modes:
         cpu, cuda = (

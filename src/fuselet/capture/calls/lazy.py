@@ -121,7 +121,7 @@ class LazyCalls:
                 return trace.numbers.unwrap(as_python_number(leaf))
             if id(leaf) not in operands:
                 seen.append(value := trace.storages.traced(leaf))
-                operands[id(leaf)] = value.detach() if value.requires_grad and not modes.grad else value
+                operands[id(leaf)] = value.detach() if value.requires_grad and not modes.tracks else value
                 objects[operands[id(leaf)]] = leaf
             return operands[id(leaf)]
 
@@ -148,7 +148,7 @@ class LazyCalls:
             if value.storage.is_real:
                 memory_of(value.storage).known.is_saved_by_eager = True
         for value in seen:
-            value.was_read |= modes.grad
+            value.was_read |= modes.tracks
 
         results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, Traced)]
         are_views = all(x not in objects and x.storage is seen[0].storage for x in results) if seen else False

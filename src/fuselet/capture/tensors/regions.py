@@ -12,17 +12,19 @@ from fuselet import compiler
 from fuselet.capture.gradients import autograd
 from fuselet.capture.gradients.formula import Output
 from fuselet.capture.python.loans import History
+from fuselet.capture.rules.strides import contiguous
 from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Tape
 from fuselet.capture.tensors.known import Family, Known, Memory, dense_like, memory_of
 from fuselet.capture.tensors.ledger import Ledger
 from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph, rewrite, sizes
 from fuselet.ir.graph import Buffer, Graph, Node
-from fuselet.ir.sizes import Size, Symbol
+from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.runtime.private import tensors as private
 from fuselet.runtime.region import Region
 
 Inputs = Mapping[Memory, Sequence[Node]]
+Launch = Callable[[Region, Graph], list[torch.Tensor]]
 
 
 class Write(NamedTuple):
@@ -60,7 +62,7 @@ class Regions:
         self._tape, self._ledger, self._shapes, self._recompute = tape, ledger, tape.shapes, recompute
         self._history = history
         self._saved: list[_Saved] = []
-        self.launch: Callable[[Region, Graph], list[torch.Tensor]] = lambda r, _: r.run(tape.shapes.hints)
+        self.launch: Launch = self._launch_now
         """Gives a region's outputs. `foreach` puts its last region off."""
         self.unversioned: set[Known] = set()
         """Tensors that `foreach` writes through `.data`, which leaves their versions alone."""
@@ -80,7 +82,7 @@ class Regions:
         inputs = inputs_of([*(node for node, _ in outputs), *(write.node for write in writes)])
         if any(node.needs_grad for node, _ in outputs):
             return self._run_differentiable(outputs, inputs, device, staged)
-        return self._run_directly(outputs, writes, inputs, device)
+        return self._run_directly(outputs, writes, inputs, device, self.launch)
 
     def protect(self, family: Family) -> None:
         """`family` is about to be overwritten, so backward needs copies of what it would have read there."""
@@ -89,8 +91,16 @@ class Regions:
     def forget(self) -> None:
         self._saved.clear()
 
+    def _launch_now(self, region: Region, _: Graph) -> list[torch.Tensor]:
+        return region.run(self._shapes.hints)
+
     def _run_directly(
-        self, outputs: Sequence[Output], writes: Sequence[Write], inputs: Inputs, device: torch.device
+        self,
+        outputs: Sequence[Output],
+        writes: Sequence[Write],
+        inputs: Inputs,
+        device: torch.device,
+        launch: Launch,
     ) -> list[Memory]:
         shapes, resolve = self._shapes, functools.cache(self._shapes.resolve)
         reads: dict[Node, Node] = {}
@@ -108,7 +118,7 @@ class Regions:
         if self._tape.graphs is not None:
             self._tape.graphs.append((whole, shapes.hints, device))
         region = compiler.compile_graph(whole, device, self._tape.name)
-        memories = self._adopt(self.launch(region, whole), outputs)
+        memories = self._adopt(launch(region, whole), outputs)
         operands = [memory.known for memory in (*inputs, *(write.memory for write in writes))]
         results = [memory.known for memory in memories]
         self._tape.add(RegionStep(region, operands, results, Effect.WRITE if writes else Effect.NONE))
@@ -121,6 +131,35 @@ class Regions:
     def _run_differentiable(
         self, outputs: Sequence[Output], inputs: Inputs, device: torch.device, staged: Sequence[Write]
     ) -> list[Memory]:
+        """The kernels run as they would with no gradient. Then their outputs join autograd's graph."""
+        function, symbols, statistics = self._differentiate(outputs, inputs, device)
+        kept = [(node, contiguous(node.shape)) for node in statistics]
+        results = self._run_directly([*outputs, *kept], (), inputs, device, self._launch_now)
+
+        knowns, modes = [memory.known for memory in inputs], self._tape.modes._replace(grad=True)
+        # Saved-tensor hooks allow no copy afterwards, so those that can be foreseen are made now.
+        copied = {k for k, x in enumerate(inputs) if k in function.saved and self._needs_copy(x, k, staged)}
+        operands = (_tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs))
+        numbers = tuple(self._shapes.hint_all(symbols))
+        tensors = modes.call(
+            autograd.attach, (function, numbers, tuple(x.tensor for x in results)), *operands
+        )
+        memories = self._adopt(tensors, outputs)
+        slots = (Construct(_tracked_copy, (x,)) if k in copied else x for k, x in enumerate(knowns))
+        arguments = [(function, symbols, tuple(x.known for x in results)), *slots]
+        step = CallStep(autograd.attach, arguments, {}, tuple(memory.known for memory in memories), modes)
+        self._tape.add(step)
+
+        grad_fn = next(tensor.grad_fn for tensor in tensors if tensor.requires_grad)
+        for position, k in enumerate(function.saved):
+            if k not in copied:
+                self._saved.append(_Saved(knowns[k], step, k, grad_fn, position, self._tape.regions))
+        return memories
+
+    def _differentiate(
+        self, outputs: Sequence[Output], inputs: Inputs, device: torch.device
+    ) -> tuple[autograd.Differentiable, Shape, list[Node]]:
+        """The region apart from this trace; and in the trace's terms, its numbers and its statistics."""
         # A formula is given its symbols' values, so to it none of them has a definition.
         renamed: dict[Symbol, Size] = {}
 
@@ -141,37 +180,17 @@ class Regions:
         results = [(copies[node], rewrite.map_sizes(rename, strides)) for node, strides in outputs]
         symbols = [symbol for size in renamed.values() for symbol in sizes.symbols(size)]
         function = autograd.Differentiable(parameters, layouts, results, symbols, device, self._tape.name)
-
-        args = (
-            tuple(self._shapes.hints[symbol] for symbol in renamed),
-            *(memory.tensor for memory in inputs),
-        )
-        if self._tape.graphs is not None:
-            whole, shapes, _ = function.forward.graph(args)
-            self._tape.graphs.append((whole, shapes.hints, device))
-        modes = self._tape.modes._replace(grad=True, inference=False)
-        knowns = [memory.known for memory in inputs]
-        # Saved-tensor hooks allow no copy afterwards, so those that can be foreseen are made now.
-        copied = {k for k in function.saved if self._needs_copy(knowns[k], k, staged)}
-        operands = (_tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs))
-        tensors = modes.call(autograd.apply, function, args[0], *operands)
-        memories = self._adopt(tensors, outputs)
-        slots = (Construct(_tracked_copy, (x,)) if k in copied else x for k, x in enumerate(knowns))
-        arguments = [function, tuple(symbol.size for symbol in renamed), *slots]
-        step = CallStep(autograd.apply, arguments, {}, tuple(memory.known for memory in memories), modes)
-        self._tape.add(step)
-
-        grad_fn = next(tensor.grad_fn for tensor in tensors if tensor.requires_grad)
-        for position, k in enumerate(function.saved):
-            if k not in copied:
-                self._saved.append(_Saved(knowns[k], step, k, grad_fn, position, self._tape.regions))
-        return memories
+        originals = {copy: node for node, copy in copies.items()}
+        return function, tuple(symbol.size for symbol in renamed), [originals[x] for x in function.statistics]
 
     def keep_copies(self) -> None:
         """Of the saved inputs that the caller has come to reach."""
         self._copy([x for x in self._saved if self._may_change(x.known)])
 
-    def _needs_copy(self, known: Known, argument: int, staged: Sequence[Write]) -> bool:
+    def _needs_copy(self, memory: Memory, argument: int, staged: Sequence[Write]) -> bool:
+        if memory.tensor.is_inference():  # Autograd refuses to save one, where eager may not have had to.
+            return True
+        known = memory.known
         is_written = any(self._ledger.overlaps.may_share(x.memory.known.family, known.family) for x in staged)
         return is_written or self._may_change(known) or (self._tape.regions, argument) in self._history.copied
 
@@ -182,7 +201,7 @@ class Regions:
     def _copy(self, chosen: Sequence[_Saved]) -> None:
         for saved in chosen:
             assert isinstance(saved.step.args, list)
-            saved.step.args[2 + saved.argument] = Construct(_tracked_copy, (saved.known,))
+            saved.step.args[1 + saved.argument] = Construct(_tracked_copy, (saved.known,))
             if not private.copy_saved_tensor(saved.grad_fn, saved.position):
                 self._history.copied.add((saved.region, saved.argument))
             self._saved.remove(saved)
