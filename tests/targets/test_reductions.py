@@ -117,3 +117,19 @@ def test_more_than_two_billion_elements(shape, device):
     graph = outputs(*(node.reduce("maximum", [dim]) for dim in range(node.ndim)))
     for top in compiler.run(graph, example.values | dict.fromkeys(example.memory, x.data_ptr()), device):
         assert top.flatten()[-1] == top.sum() == 5
+
+
+@pytest.mark.parametrize("width", [3, 100])
+def test_long_columns_of_squares_keep_their_range(width, device):
+    """A column that float32 cannot hold does not change the bits of those beside it."""
+
+    def squares(x):
+        return [x.cast(dtypes.float64).apply("square").sum([0])]
+
+    plain = torch.randn(9001, width, device=device)
+    x = plain.clone()
+    x[:, 0] *= 1e-30
+    x[5000, 2] = 1e30
+    (got,), (before,) = run(squares, x), run(squares, plain)
+    torch.testing.assert_close(got, x.double().square().sum(0, keepdim=True), rtol=3e-7, atol=0)
+    assert got[0, 1] == before[0, 1]

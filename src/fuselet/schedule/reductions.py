@@ -116,7 +116,8 @@ def _column_sums_beside_rows(nodes: list[Node], orders: dict[Node, Order]) -> se
 
     rows: set[tuple[Shape, tuple[int, ...]]]
     rows = {(node.args[0].shape, dims_left(node)) for node, order in orders.items() if order == "row"}
-    columns = [node for node, order in orders.items() if order == "column"]
+    # A target may sum squares in a way of its own, which a row's partials would not follow.
+    columns = [node for node, order in orders.items() if order == "column" and node.args[0].op != "square"]
     riders = {node for node in columns if (node.args[0].shape, node.attr[1]) in rows}
     if riders:
         spread_again: set[Node] = set()

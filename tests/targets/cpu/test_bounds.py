@@ -21,6 +21,11 @@ def with_column_sums(x):
     return [rows, rows.sum([0])]
 
 
+def triples(new, n):
+    """Rows of three, whose stride is not known when the kernel is compiled."""
+    return new(n, 5).slice(1, 2, 3)
+
+
 def every(step, x):
     length = (x.shape[1] + abs(step) - 1) // abs(step)
     return x.slice(1, 0 if step > 0 else x.shape[1] - 1, length, step)
@@ -40,6 +45,12 @@ KERNELS = {
     "rows with column sums": lambda new, r, n: (with_column_sums(new(r, n)), {}),
     "columns": lambda new, r, n: (centred(new(r, n), 0), SPECIAL_KERNELS),
     "pieces": lambda new, r, n: (centred(new(r, n), 0) + centred(new(r, n), 1), AS_IF_LARGE),
+    "map in strips": lambda new, r, n: ([cat([triples(new, n), new(n, 2)], 1)], SPECIAL_KERNELS),
+    "map in strips, across": lambda new, r, n: ([triples(new, n).permute([1, 0])], SPECIAL_KERNELS),
+    "columns in strips": lambda new, r, n: (centred(new(n, r, 3), 1), SPECIAL_KERNELS),
+    "stepped rows": lambda new, r, n: (centred(new(n, r, 5).slice(2, 4, 1), 1), SPECIAL_KERNELS),
+    "pieces in strips": lambda new, r, n: (centred(new(n, r, 3), 1), AS_IF_LARGE),
+    "pieces in lanes": lambda new, r, n: ([(x := triples(new, n) + 1), x.sum([0])], AS_IF_LARGE),
     "gather": lambda new, r, n: ([new(r, n).permute([1, 0]).reshape([r, n]) + 1], {}),
 }
 

@@ -6,17 +6,22 @@ That is the same arithmetic whether one nest does it all or the pieces go throug
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
+from fuselet.ir.dtypes import bool_, float64, int64
 from fuselet.ir.ops import identity
 from fuselet.schedule.nest import Nest
+from fuselet.targets.cpu import squares
 from fuselet.targets.cpu.accumulators import combine, order_matters, total_dtype
+from fuselet.targets.cpu.lanes import Lanes
 from fuselet.targets.cpu.passes import Pass, passes_of, scratches, stores_after_passes
 from fuselet.targets.cpu.scope import Scope, Scratch, Write
-from fuselet.targets.cpu.walks import Span, piece_count, piece_span, runs, whole
+from fuselet.targets.cpu.strips import Strips
+from fuselet.targets.cpu.walks import Span, divide, piece_count, piece_span, runs, whole
 
 # Wide tiles read long stretches of each row. With several passes the whole tile should stay in cache.
 _TILE = 4096
@@ -37,44 +42,102 @@ def _tile_width(nest: Nest) -> int:
     return min(max(fitting, 32), _TILE if len(list(passes_of(nest))) == 1 else TILE_READ_AGAIN)
 
 
-def emit_column_pieces(scope: Scope, span: Span) -> None:
-    """The work is counted in columns, those of one piece together."""
+def emit_column_pieces(scope: Scope, span: Span, strips: Strips | None) -> None:
+    """The work is counted in columns, those of one piece together, or else in pieces of strips."""
     nest = scope.nest
     reduced, piece = scope.extents(nest.reduced), scope.param(nest.piece)
-    (only,) = passes_of(nest)
-    with runs(
-        scope.fn, [piece_count(reduced, piece), *scope.extents(nest.kept)], span, _tile_width(nest)
-    ) as run:
-        number, *index = run.index
-        tile = _Tile(scope.moved(dict(enumerate(index))), run.count)
-        tile.prepare_columns(only.wanted)
-        tile.store_partials(tile.emit_rows(only, piece_span(reduced, piece, number)), number)
+    with _tiles(scope, span, strips, piece_count(reduced, piece)) as (tile, (number,)):
+        tile.store_partials(tile.emit_piece(piece_span(reduced, piece, number)), number)
 
 
-def emit_columns(scope: Scope, span: Span, kept_values: Sequence[int]) -> None:
-    """The work is counted in columns."""
-    nest, width = scope.nest, _tile_width(scope.nest)
+def emit_columns(scope: Scope, span: Span, strips: Strips | None, kept_values: Sequence[int]) -> None:
+    """The work is counted in columns, or else in strips."""
+    nest, width = scope.nest, strips.length if strips else _tile_width(scope.nest)
     kept = scratches(scope, kept_values, whole(scope.extents(nest.reduced)).end * width)
-    with runs(scope.fn, scope.extents(nest.kept), span, width) as run:
-        tile = _Tile(scope.moved(run.along(0)), run.count)
+    with _tiles(scope, span, strips) as (tile, _):
         for each in passes_of(nest, kept):
             tile.emit_pass(each)
         tile.store_columns()
 
 
-class _Tile:
-    """`_columns` holds the steps with one value for each column that are known so far."""
+@contextmanager
+def _tiles(
+    scope: Scope, span: Span, strips: Strips | None, *pieces: Value
+) -> Iterator[tuple[_Tile, list[Value]]]:
+    """Gives each tile, with the number of its piece if there are `pieces`."""
+    if strips:
+        with strips.walk(scope, span, pieces) as strip:
+            yield _Tile(strip.scope, strips.axis, strip.count, strips.length), strip.index
+        return
+    width = _tile_width(scope.nest)
+    with runs(scope.fn, [*pieces, *scope.extents(scope.nest.kept)], span, width) as run:
+        corner = scope.moved(dict(enumerate(run.index[len(pieces) :])))
+        yield _Tile(corner, scope.nest.lane_axis, run.count, width), run.index[: len(pieces)]
 
-    def __init__(self, scope: Scope, count: Value) -> None:
-        self._scope, self._nest, self._count, self._width = scope, scope.nest, count, _tile_width(scope.nest)
-        self._axis = len(scope.nest.kept) - 1
+
+def piece_groups(scope: Scope) -> Value:
+    """How many vectors a column's pieces take, when each has a lane and a short last one goes alone."""
+    length, piece = scope.param(scope.nest.reduced[0]), scope.param(scope.nest.piece)
+    full = divide(length, piece)
+    return piece_count([full], full.like(scope.width)) + (full * piece < length).cast(int64)
+
+
+def emit_pieces_in_lanes(scope: Scope, span: Span) -> None:
+    """For too few columns to fill a vector. The work is counted in `piece_groups` of each column.
+
+    The nest has partials, and one reduced axis.
+    """
+    nest, down = scope.nest, len(scope.nest.kept)
+    length, piece = scope.param(nest.reduced[0]), scope.param(nest.piece)
+    full, (*outer, columns) = divide(length, piece), scope.extents(nest.kept)
+    with runs(scope.fn, [*outer, piece_groups(scope), columns], span, 1) as run:
+        *index, group, column = run.index
+        first = (group * scope.width).min(full)
+        top = scope.moved(dict(enumerate([*index, column, first * piece])))
+        top.step, count = piece, (full - first).min(scope.width).max(1)
+        rows = whole([(length - first * piece).min(piece)])
+        results = _Tile(top, down, count, scope.width).emit_piece(rows)
+        for partial, result in zip(nest.partials, results, strict=True):
+            stride, value = scope.stride(partial.piece_stride), result[scope.fn.constant(0)]
+            place = top.pointer(partial.access, first * stride)
+            Lanes(scope.fn, scope.width, count).store(place, stride, value.cast(place.dtype))
+
+
+class _Tile:
+    """`count` lanes along `axis`, of at most `width`. `_columns` holds the steps known so far for each."""
+
+    def __init__(self, scope: Scope, axis: int, count: Value, width: int) -> None:
+        self._scope, self._nest, self._axis, self._count, self._width = scope, scope.nest, axis, count, width
         self._columns: dict[int, Scratch] = {}
+
+    def emit_piece(self, rows: Span) -> list[Scratch]:
+        """Gives each of the nest's partials over these rows."""
+        (only,) = passes_of(self._nest)
+        self.prepare_columns(only.wanted)
+        quick, repeats = squares.narrowed(self._nest, only)
+        results = self.emit_rows(quick, rows)
+        for at, exact in repeats.items():
+            results[at] = self._widened(results[at], exact, rows)
+        return results
+
+    def _widened(self, narrow: Scratch, exact: Pass, rows: Span) -> Scratch:
+        """Sums of squares in float64, with the `exact` ones for the columns that float32 could not hold."""
+        scope, wide = self._scope, Scratch(self._scope, float64, self._width)
+        has_failed = Variable(scope.fn.constant(0, bool_))
+        with scope.vectors(self._axis, self._count, [has_failed]) as (vector, start):
+            wide[start] = narrow[start].cast(float64)
+            has_failed.value |= (~squares.is_in_range(narrow[start]) & vector.lanes.mask).any()
+        with scope.fn.when(has_failed.value, rarely=True):
+            (again,) = self.emit_rows(exact, rows)
+            with scope.vectors(self._axis, self._count) as (_, start):
+                wide[start] = squares.is_in_range(narrow[start]).select(wide[start], again[start])
+        return wide
 
     def emit_pass(self, each: Pass) -> None:
         scope, nest = self._scope, self._nest
         self.prepare_columns(each.wanted)
         rows = whole(scope.extents(nest.reduced))
-        sums = [(kind, nest.steps[value].dtype) for kind, value in each.sums]
+        sums = [(one.kind, nest.steps[one.value].dtype) for one in each.sums]
         if not any(order_matters(*one) for one in sums) or (nest.piece,) == nest.reduced:
             self._columns.update(zip(each.reduces, self.emit_rows(each, rows), strict=True))
             return
@@ -91,17 +154,13 @@ class _Tile:
     def emit_rows(self, each: Pass, rows: Span) -> list[Scratch]:
         """Gives each of the pass's sums over these rows."""
         scope, nest, fn = self._scope, self._nest, self._scope.fn
-        results = [Scratch(scope, nest.steps[value].dtype, self._width) for _, value in each.sums]
+        results = [Scratch(scope, nest.steps[one.value].dtype, self._width) for one in each.sums]
         at_once = (self._count > 2 * scope.width).select(fn.constant(_ROWS_AT_ONCE), rows.end)
-        down, needed = (
-            self._axis + len(nest.reduced),
-            [nest.steps[n] for n in nest.needed(each.wanted, each.finds)],
-        )
-        streams = [
-            s.attr
-            for s in needed
-            if s.op == "load" and s.attr.strides[self._axis] == 1 and s.attr.strides[down] != 0
+        down = len(nest.kept) + len(nest.reduced) - 1
+        loads = [
+            step.attr for n in nest.needed(each.wanted, each.finds) if (step := nest.steps[n]).op == "load"
         ]
+        streams = [load for load in loads if load.strides[self._axis] == 1 and load.strides[down] != 0]
         ahead = (self._count < _SHORT_STRETCH).select(fn.constant(_ROWS_AHEAD), 0)
         with runs(fn, scope.extents(nest.reduced), rows, at_once) as block:
             top, is_first = scope.moved(block.along(len(nest.kept))), block.flat.eq(rows.begin)
@@ -109,15 +168,15 @@ class _Tile:
                 strip.recall(each.wanted, self._columns, start)
                 each.hoist(strip, nest.reduced_axes)
                 running = [
-                    Variable(is_first.select(identity(kind, result.dtype), result[start]))
-                    for (kind, _), result in zip(each.sums, results, strict=True)
+                    Variable(is_first.select(identity(one.kind, result.dtype), result[start]))
+                    for one, result in zip(each.sums, results, strict=True)
                 ]
                 with fn.loop(0, block.count, carry=running) as row:
                     point = strip.moved({down: row})
                     point.prefetch(streams, down, ahead)
                     values = each.evaluate(point, (block.flat + row) * self._width + start)
-                    for (kind, _), total, value in zip(each.sums, running, values, strict=True):
-                        total.value = combine(kind, total.value, value)
+                    for one, total, value in zip(each.sums, running, values, strict=True):
+                        total.value = combine(one.kind, total.value, value)
                     point.store(each.stores)
                 for result, total in zip(results, running, strict=True):
                     result[start] = total.value

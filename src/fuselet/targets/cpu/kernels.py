@@ -9,12 +9,13 @@ from fuselet.codegen.builder import Function, Module
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import int32, int64
 from fuselet.schedule.nest import Access, Nest
-from fuselet.targets.cpu.columns import emit_column_pieces, emit_columns
-from fuselet.targets.cpu.maps import emit_map
+from fuselet.targets.cpu.columns import emit_column_pieces, emit_columns, emit_pieces_in_lanes, piece_groups
+from fuselet.targets.cpu.maps import emit_map, emit_map_in_strips
 from fuselet.targets.cpu.rows import emit_row_pieces, emit_rows
 from fuselet.targets.cpu.scope import Scope
 from fuselet.targets.cpu.short_lines import emit_flat_map
 from fuselet.targets.cpu.short_rows import emit_short_rows
+from fuselet.targets.cpu.strips import Strips
 from fuselet.targets.cpu.tiles import emit_transposing_map, tile_counts
 from fuselet.targets.cpu.walks import Span, divide, piece_count, product
 
@@ -26,11 +27,14 @@ class Body(NamedTuple):
     """A nest, with the planner's choices. A `variant` changes the speed, and never the bits."""
 
     nest: Nest
-    variant: Literal["flat", "transposing", "short_rows"] | None = None
+    variant: Literal["flat", "transposing", "short_rows", "pieces_in_lanes"] | None = None
     kept_values: tuple[int, ...] = ()
     staged: tuple[Access, ...] = ()
     longest: int | None = None
-    """A bound on the length of short rows, or on the number of columns."""
+    """A bound on the length of short rows."""
+    width: int | None = None
+    """The lanes of a vector, if not the usual number."""
+    strips: Strips | None = None
 
 
 def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
@@ -70,6 +74,7 @@ def _emit_share(fn: Function, body: Body, params: Pointer, thread: Value, thread
     scope = Scope(
         fn, body.nest, [(params + slot).load(invariant=True) for slot in range(body.nest.param_count)]
     )
+    scope.width = body.width or scope.width
     work, grain = _work_and_grain(scope, body)
     share = divide(work + threads * grain - 1, threads * grain) * grain
     begin = share * thread
@@ -82,22 +87,25 @@ def _work_and_grain(scope: Scope, body: Body) -> tuple[Value, int]:
     """How many independent units of work the nest has, and how many of them should stay together."""
     nest = scope.nest
     kept = scope.extents(nest.kept)
-    grain = 1 if nest.kind.startswith("row") and not body.variant else _GRAIN
     if body.variant == "transposing":
         return product(tile_counts(scope)), 1
-    if not nest.partials:
-        return product(kept[:-1] if body.variant == "flat" else kept), grain
-    if nest.kind == "row":
-        return piece_count(kept, scope.param(nest.piece)), grain
-    return product(kept) * piece_count(scope.extents(nest.reduced), scope.param(nest.piece)), grain
+    if body.variant == "pieces_in_lanes":
+        return product(kept) * piece_groups(scope), 1
+    if nest.kind == "row" and nest.partials:
+        return piece_count(kept, scope.param(nest.piece)), 1
+    work = body.strips.count(scope) if body.strips else product(kept[:-1] if body.variant == "flat" else kept)
+    if nest.partials:
+        work *= piece_count(scope.extents(nest.reduced), scope.param(nest.piece))
+    is_coarse = body.strips or (nest.kind.startswith("row") and not body.variant)
+    return work, 1 if is_coarse else _GRAIN
 
 
 def emit_body(scope: Scope, body: Body, span: Span) -> None:
     """Does the units of work in `span`."""
-    if body.longest and body.nest.kind.startswith("column"):
-        scope.width = body.longest
     scope.hoist(range(len(body.nest.steps)), -1)
     match body.variant or body.nest.kind:
+        case "map" if body.strips:
+            emit_map_in_strips(scope, span, body.strips)
         case "map":
             emit_map(scope, span)
         case "flat":
@@ -111,6 +119,8 @@ def emit_body(scope: Scope, body: Body, span: Span) -> None:
         case "row_pieces":
             emit_row_pieces(scope, span)
         case "column":
-            emit_columns(scope, span, body.kept_values)
+            emit_columns(scope, span, body.strips, body.kept_values)
         case "column_pieces":
-            emit_column_pieces(scope, span)
+            emit_column_pieces(scope, span, body.strips)
+        case "pieces_in_lanes":
+            emit_pieces_in_lanes(scope, span)

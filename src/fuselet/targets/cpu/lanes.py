@@ -6,7 +6,7 @@ masks are slow or missing, so a group of accesses first tests whether the vector
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fuselet.codegen import halves
@@ -33,6 +33,15 @@ class Strided(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return isinstance(self.stride, int) and self.stride == 1
+
+    def elements(self, count: int) -> Iterator[Pointer]:
+        """Four share a base, and x86's addressing does the rest."""
+        dtype, base = self.pointer.dtype, self.pointer.to(uint8)
+        *offsets, leap = (self.stride * (lane * dtype.itemsize) for lane in range(1, 5))
+        for _ in range(0, count, 4):
+            yield base.to(dtype)
+            yield from ((base + offset).to(dtype) for offset in offsets)
+            base = base + leap
 
 
 class Lanes:
@@ -94,11 +103,7 @@ class Lanes:
         if place.is_dense:
             return pointer.load(self.width)
         if isinstance(stride, Value):
-            elements = [pointer.load()]
-            for _ in range(1, self.width):
-                pointer = pointer + stride
-                elements.append(pointer.load())
-            return self.fn.pack(elements)
+            return self.fn.pack([element.load() for element in place.elements(self.width)])
         # One load from each end of the lanes' span, so that neither goes past it.
         offsets = [lane * stride for lane in range(self.width)]
         length = self.width // 2 * abs(stride)
@@ -161,13 +166,11 @@ class Lanes:
 
     def _store_whole(self, writes: Sequence[tuple[Strided, Value]]) -> None:
         for place, value in writes:
-            pointer = place.pointer
             if place.is_dense:
-                pointer.store(value)
+                place.pointer.store(value)
                 continue
-            for lane in range(self.width):
-                pointer.store(value.lane(lane))
-                pointer = pointer + place.stride
+            for lane, element in enumerate(place.elements(self.width)):
+                element.store(value.lane(lane))
 
     def _store_short(self, writes: Sequence[tuple[Strided, Value]]) -> None:
         count, strided = self._short_count, []

@@ -15,10 +15,15 @@ _WORTH_KEEPING = 8
 
 
 class Sum(NamedTuple):
-    """Step `value`, to be combined with the op `kind`."""
+    """Step `value`, or its square, to be combined with the op `kind`."""
 
     kind: str
     value: int
+    of_squares: bool = False
+
+    def term(self, vector: Scope) -> Value:
+        value = vector.values[self.value]
+        return value * value if self.of_squares else value
 
 
 class Pass(NamedTuple):
@@ -43,12 +48,12 @@ class Pass(NamedTuple):
         scope.hoist([number for number in needed if not steps[number].axes & axes], axes)
 
     def evaluate(self, vector: Scope, position: Value) -> list[Value]:
-        """Gives the value of each sum's step. `position` is the vector's place in the scratches."""
+        """Gives each sum's term. `position` is the vector's place in the scratches."""
         vector.recall(self.wanted, self.finds, position)
         vector.evaluate(self.wanted)
         for number, scratch in self.leaves.items():
             scratch[position] = vector.values[number]
-        return [vector.values[value] for _, value in self.sums]
+        return [one.term(vector) for one in self.sums]
 
 
 def passes_of(nest: Nest, kept: Mapping[int, Scratch] = {}) -> Iterator[Pass]:
@@ -66,7 +71,7 @@ def passes_of(nest: Nest, kept: Mapping[int, Scratch] = {}) -> Iterator[Pass]:
             [Sum(nest.steps[n].attr, nest.steps[n].args[0]) for n in reduces],
             reduces is reductions[-1],
         )
-        wanted = [value for _, value in sums] + (written if is_last else [])
+        wanted = [one.value for one in sums] + (written if is_last else [])
         leaves = {number: kept[number] for number in nest.needed(wanted, finds) if number in kept}
         yield Pass(reduces, sums, wanted, stores if is_last else [], is_last, finds, leaves)
         finds = finds | leaves

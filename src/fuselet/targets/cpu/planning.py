@@ -20,8 +20,8 @@ _WORK_PER_THREAD = 100_000
 
 
 def _column_piece(length: Size, shapes: Shapes) -> Size:
-    """Up to 64 pieces of at least 16 rows, and from there on pieces of 256."""
-    return 16 * sizes.ceil_div(length, 1024) if shapes.at_least(16384, length) else 256
+    """Up to 32 pieces of at least 16 rows, and from there on pieces of 256."""
+    return 16 * sizes.ceil_div(length, 512) if shapes.at_least(8192, length) else 256
 
 
 LIMITS = Limits(

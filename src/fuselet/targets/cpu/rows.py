@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fuselet.codegen.terms import storage
@@ -11,14 +10,11 @@ from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float64
 from fuselet.ir.ops import identity
 from fuselet.schedule.nest import Access, Nest
-from fuselet.targets.cpu import short_rows
+from fuselet.targets.cpu import short_rows, squares
 from fuselet.targets.cpu.accumulators import RUN, RowAccumulator, combine
-from fuselet.targets.cpu.passes import Pass, Sum, passes_of, scratches, stores_after_passes
+from fuselet.targets.cpu.passes import Pass, passes_of, scratches, stores_after_passes
 from fuselet.targets.cpu.scope import Scope, Scratch, Write
 from fuselet.targets.cpu.walks import Span, piece_count, piece_span, product, runs, whole
-
-# Beside a float32 sum this large, the squares that underflowed are too small to matter.
-_LEAST_SAFE_SUM = 2.0**-70
 
 
 class _Piece(NamedTuple):
@@ -89,49 +85,25 @@ def _prefetches(nest: Nest, passes: Sequence[Pass]) -> list[dict[Access, int]]:
 def _emit_pass(
     row: Scope, span: Span, each: Pass, piece: _Piece | None, ahead: Mapping[Access, int] = {}
 ) -> list[Value]:
-    """Loops over `span` of a row. Gives the result of each of the pass's sums.
-
-    Widening is the slow part of a sum of squares, so it is first tried in float32, whose range mostly does.
-    """
-    nest, fn = row.nest, row.fn
-    can_repeat = not (each.stores and nest.overwrites)
-    roots = {at: root for at, one in enumerate(each.sums) if can_repeat and (root := _root(nest, one))}
-    sums = [roots.get(at, one) for at, one in enumerate(each.sums)]
-    quick = each._replace(sums=sums, wanted=[*(root.value for root in roots.values()), *each.wanted])
-    results = _emit_loops(row, span, quick, piece, ahead, roots)
-    for at in roots:
-        one, total = each.sums[at], fn.variable(results[at].cast(float64))
+    """Loops over `span` of a row. Gives the result of each of the pass's sums."""
+    quick, repeats = squares.narrowed(row.nest, each)
+    results = _emit_loops(row, span, quick, piece, ahead)
+    for at, exact in repeats.items():
+        total = row.fn.variable(results[at].cast(float64))
         # Short rows must get the bits that their own schedule gives them.
         is_long = span.end - span.begin > short_rows.LONGEST
-        with fn.when(~(is_long & (total.value >= _LEAST_SAFE_SUM) & (total.value < math.inf)), rarely=True):
-            exact = Pass([], [one], [one.value], [], False, each.finds)
-            (total.value,) = _emit_loops(row.moved({}), span, exact, None, {}, ())
+        with row.fn.when(~(is_long & squares.is_in_range(total.value)), rarely=True):
+            (total.value,) = _emit_loops(row.moved({}), span, exact, None, {})
         results[at] = total.value
     return results
 
 
-def _root(nest: Nest, one: Sum) -> Sum | None:
-    """For a sum of the squares of widened floats, the sum of those floats."""
-    step = nest.steps[one.value]
-    if (one.kind, step.op, step.dtype) != ("add", "square", float64):
-        return None
-    widened = nest.steps[step.args[0]]
-    is_narrow = widened.op == "cast" and nest.steps[widened.args[0]].dtype.is_float
-    return Sum("add", widened.args[0]) if is_narrow else None
-
-
 def _emit_loops(
-    row: Scope,
-    span: Span,
-    each: Pass,
-    piece: _Piece | None,
-    ahead: Mapping[Access, int],
-    squared: Container[int],
+    row: Scope, span: Span, each: Pass, piece: _Piece | None, ahead: Mapping[Access, int]
 ) -> list[Value]:
-    """`squared` has the positions of the sums that take their values' squares."""
     nest = row.nest
     last = len(nest.kept) + len(nest.reduced) - 1
-    accumulators = [RowAccumulator(row, kind, nest.steps[value].dtype.compute) for kind, value in each.sums]
+    accumulators = [RowAccumulator(row, one.kind, nest.steps[one.value].dtype.compute) for one in each.sums]
     totals = [accumulator.total for accumulator in accumulators]
     each.hoist(row, nest.reduced_axes)
     with runs(row.fn, row.extents(nest.reduced), span, RUN if accumulators else None, totals) as run:
@@ -142,8 +114,8 @@ def _emit_loops(
             for access, rows in ahead.items():
                 vector.prefetch([access], len(nest.kept) - 1, rows)
             values = each.evaluate(vector, run.flat + start)
-            for at, (accumulator, value) in enumerate(zip(accumulators, values, strict=True)):
-                accumulator.add(value * value if at in squared else value)
+            for accumulator, value in zip(accumulators, values, strict=True):
+                accumulator.add(value)
             vector.write(vector.encode(each.stores) + (_add_to_partials(vector, piece) if piece else []))
         for accumulator in accumulators:
             accumulator.end_run(vector.lanes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fuselet.codegen.builder import Function, Variable
 from fuselet.codegen.random import Run
@@ -23,6 +23,8 @@ _ACCESSES_AT_ONCE = 5
 _MOST_COST_TO_DOUBLE = 300
 
 _LINE_BYTES = 64
+
+Distance = TypeVar("Distance", bound=Value | int)
 
 
 class Write(NamedTuple):
@@ -47,11 +49,15 @@ def vector_lanes(nest: Nest, features: frozenset[str]) -> int:
 
 
 class Scope:
-    """`params` are the nest's parameters as int64. Inside `vectors`, `lanes` run along `axis`."""
+    """`params` are the nest's parameters as int64.
+
+    Inside `vectors` there are `width` lanes. They are neighbours along the axis, or `step` indices apart.
+    """
 
     def __init__(self, fn: Function, nest: Nest, params: Sequence[Value]) -> None:
         self.fn, self.nest, self._params = fn, nest, params
         self.width = vector_lanes(nest, fn.module.features)
+        self.step: Value | None = None
         self.values: dict[int, Value] = {}
         self._evaluator = Evaluator(fn, nest)
         self._vector: tuple[Lanes, int] | None = None
@@ -106,7 +112,7 @@ class Scope:
         outer._offsets = dict.fromkeys(self._offsets)
         with self.fn.loop(0, count, self.width, carry=carry) as start:
             start, remaining = (start, count - start) if last is None else (start.min(last), count)
-            inner = outer.moved({axis: start})
+            inner = outer.moved({axis: self._stepped(start)})
             inner._vector = Lanes(self.fn, self.width, remaining), axis
             yield inner, start
 
@@ -125,7 +131,10 @@ class Scope:
     def _lane_stride(self, access: Access) -> Value | int | None:
         """None if every lane is at the same element."""
         stride = access.strides[self._vector[1]] if self._vector else 0
-        return None if stride == 0 else self.stride(stride)
+        return None if stride == 0 else self._stepped(self.stride(stride))
+
+    def _stepped(self, distance: Distance) -> Distance | Value:
+        return distance if self.step is None else self.step * distance
 
     # Steps
 

@@ -14,9 +14,16 @@ _ROWS, _COLUMNS = 64, 160
 _ROWS_AHEAD, _COLUMNS_AHEAD = 4, 16
 _MOST_STAGED = 4
 _SHUFFLED_BYTES = 16
+LARGEST_BLOCK = 8
 
 
-def transposed_accesses(nest: Nest) -> list[Access]:
+def transposed_axis(nest: Nest) -> int | None:
+    """The axis along which the odd ones out are dense, if there are any."""
+    accesses = _transposed_accesses(nest)
+    return _dense_axis(accesses[0]) if accesses else None
+
+
+def _transposed_accesses(nest: Nest) -> list[Access]:
     """Those that jump far along the last axis, and are dense along the same other one."""
     plain = _plain_accesses(nest)
     found = [access for access in plain if isinstance(access.strides[-1], Param) and 1 in access.strides]
@@ -35,7 +42,7 @@ def _dense_axis(access: Access) -> int:
 def tile_counts(scope: Scope) -> list[Value]:
     """How many tiles lie along each axis."""
     counts = scope.extents(scope.nest.kept)
-    for axis, size in ((_dense_axis(transposed_accesses(scope.nest)[0]), _ROWS), (-1, _COLUMNS)):
+    for axis, size in ((_dense_axis(_transposed_accesses(scope.nest)[0]), _ROWS), (-1, _COLUMNS)):
         counts[axis] = piece_count([counts[axis]], counts[axis].like(size))
     return counts
 
@@ -43,7 +50,7 @@ def tile_counts(scope: Scope) -> list[Value]:
 def emit_transposing_map(scope: Scope, span: Span) -> None:
     """The work is counted in tiles, which read and write whole cache lines of both layouts."""
     fn, nest = scope.fn, scope.nest
-    accesses, extents = transposed_accesses(nest), scope.extents(nest.kept)
+    accesses, extents = _transposed_accesses(nest), scope.extents(nest.kept)
     across, last = _dense_axis(accesses[0]), len(nest.kept) - 1
     stages = {access: fn.stack_array(storage(access.dtype), _ROWS * _COLUMNS) for access in accesses}
     loads = {n: step.attr for n, step in enumerate(nest.steps) if step.op == "load" and step.attr in stages}
@@ -98,7 +105,7 @@ def _transpose(source: Strided, target: Strided, lines: Value, length: Value) ->
                     destination.store(vector)
                     destination = destination + target.stride
 
-    side = min(_SHUFFLED_BYTES // source.pointer.dtype.itemsize, 8)
+    side = min(_SHUFFLED_BYTES // source.pointer.dtype.itemsize, LARGEST_BLOCK)
     fn.either(lines.min(length) < side, lambda: copy(1), lambda: copy(side), rarely=True)
 
 

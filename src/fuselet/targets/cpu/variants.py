@@ -5,12 +5,13 @@ from __future__ import annotations
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
-from fuselet.schedule.nest import Param, Part
+from fuselet.schedule.nest import Param, Part, Stride
 from fuselet.targets.cpu import columns, short_lines, short_rows, tiles
 from fuselet.targets.cpu.kernels import Body
 from fuselet.targets.cpu.lanes import vector_width
 from fuselet.targets.cpu.passes import values_to_keep
 from fuselet.targets.cpu.scope import vector_lanes
+from fuselet.targets.cpu.strips import Strips
 
 # With fewer elements, a special kernel would not repay its compilation.
 LARGE = 1 << 14
@@ -18,57 +19,112 @@ LARGE = 1 << 14
 _MOST_KEPT_BYTES = 1 << 19
 _FEWEST_LINES = 8
 
+# Up to this many neighbours, an access for each lane costs less than the lanes that they leave empty.
+_FEW = 4
+_MAP_STRIP = 512
+
 
 def choose(part: Part, shapes: Shapes, features: frozenset[str], large: int) -> Body:
-    nest = part.nest
+    choice = _Choice(part, shapes, features, large)
+    if part.nest.kind == "map":
+        return choice.for_map()
+    return choice.for_columns() if part.nest.kind.startswith("column") else choice.for_rows()
 
-    def is_large_with(short: Param, longest: int, *lines: Param) -> bool:
+
+class _Choice:
+    def __init__(self, part: Part, shapes: Shapes, features: frozenset[str], large: int) -> None:
+        self._part, self._shapes, self._features, self._large = part, shapes, features, large
+        self._nest, self._last = part.nest, len(part.nest.kept) - 1
+
+    def for_map(self) -> Body:
+        nest, last = self._nest, self._last
+        across, longest = tiles.transposed_axis(nest), vector_lanes(nest, self._features) - 1
+        flat = self._flat() if last and self._is_large_with(nest.kept[last], longest, nest.kept[-2]) else None
+        if flat and all(0 in access.strides[-2:] for access in flat.staged):
+            return flat
+        if strips := self._strips_over_short_axes(_FEW if across is None else longest, _MAP_STRIP):
+            return Body(nest, strips=strips)
+        if across is None:
+            return flat or Body(nest)
+        if self._is_large_with(nest.kept[across], tiles.LARGEST_BLOCK - 1, nest.kept[last]):
+            return Body(nest, strips=Strips(last, _MAP_STRIP, (across,)))
+        return Body(nest, "transposing")
+
+    def for_columns(self) -> Body:
+        nest, last, width = self._nest, self._last, vector_width(self._features)
+        strips = self._strips_over_short_axes(_FEW, width)
+        if (
+            not strips
+            and nest.partials
+            and len(nest.reduced) == 1
+            and self._is_large_with(nest.kept[last], _FEW)
+        ):
+            return Body(nest, "pieces_in_lanes", width=width)
+        if not strips and self._is_stepped() and self._is_large():
+            strips = Strips(last, width)
+        if strips:
+            return Body(nest, kept_values=self._kept(strips.axis, width), width=width, strips=strips)
+        kept = self._kept(last, columns.TILE_READ_AGAIN)
+        is_narrow = self._is_large_with(nest.kept[last], width, *nest.reduced)
+        return Body(nest, kept_values=kept, width=width if is_narrow else None)
+
+    def for_rows(self) -> Body:
+        nest = self._nest
+        length, classes = nest.reduced[0], short_rows.length_classes(self._features)
+        if (
+            len(nest.reduced) == 1
+            and not nest.partials
+            and self._is_large_with(length, min(classes[-1], short_rows.LONGEST), nest.kept[-1])
+        ):
+            longest = next(
+                bound for bound in classes if self._shapes.at_least(bound, self._part.size(length))
+            )
+            return Body(nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=longest)
+        return Body(nest, kept_values=self._kept(nest.lane_axis, 1))
+
+    def _strips_over_short_axes(self, longest: int, length: int) -> Strips | None:
+        """Along the last kept axis that is long, if the very last has at most `longest` indices."""
+        kept = self._nest.kept
+        if self._last and self._is_large_with(kept[-1], longest):
+            for axis in reversed(range(self._last)):
+                if self._shapes.at_least(self._part.size(kept[axis]), _FEWEST_LINES):
+                    return Strips(axis, length, tuple(range(axis + 1, len(kept))))
+        return None
+
+    def _is_large_with(self, short: Param, longest: int, *lines: Param) -> bool:
         """Asks in the order that leaves the fewest guards on leading sizes."""
         return (
-            shapes.at_least(longest, part.size(short))
-            and shapes.at_least(_count(part, nest.kept + nest.reduced), large)
-            and shapes.at_least(_count(part, lines), _FEWEST_LINES)
+            self._shapes.at_least(longest, self._part.size(short))
+            and self._is_large()
+            and (not lines or self._shapes.at_least(self._count(lines), _FEWEST_LINES))
         )
 
-    if nest.kind == "map":
-        longest = vector_lanes(nest, features) - 1
-        if (
-            len(nest.kept) > 1
-            and is_large_with(nest.kept[-1], longest, nest.kept[-2])
-            and (flat := _flat(part))
-        ):
-            return flat
-        return Body(nest, "transposing" if tiles.transposed_accesses(nest) else None)
-    if nest.kind.startswith("column"):
-        kept = _kept(part, shapes, columns.TILE_READ_AGAIN)
-        is_narrow = is_large_with(nest.kept[-1], vector_width(features), *nest.reduced)
-        return Body(nest, kept_values=kept, longest=vector_width(features) if is_narrow else None)
-    length, classes = nest.reduced[0], short_rows.length_classes(features)
-    if (
-        len(nest.reduced) == 1
-        and not nest.partials
-        and is_large_with(length, min(classes[-1], short_rows.LONGEST), nest.kept[-1])
-    ):
-        longest = next(bound for bound in classes if shapes.at_least(bound, part.size(length)))
-        return Body(nest, "short_rows", tuple(values_to_keep(nest, len(nest.kept) - 1)), longest=longest)
-    return Body(nest, kept_values=_kept(part, shapes, 1))
+    def _is_large(self) -> bool:
+        return self._shapes.at_least(self._count(self._nest.kept + self._nest.reduced), self._large)
 
+    def _count(self, extents: tuple[Param, ...]) -> Size:
+        return sizes.product(map(self._part.size, extents))
 
-def _count(part: Part, extents: tuple[Param, ...]) -> Size:
-    return sizes.product(map(part.size, extents))
+    def _is_stepped(self) -> bool:
+        """Whether an access has its rows closer together than its columns, as `x[:, ::2].sum(1)` has."""
 
+        def distance(stride: Stride) -> int:
+            return abs(self._shapes.hint(self._part.size(stride)))
 
-def _kept(part: Part, shapes: Shapes, rows_at_once: int) -> tuple[int, ...]:
-    kept = values_to_keep(part.nest, part.nest.lane_axis)
-    nbytes = rows_at_once * sum(part.nest.steps[number].dtype.compute.itemsize for number in kept)
-    fits = kept and shapes.at_least(_MOST_KEPT_BYTES // nbytes, _count(part, part.nest.reduced))
-    return tuple(kept) if fits else ()
+        pairs = ((access.strides[-1], access.strides[self._last]) for access in self._nest.accesses)
+        return any(isinstance(along, Param) and 0 < distance(down) < distance(along) for down, along in pairs)
 
+    def _kept(self, lane_axis: int, rows_at_once: int) -> tuple[int, ...]:
+        kept = values_to_keep(self._nest, lane_axis)
+        nbytes = rows_at_once * sum(self._nest.steps[number].dtype.compute.itemsize for number in kept)
+        fits = kept and self._shapes.at_least(_MOST_KEPT_BYTES // nbytes, self._count(self._nest.reduced))
+        return tuple(kept) if fits else ()
 
-def _flat(part: Part) -> Body | None:
-    nest, length = part.nest, part.size(part.nest.kept[-1])
-    staged = tuple(a for a in nest.accesses if part.size(a.strides[-2]) != part.size(a.strides[-1]) * length)
-    reads = [step for step in nest.steps if step.attr in staged]
-    if len(staged) > short_lines.MOST_STAGED or any(step.args for step in reads):
-        return None
-    return Body(nest, "flat", staged=staged)
+    def _flat(self) -> Body | None:
+        nest, size = self._nest, self._part.size
+        length = size(nest.kept[-1])
+        staged = tuple(a for a in nest.accesses if size(a.strides[-2]) != size(a.strides[-1]) * length)
+        reads = [step for step in nest.steps if step.attr in staged]
+        if len(staged) > short_lines.MOST_STAGED or any(step.args for step in reads):
+            return None
+        return Body(nest, "flat", staged=staged)
