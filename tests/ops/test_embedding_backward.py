@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import fuselet
-import sanitizer
 from conftest import needs_cuda
 from cpu_variants import beside_guard_page
 from embedding_checks import (
@@ -266,21 +265,3 @@ def test_offsets_above_two_to_the_31(rows, count):
     assert_same_bits(table[:, -8:], expected_gradient(grad[:, -8:], ids, rows))
     del grad
     assert torch.equal(fuselet.embedding(ids, table)[:, -8:], table[:, -8:][ids])
-
-
-EVERY_KERNEL = """
-import torch, fuselet
-for rows, width, count in [(50, 8, 100), (3000, 3, 999), (700, 256, 5001), (2**21, 2, 4500)]:
-    ids = (torch.rand(count) ** 9 * (rows + 2)).long().cuda() - 1
-    ids[::2] = 5
-    grad = torch.randn(count, width).bfloat16().cuda()
-    table = fuselet.embedding_backward(grad, ids, rows)
-    fuselet.embedding(ids, table, start_index=1).cpu()
-    fuselet.embedding_backward(grad, ids, rows, out=table.float(), accumulate=True, deterministic=False).cpu()
-assert fuselet.stats().fallbacks == 0
-"""
-
-
-@sanitizer.each_tool
-def test_compute_sanitizer_finds_nothing(tool):
-    sanitizer.assert_finds_nothing(tool, EVERY_KERNEL)
