@@ -17,14 +17,24 @@ from fuselet.targets.cuda import driver, loading
 CONTEXT, FUNCTION, STREAM = 0x7F00_0000_1000, 0x7F00_0000_2000, 0x7F00_0000_3000
 
 
+class Attribute(ctypes.Structure):
+    _fields_ = [("id", c_int), ("pad", c_int), ("value", c_int * 16)]
+
+
+class Config(ctypes.Structure):
+    _fields_ = [("shape", c_uint * 7), ("stream", c_void_p), ("attrs", POINTER(Attribute)), ("count", c_uint)]
+
+
 class StandIn:
-    def __init__(self):
+    def __init__(self, early):
         self.contexts, self.launches, self.status = [None], [], 0
         word = POINTER(c_void_p)
         self.cuCtxGetCurrent = CFUNCTYPE(c_int, word)(lambda out: self.answer(out, self.contexts[-1]))
         self.cuCtxPushCurrent_v2 = CFUNCTYPE(c_int, c_void_p)(lambda new: self.contexts.append(new) or 0)
         self.cuCtxPopCurrent_v2 = CFUNCTYPE(c_int, word)(lambda out: self.answer(out, self.contexts.pop()))
         self.cuLaunchKernel = CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, c_void_p, c_void_p, word)(self.launch)
+        self.cuLaunchKernelEx = CFUNCTYPE(c_int, *[c_void_p] * 3, word)(self.launch_early)
+        self.features, self.attributes = {"early_start"} if early else set(), []
         text = CFUNCTYPE(c_int, c_int, POINTER(c_char_p))(lambda _, out: self.answer(out, b"refused"))
         self.cuGetErrorName = self.cuGetErrorString = text
 
@@ -38,10 +48,17 @@ class StandIn:
         self.launches.append((self.contexts[-1], *arguments[:-1], (buffer_tag, size_tag, end), list(params)))
         return self.status
 
+    def launch_early(self, config, function, *params):
+        config = Config.from_address(config)
+        self.attributes += [(each.id, each.value[0]) for each in config.attrs[: config.count]]
+        return self.launch(function, *config.shape, config.stream, *params)
 
-@pytest.fixture
-def stand_in(monkeypatch):
-    library, functions = StandIn(), list(effects.cuda_functions)
+
+@pytest.fixture(params=[False, True], ids=["in_turn", "early"])
+def stand_in(monkeypatch, request):
+    library, functions = StandIn(request.param), list(effects.cuda_functions)
+    real = kernels.machine
+    monkeypatch.setattr(kernels, "machine", lambda device: library if device.type == "cuda" else real(device))
     monkeypatch.setattr(driver, "library", lambda: library)
     monkeypatch.setattr(driver, "primary_context", lambda index: CONTEXT)
     monkeypatch.setattr(private, "current_stream", lambda index: STREAM + index)
@@ -55,7 +72,7 @@ def stand_in(monkeypatch):
 @pytest.fixture
 def launch(build, stand_in):
     blocks = Symbol("blocks")
-    plan = Plan(Shapes(), {}, [Launch(Kernel("kernel", (), None), [-blocks.size, 2.0], blocks.size, 128, 64)])
+    plan = Plan(Shapes(), {}, [Launch(Kernel("kernel", (), None), [-blocks.size, 2.0], blocks.size, 128)])
     region = Region([blocks.size], [], torch.device("cuda", 1), lambda hints: (plan, [FUNCTION]), "")
     run = build(lambda b, count: (b.bind_int(count, blocks), b.region(region), None)[-1])
     run(0)
@@ -66,14 +83,15 @@ def launch(build, stand_in):
 def test_a_launch_is_in_the_devices_context_and_restores_the_callers(launch, stand_in, current):
     stand_in.contexts = [current]
     launch(3)
-    shape = 3, 1, 1, 128, 1, 1, 64
+    shape = 3, 1, 1, 128, 1, 1, 0
     assert stand_in.launches == [(CONTEXT, FUNCTION, *shape, STREAM + 1, None, (1, 2, None), [-3, 2**62])]
     assert stand_in.contexts == [current]
+    assert stand_in.attributes == [(6, 1)] * len(stand_in.features)
 
 
 def test_a_refused_launch_raises(launch, stand_in):
     stand_in.status = 701
-    with pytest.raises(driver.DriverError, match="cuLaunchKernel failed with CUDA error refused"):
+    with pytest.raises(driver.DriverError, match=r"cuLaunchKernel\w* failed with CUDA error refused"):
         launch(3)
     assert stand_in.contexts == [None]
 
@@ -82,7 +100,7 @@ def test_a_refused_launch_raises(launch, stand_in):
 def test_a_full_device_is_emptied_once_and_then_gives_torchs_error(stand_in, monkeypatch, refusals):
     statuses, emptied = [0, *[2] * refusals], []
     machine = SimpleNamespace(
-        identity=f"full {refusals}",
+        identity=f"full {refusals} {stand_in.features}",
         compile=lambda module: b"cubin",
         load=lambda code, name: driver.check(statuses.pop(), "cuModuleLoadData") or FUNCTION,
     )
@@ -116,6 +134,7 @@ def test_the_ptx_suits_the_card_and_its_driver(monkeypatch, capability, version,
     lines = machine.assembly("define ptx_kernel void @kernel() {\n ret void\n}").splitlines()
     assert {f".version {ptx}", f".target {architecture}"} <= set(lines)
     assert ("large_parameters" in machine.features) == (version >= 12010)
+    assert ("early_start" in machine.features) == (capability >= 90)
 
 
 def test_an_old_card_is_refused():

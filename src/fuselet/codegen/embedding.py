@@ -32,7 +32,7 @@ def row_pointer(matrix: Matrix, row: Value, column: Value | None = None) -> Poin
 
 
 def read_id(ids: Ids, position: Value) -> Value:
-    return row_pointer(ids.values, position).load(invariant=True).cast(int64)
+    return row_pointer(ids.values, position).load().cast(int64)
 
 
 def locate(ids: Ids, token: Value) -> tuple[Value, Value]:

@@ -15,7 +15,13 @@ from fuselet.runtime.private import threads
 
 MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
 
-CUDA_FUNCTIONS = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+CUDA_FUNCTIONS = (
+    "cuLaunchKernel",
+    "cuLaunchKernelEx",
+    "cuCtxGetCurrent",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+)
 cuda_functions = (ctypes.c_void_p * len(CUDA_FUNCTIONS))()
 
 _pointer, _unsigned = ctypes.c_void_p, ctypes.c_uint
@@ -42,11 +48,14 @@ def launch_cpu(blocks: int, entry: int, *params: int) -> None:
 
 
 def launch_cuda(
-    blocks: int, function: int, block_size: int, shared_bytes: int, context: int, stream: int, *params: int
+    blocks: int, function: int, block_size: int, early: int, context: int, stream: int, *params: int
 ) -> None:
     from fuselet.targets.cuda import driver
 
-    driver.launch(function, blocks, block_size, shared_bytes, context, stream, params)
+    words = (ctypes.c_int64 * len(params))(*params)
+    driver.launch(
+        [(function, blocks, block_size)], bool(early), context, stream, ctypes.addressof(words), len(words)
+    )
 
 
 def prepare_cuda(index: int) -> int:
@@ -54,7 +63,7 @@ def prepare_cuda(index: int) -> int:
     from fuselet.targets.cuda import driver
 
     for position, name in enumerate(CUDA_FUNCTIONS):
-        cuda_functions[position] = ctypes.cast(getattr(driver.library(), name), _pointer)
+        cuda_functions[position] = ctypes.cast(getattr(driver.library(), name, None), _pointer)
     return driver.primary_context(index)
 
 

@@ -11,7 +11,7 @@ from fuselet.ir import reals, sizes
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Symbol
-from fuselet.runtime import effects, interpreter, private
+from fuselet.runtime import effects, interpreter, kernels, private
 from fuselet.runtime.instructions import Op, Program
 from fuselet.runtime.program import Handle, ObjectBuilder
 from fuselet.runtime.table import Table
@@ -112,11 +112,12 @@ class _PlanBuilder(ObjectBuilder):
             self.constant(choices.__getitem__), [self.call(self.constant(private.current_device))]
         )
 
-    def _cuda_queue(self) -> tuple[int, int]:
-        """Registers with the device's context and torch's current stream on it."""
+    def _cuda_queue(self) -> tuple[int, ...]:
+        """Registers with whether kernels start early, the device's context, and torch's stream on it."""
         index, stream = self._device.index, Symbol("stream")
         self.bind_int(self.call(self.constant(private.current_stream), [self.constant(index)]), stream)
-        return self._integer(effects.prepare_cuda(index)), self._atom(stream)
+        early = "early_start" in kernels.machine(self._device).features
+        return self._integer(int(early)), self._integer(effects.prepare_cuda(index)), self._atom(stream)
 
     def _allocate(self, buffer: Buffer, symbol: Symbol | None, allocator: Handle) -> Handle:
         if buffer not in self._tensors:
@@ -131,7 +132,7 @@ class _PlanBuilder(ObjectBuilder):
         return self._tensors[buffer]
 
     def _launch(
-        self, launch: Launch, entry: int, profiling: Handle, queue: tuple[int, int] | None, used: list[Handle]
+        self, launch: Launch, entry: int, profiling: Handle, queue: tuple[int, ...] | None, used: list[Handle]
     ) -> None:
         blocks, params = self.evaluate(launch.blocks), [self.evaluate(param) for param in launch.params]
         self.constant(entry)  # keeps the kernel loaded
@@ -141,5 +142,5 @@ class _PlanBuilder(ObjectBuilder):
             self._use(Op.LAUNCH_CPU, [profiling, *used], *common, *params)
         else:
             self._check_range(blocks, 0, 2**31 - 1)
-            block = self.evaluate(launch.threads), self.evaluate(launch.shared_bytes)
-            self._use(Op.LAUNCH_CUDA, [profiling, *used], *common, *block, *queue, *params)
+            threads = self.evaluate(launch.threads)
+            self._use(Op.LAUNCH_CUDA, [profiling, *used], *common, threads, *queue, *params)

@@ -35,7 +35,6 @@ class Launch(NamedTuple):
     params: list[Number]
     blocks: Size
     threads: Size = 1
-    shared_bytes: Size = 0
 
 
 @dataclass

@@ -118,11 +118,19 @@ def test_aligned_memory_moves_sixteen_bytes_at_a_time(name):
     assert accesses and all(access.endswith((".v4.b32", ".v2.b64")) for access in accesses)
 
 
-def test_memory_written_in_place_stays_out_of_the_read_only_cache():
-    (fresh,) = listings(lambda x: x * 2, torch.randn(64))
-    (in_place,) = listings(lambda x: x.mul_(2), torch.randn(64))
-    assert "ld.global.nc" in fresh
-    assert "ld.global.nc" not in in_place
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory(name):
+    fn, arguments = PROGRAMS[name]
+    for ptx in listings(fn, *arguments()):
+        before, after = ptx[ptx.index(".entry") :].split("griddepcontrol.wait")
+        assert ".global" not in before
+        assert name == "every_type" or "ld.global.nc" not in after  # there, a table of constants is read
+
+
+def test_the_embedding_gradient_has_room_for_all_its_loads(assemble):
+    ids = torch.randint(2000, (8192,))
+    for ptx in listings(lambda grad: fuselet.embedding_backward(grad, ids, 2000), half(8192, 512)):
+        assert " 0 bytes spill stores" in assemble(ptx, "sm_90")
 
 
 @pytest.mark.parametrize(

@@ -88,15 +88,16 @@ class CudaQueue(Queue):
         self.piece, self._kernel = lists.PIECE, lists.list_kernel
         self.table_size = lists.most_words(self._machine.features)
         self._driver, self._context = driver, driver.primary_context(device.index)
+        self._early = "early_start" in self._machine.features
 
     def allocator(self) -> private.Allocator:
         is_current = private.current_device() == self.device.index
         return (private.allocator if is_current else private.public_allocator)(self.device)
 
     def _launch(self, stages: list[Loaded], table: Words, work: Work) -> None:
-        launches = [(entry, work.units(stage), code.threads, 0) for stage, code, entry in stages]
+        launches = [(entry, work.units(stage), code.threads) for stage, code, entry in stages]
         stream = private.current_stream(self.device.index)
-        self._driver.launch_each(launches, self._context, stream, *table.buffer_info())
+        self._driver.launch(launches, self._early, self._context, stream, *table.buffer_info())
 
 
 def queue_for(device: torch.device) -> Queue:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fuselet.codegen.builder import Module
@@ -106,25 +106,33 @@ def launch_cuda(s: Step) -> None:
         function = (s.variable("cuda_functions") + CUDA_FUNCTIONS.index(name)).load()
         return s.fn.call(function.as_pointer(int64), args, int32)
 
+    def struct(words: Sequence[Word]) -> Value:
+        place = s.local(count=len(words))
+        for index, word in enumerate(words):
+            (place + index).store(s.word(word))
+        return place.address()
+
     status = s.fn.variable(s.fn.constant(0, int32))
     with _launching(s):
-        count, size, extra, current = s.count - 8, s.local(), s.local(count=5), s.local()
-        size.store(count * 8)
-        params = s.gather(8, count, s.scratch)
-        words: list[Word] = [driver.LAUNCH_BUFFER, params, driver.LAUNCH_BUFFER_SIZE, size, driver.LAUNCH_END]
-        for index, word in enumerate(words):
-            (extra + index).store(s.word(word))
-        shape = [s.word(extent).cast(int32) for extent in (s[2], 1, 1, s[4], 1, 1, s[5])]
-        arguments = s[3], *shape, s[7], s.word(0), (count > 0).select(extra.address(), 0)
+        blocks, function, threads, early, context, stream = (s[operand] for operand in range(2, 8))
+        count, current = s.count - 8, s.local()
+        params, size = s.gather(8, count, s.scratch), struct([count * 8])
+        buffer = struct([driver.LAUNCH_BUFFER, params, driver.LAUNCH_BUFFER_SIZE, size, driver.LAUNCH_END])
+        extra = (count > 0).select(buffer, 0)
         # A launch blocks when the stream's queue is full.
-        thread, context = s.call("PyEval_SaveThread"), s[6]
+        thread = s.call("PyEval_SaveThread")
         current.store(0)
         cuda("cuCtxGetCurrent", current.address())
         switch = current.load().ne(context)
         with s.fn.when(switch, rarely=True):
             status.value = cuda("cuCtxPushCurrent_v2", context)
         with s.fn.when(status.value.eq(0)):
-            status.value = cuda("cuLaunchKernel", *arguments)
+            with s.fn.when(early.ne(0)):
+                config = struct(driver.early_config(blocks, threads, stream, struct(driver.EARLY_ATTRIBUTE)))
+                status.value = cuda("cuLaunchKernelEx", config, function, s.word(0), extra)
+            with s.fn.when(early.eq(0)):
+                shape = [s.word(extent).cast(int32) for extent in (blocks, 1, 1, threads, 1, 1, 0)]
+                status.value = cuda("cuLaunchKernel", function, *shape, stream, s.word(0), extra)
             with s.fn.when(switch, rarely=True):
                 cuda("cuCtxPopCurrent_v2", current.address())
         s.call("PyEval_RestoreThread", thread)

@@ -134,12 +134,9 @@ class Point:
                 (address + shift).store(raw.lane(lane))
 
     def _load(self, access: Access) -> Value:
-        invariant = access not in self.body.code.overwritten
         if self._moves_vectors(access):
-            return self._address(access).load(
-                self.lanes, align=alignment(access, self.lanes), invariant=invariant
-            )
-        return self.body.fn.pack([address.load(invariant=invariant) for address in self._addresses(access)])
+            return self._address(access).load(self.lanes, align=alignment(access, self.lanes))
+        return self.body.fn.pack([address.load() for address in self._addresses(access)])
 
     def _load_where(self, access: Access, wanted: Value, shift: Value | None = None) -> Value:
         fn, addresses = self.body.fn, self._addresses(access)
@@ -153,7 +150,7 @@ class Point:
             address = addresses[lane % len(addresses)] + (0 if shift is None else shift.lane(lane))
             loaded = fn.variable(fn.constant(0, address.dtype))
             with fn.when(wanted.lane(lane)):
-                loaded.value = address.load(invariant=access not in self.body.code.overwritten)
+                loaded.value = address.load()
             elements.append(loaded.value)
         return fn.pack(elements)
 

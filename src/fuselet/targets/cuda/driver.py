@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
@@ -13,10 +14,14 @@ from fuselet.errors import DeviceFull
 
 # Values of the enums in cuda.h
 _OUT_OF_MEMORY = 2
-_DEVICE_MAJOR, _DEVICE_MINOR, _DEVICE_MOST_SHARED_BYTES = 75, 76, 97
-_FUNCTION_STATIC_SHARED_BYTES, _FUNCTION_MOST_DYNAMIC_SHARED_BYTES = 1, 8
+_DEVICE_MAJOR, _DEVICE_MINOR = 75, 76
 _JIT_ERROR_LOG, _JIT_ERROR_LOG_SIZE, _JIT_INPUT_PTX = 5, 6, 1
 LAUNCH_END, LAUNCH_BUFFER, LAUNCH_BUFFER_SIZE = 0, 1, 2
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+EARLY_ATTRIBUTE = (_PROGRAMMATIC_STREAM_SERIALIZATION, 1, *[0] * 7)
+"""The 64-bit words of the `CUlaunchAttribute` that lets a kernel start before the last has ended."""
+_early_attribute = array("Q", EARLY_ATTRIBUTE)
 
 _SIGNATURES: dict[str, list[Any]] = {
     "cuInit": [c_uint],
@@ -35,9 +40,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuLinkDestroy": [c_void_p],
     "cuModuleLoadData": [c_void_p, c_char_p],
     "cuModuleGetFunction": [c_void_p, c_void_p, c_char_p],
-    "cuFuncGetAttribute": [c_void_p, c_int, c_void_p],
-    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "cuLaunchKernelEx": [c_void_p] * 4,
 }
 
 
@@ -49,7 +53,8 @@ class DriverError(RuntimeError):
 def library() -> Any:
     driver = ctypes.CDLL("libcuda.so.1")
     for name, parameters in _SIGNATURES.items():
-        getattr(driver, name).argtypes = parameters
+        if hasattr(driver, name):  # `cuLaunchKernelEx` came with CUDA 11.8
+            getattr(driver, name).argtypes = parameters
     if status := driver.cuInit(0):
         raise DriverError(f"fuselet: cuInit failed with error {status}")
     return driver
@@ -129,42 +134,32 @@ def assemble(index: int, ptx: str) -> bytes:
 
 
 def load(index: int, cubin: bytes, name: str) -> int:
-    """The kernel `name`, allowed as much shared memory as the device has."""
+    """The handle of the kernel `name`."""
     with _current(primary_context(index)):
-        function = _ask(
-            "cuModuleGetFunction", c_void_p, _ask("cuModuleLoadData", c_void_p, cubin), name.encode()
-        )
-        static = _ask("cuFuncGetAttribute", c_int, _FUNCTION_STATIC_SHARED_BYTES, function)
-        most = _attribute(index, _DEVICE_MOST_SHARED_BYTES) - static
-        _call("cuFuncSetAttribute", function, _FUNCTION_MOST_DYNAMIC_SHARED_BYTES, most)
-    return function
+        module = _ask("cuModuleLoadData", c_void_p, cubin)
+        return _ask("cuModuleGetFunction", c_void_p, module, name.encode())
+
+
+def early_config(blocks: Any, threads: Any, stream: Any, attribute: Any) -> list[Any]:
+    """The 64-bit words of a `CUlaunchConfig` with one attribute. Its extents have 32 bits each."""
+    return [blocks | 1 << 32, threads << 32 | 1, 1 | 1 << 32, 0, stream, attribute, 1]
 
 
 def launch(
-    function: int,
-    blocks: int,
-    threads: int,
-    shared_bytes: int,
-    context: int,
-    stream: int,
-    params: Sequence[int],
+    launches: Sequence[tuple[int, int, int]], early: bool, context: int, stream: int, address: int, words: int
 ) -> None:
-    words = (ctypes.c_int64 * len(params))(*params)
-    launch_each(
-        [(function, blocks, threads, shared_bytes)], context, stream, ctypes.addressof(words), len(words)
-    )
+    """Each launch is a function, its blocks and their threads. All take the `words` at `address`.
 
-
-def launch_each(
-    launches: Sequence[tuple[int, int, int, int]], context: int, stream: int, address: int, words: int
-) -> None:
-    """Each launch is a function, its blocks, threads and shared bytes. All take the `words` at `address`.
-
-    Those go as one buffer, so a kernel may take them singly or as an array.
+    Those go as one buffer, so a kernel may take them singly or as an array. Only a kernel that waits for
+    the one before it may start `early`.
     """
     size = c_size_t(8 * words)
-    extra = (c_void_p * 5)(LAUNCH_BUFFER, address, LAUNCH_BUFFER_SIZE, ctypes.addressof(size), LAUNCH_END)
+    buffer = (c_void_p * 5)(LAUNCH_BUFFER, address, LAUNCH_BUFFER_SIZE, ctypes.addressof(size), LAUNCH_END)
+    extra = buffer if words else None
     with _current(context):
-        for function, blocks, threads, shared_bytes in launches:
-            shape = blocks, 1, 1, threads, 1, 1, shared_bytes
-            _call("cuLaunchKernel", function, *shape, stream, None, extra if words else None)
+        for function, blocks, threads in launches:
+            if early:
+                config = array("Q", early_config(blocks, threads, stream, _early_attribute.buffer_info()[0]))
+                _call("cuLaunchKernelEx", config.buffer_info()[0], function, None, extra)
+            else:
+                _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, None, extra)

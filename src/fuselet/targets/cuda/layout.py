@@ -46,15 +46,14 @@ class Code(NamedTuple):
     """A nest as a thread sees it: `lanes` neighbours along its lane axis at a time.
 
     Indices and strides have 32 bits unless they are `wide`. The `aligned` accesses move the lanes in one
-    instruction, or count them from an even number. The `overwritten` ones read memory that the nest also
-    writes, so they stay out of the read-only cache.
+    instruction, or count them from an even number. A nest `rereads` if it reads memory that it also writes.
     """
 
     nest: Nest
     lanes: int
     wide: bool
     aligned: tuple[Access, ...]
-    overwritten: tuple[Access, ...]
+    rereads: bool
 
 
 class Work(Protocol):
@@ -194,8 +193,8 @@ class Layout:
         accesses = loads(nest) + written + self._counters * draws
         aligned = [access for access in accesses if self.is_aligned(access, lanes, flat=flat)]
         targets = {symbol for access in written for symbol in self._owners(access)}
-        overwritten = [access for access in loads(nest) if not targets.isdisjoint(self._owners(access))]
-        return Code(nest, lanes, self._is_wide(), tuple(aligned), tuple(overwritten))
+        rereads = any(not targets.isdisjoint(self._owners(access)) for access in loads(nest))
+        return Code(nest, lanes, self._is_wide(), tuple(aligned), rereads)
 
     def _is_wide(self) -> bool:
         if self.shapes.at_least(self.count(self.nest.kept + self.nest.reduced), _NARROW_ELEMENTS):

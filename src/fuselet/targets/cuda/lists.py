@@ -55,8 +55,7 @@ def _emit(plan: ListPlan, stage: Stage, block: int, features: frozenset[str]) ->
 
 
 def _body(fn: Function, nest: Nest, params: Sequence[Value], lanes: int, aligned: Sequence[Access]) -> Body:
-    overwritten = tuple(store.access for store in nest.stores)
-    return Body(fn, Code(nest, lanes, False, tuple(aligned), overwritten), params)
+    return Body(fn, Code(nest, lanes, False, tuple(aligned), rereads=True), params)
 
 
 def _point(body: Body, index: Value, valid: Value | None = None) -> Point:

@@ -22,6 +22,9 @@ _ARCHITECTURES = {70: 60, 75: 63, 80: 70, 86: 71, 89: 78, 90: 78, 100: 86, 120: 
 _DRIVERS = {11000: 70, 11010: 71, 11080: 78, 12010: 81, 12080: 87}
 _LARGE_PARAMETERS = 81
 
+# Older drivers cannot put a kernel that starts early into a CUDA graph.
+_EARLY_START_DRIVER = 12030
+
 
 class Machine:
     """A card of this compute capability (90 for sm_90). Only one with a device's `index` can load code."""
@@ -39,6 +42,7 @@ class Machine:
         self._architecture = f"sm_{levels[-1]}"
         self._ptx = min(newest, max(_ARCHITECTURES[levels[-1]], _LARGE_PARAMETERS))
         optional = ["large_parameters"] if self._ptx >= _LARGE_PARAMETERS else []
+        optional += ["early_start"] if 90 in levels and version >= _EARLY_START_DRIVER else []
         self.features = frozenset(["cuda", *(f"sm_{level}" for level in levels), *optional])
         self.name = f"sm_{capability} (PTX {self._ptx / 10}, CUDA {version // 1000}.{version % 1000 // 10})"
         self.identity = f"cuda {llvmlite.__version__} {self.name}"

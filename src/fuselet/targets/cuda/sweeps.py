@@ -167,7 +167,7 @@ def stores_of(nest: Nest, *, along_reduced: bool) -> list[Store]:
 def _store_at_home(home: Point, team: RowTeam | ColumnTeam, is_writer: Value) -> None:
     body = home.body
     if stores := stores_of(body.nest, along_reduced=False):
-        if body.code.overwritten:
+        if body.code.rereads:
             team.barrier()  # the rest of the team may not have read the old values yet
         with body.fn.when(is_writer):
             home.store(stores)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fuselet.codegen.builder import Function, Module
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, uint32, uint64
+from fuselet.targets.cuda.inline import ptx
 
 WARP = 32
 
@@ -21,11 +22,16 @@ SCRATCH = "scratch"
 def entry_point(name: str, features: frozenset[str], most_threads: int, **directives: int) -> Function:
     """A kernel in a module of its own. The driver fits its registers to blocks of `most_threads`.
 
-    `directives` are further attributes of NVVM's, such as `minctasm` and `cluster_dim`.
+    `directives` are further attributes of NVVM's, such as `minctasm` and `cluster_dim`. A kernel that starts
+    early first waits for the one before it. What that one may have written is not `invariant`: compilers
+    move such loads ahead of the wait.
     """
     settings = {"maxntid": most_threads, **directives}
     attributes = " ".join(f'"nvvm.{key}"="{value}"' for key, value in settings.items())
-    return Module(features, table_space=GLOBAL).function(name, prefix="ptx_kernel", attributes=attributes)
+    fn = Module(features, table_space=GLOBAL).function(name, prefix="ptx_kernel", attributes=attributes)
+    if "early_start" in features:
+        ptx(fn, "griddepcontrol.wait;")
+    return fn
 
 
 def thread_index(fn: Function) -> Value:

@@ -89,7 +89,7 @@ class Tiles(NamedTuple):
             for column, row in spots(run, _ROWS):
                 source = body.address(access, self._indices(body, corner, row, column)[0])
                 align = run * access.dtype.itemsize
-                value = source.load(run, align=align, invariant=access not in self.code.overwritten)
+                value = source.load(run, align=align)
                 staged.append((self._cell(number, row, column), value, align))
         places = spots(lanes, columns)
         points = [

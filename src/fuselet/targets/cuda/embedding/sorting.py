@@ -129,7 +129,7 @@ def _read(args: Pass, position: Value, stop: Value) -> tuple[Value, Value]:
     inside = position.min(stop - 1)
     if args.ids is None:
         assert args.source is not None
-        return (pointer(args.source, uint64) + inside).load(invariant=True), position < stop
+        return (pointer(args.source, uint64) + inside).load(), position < stop
     row, found = locate(args.ids, read_id(args.ids, inside))
     return entry(row, position), found & (position < stop)
 

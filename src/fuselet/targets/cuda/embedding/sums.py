@@ -39,10 +39,10 @@ class Entries(NamedTuple):
     length_address: Word
 
     def length(self) -> Value:
-        return pointer(self.length_address, uint32).load(invariant=True)
+        return pointer(self.length_address, uint32).load()
 
     def at(self, place: Value) -> Value:
-        return (pointer(self.address, uint64) + place.cast(uint64)).load(invariant=True)
+        return (pointer(self.address, uint64) + place.cast(uint64)).load()
 
     def row_at(self, place: Value) -> Value:
         return row_of(self.at(place))
@@ -63,16 +63,23 @@ class Partials(NamedTuple):
 
 
 class _Thread:
-    """`item` says which of the entries this thread is for, and `vector` which of the columns."""
+    """`item` says which of the entries this thread is for, and `vector` which of the columns.
 
-    def __init__(self, block: Value, operands: Operands, lanes: int) -> None:
+    Unless its kernel `is_first`, a sort has already waited for the gradient, which is then read-only.
+    The assembler spills registers if it is not told so.
+    """
+
+    def __init__(self, block: Value, operands: Operands, lanes: int, *, is_first: bool = False) -> None:
+        self._is_first = is_first
         self.grad, self.table, self.columns, self.accumulate = operands
         self.fn, self.lanes, self.wide = block.fn, lanes, self.table.dtype.compute
         self.item, self.vector = (x.cast(uint32) for x in self.columns.place(vectors.thread_number(block)))
         self.zero = self.fn.constant(0, self.wide, lanes)
 
     def term(self, entry: Value) -> Value:
-        return vectors.load(self.grad, position_of(entry), self.vector, self.lanes)
+        return vectors.load(
+            self.grad, position_of(entry), self.vector, self.lanes, invariant=not self._is_first
+        )
 
     def sum_group(
         self, entry_at: Callable[[Value], Value], start: Value, group: Value, terms: Value
@@ -91,11 +98,7 @@ class _Thread:
         return total.value
 
     def old(self, row: Value) -> Value | None:
-        return (
-            vectors.load(self.table, row, self.vector, self.lanes, invariant=False)
-            if self.accumulate
-            else None
-        )
+        return vectors.load(self.table, row, self.vector, self.lanes) if self.accumulate else None
 
     def finish(self, row: Value, total: Value, old: Value | None) -> None:
         if old is not None:
@@ -106,7 +109,7 @@ class _Thread:
 def few_runs(block: Value, ids: Ids, operands: Operands, lanes: int) -> None:
     """With so few ids that each block sorts them for itself, a run has one thread."""
     entries, length = ranking.rank_in_block(ids), ids.length.cast(uint32)
-    thread = _Thread(block, operands, lanes)
+    thread = _Thread(block, operands, lanes, is_first=True)
     fn, start = thread.fn, thread.item
 
     def row_at(place: Value) -> Value:
@@ -176,7 +179,7 @@ def _climb(thread: _Thread, partials: Partials, total: Variable, group: Value, g
         return base + term * spacing.value
 
     def read(term: Value) -> Value:
-        return vectors.load(partials.sums, slot(term), vector, thread.lanes, invariant=False)
+        return vectors.load(partials.sums, slot(term), vector, thread.lanes)
 
     with fn.when(count.value > 1), fn.repeat(lambda: count.value > 1, total, *state):
         terms, parent = count.value, group_of(index.value, count.value)

@@ -44,7 +44,7 @@ def thread_number(block: Value, per_thread: int = 1) -> Value:
     return block.cast(uint64) * (threads.BLOCK * per_thread) + threads.thread_index(block.fn).cast(uint64)
 
 
-def load(matrix: Matrix, row: Value, vector: Value, lanes: int, *, invariant: bool = True) -> Value:
+def load(matrix: Matrix, row: Value, vector: Value, lanes: int, *, invariant: bool = False) -> Value:
     start = row_pointer(matrix, row, vector * lanes)
     if matrix.column_stride is None:
         return start.load(lanes, align=_alignment(start, lanes), invariant=invariant)

@@ -27,7 +27,7 @@ def load_if(condition: Value, pointer: Pointer, lanes: int, hints: str = "") -> 
         return loaded.value
     clear = " ".join(f"mov.b{word.bits} ${index}, 0;" for index in range(count))
     shape = f".v{count}.b32 {_operands(0, count)}" if count > 1 else f".b{word.bits} $0"
-    text = f"{clear} @${count} ld.global.nc{hints}{shape}, [${count + 1}];"
+    text = f"{clear} @${count} ld.global{hints}{shape}, [${count + 1}];"
     return fn.pack(ptx(fn, text, [condition, pointer.address()], word, count))
 
 
