@@ -9,7 +9,9 @@ import torch
 
 import fuselet
 import list_emulator
+from fuselet.runtime.lists import native
 from fuselet.runtime.lists.queues import Queue
+from fuselet.runtime.lists.walking import Walker
 from list_checks import FLOATS, SHAPES, assert_equal, clones, launches, parameters, passes_over, randoms
 
 DECAY = 0.5
@@ -57,7 +59,7 @@ def place(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     if request.param == "python walker":
-        monkeypatch.setenv("FUSELET_LAUNCHER", "python")
+        monkeypatch.setattr(native, "_loaded", Walker())
     with list_emulator.emulated() if request.param == "emulated gpu" else contextlib.nullcontext():
         yield "cuda" if request.param == "cuda" else "cpu"
 

@@ -166,6 +166,27 @@ def test_masters_gather_small_steps_and_notice_new_weights(device):
     assert (optimizer.state[p]["master"] == 8 - 2**-12).all()
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no grad_dtype")
+def test_a_half_parameter_with_a_float32_gradient_gets_a_master(device):
+    (p,) = parameters([torch.ones(4, dtype=torch.bfloat16, device=device)])
+    p.grad_dtype = torch.float32
+    p.grad = torch.ones(4, device=device)
+    optimizer = fuselet.optim.SGD([p], lr=2**-12, master_weights=True)
+    with launches():
+        for _ in range(64):
+            optimizer.step()
+    assert (p == 1 - 2**-6).all()
+
+
+def test_state_in_another_order_stays_with_its_parameter(device):
+    ours, theirs = pair("AdamW", randoms(device, [(5,)] * 3), {})
+    run([ours, theirs], 2)
+    first = params_of(ours)[0]
+    ours.state[first] = ours.state.pop(first)
+    run([ours, theirs], 2)
+    torch.testing.assert_close(params_of(ours), params_of(theirs))
+
+
 def test_a_master_that_torchs_optimizer_rounded_is_dropped(device):
     ours, theirs = pair("AdamW", randoms(device, [(5,)], [torch.bfloat16]), {}, master_weights=True)
     run([ours], 1)

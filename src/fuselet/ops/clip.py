@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fuselet.capture.foreach import Foreach
+from fuselet.capture.fuse import fuse_quietly
 from fuselet.ops import gradients
 from fuselet.ops.gradients import FLOATS, Survey
 
@@ -47,7 +48,7 @@ def clip_grad_norm_(
         parts = gradients.groups(grads, found, summed=True)
         (norms,) = gradients.measure(_norms, parts, found.devices[0], order, careful)
         dtype = functools.reduce(torch.promote_types, found.dtypes).to_real()
-        (total,), (rounded,), (factor,) = _total([norms], order, careful, max_norm, dtype)
+        total, rounded, factor = _total(norms, order, careful, max_norm, dtype)
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(
                 f"clip_grad_norm_: the total norm of order {order} for gradients from `parameters` is "
@@ -92,7 +93,7 @@ def _norms(grad: Tensor, order: float, careful: bool) -> tuple[Tensor]:
     return (norm(grad, order, careful),)
 
 
-@Foreach
+@fuse_quietly
 def _total(
     norms: Tensor, order: float, careful: bool, max_norm: float, dtype: torch.dtype
 ) -> tuple[Tensor, ...]:

@@ -135,7 +135,9 @@ def _summed(grad: Any) -> Any:
 
 def moved(value: Any, device: torch.device) -> Any:
     """A tensor on `device`, or anything else as it is."""
-    return value.to(device, non_blocking=device.type != "cpu") if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor) or value.device == device:
+        return value
+    return value.to(device, non_blocking=device.type != "cpu")
 
 
 def measure(fn: Foreach, parts: Sequence[Group], home: torch.device, *shared: Any) -> list[Tensor]:

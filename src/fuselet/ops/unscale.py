@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fuselet.capture.foreach import Foreach
+from fuselet.capture.fuse import fuse_quietly
 from fuselet.ops import gradients
 from fuselet.ops.gradients import FLOATS, Group, Survey, scaled
 
@@ -56,8 +57,9 @@ def check_groups(parts: Sequence[Group], inv_scale: Tensor, found_inf: Tensor) -
         _set_unless(gradients.measure(_check, parts, found_inf.device, inv_scale)[0], found_inf)
 
 
+@fuse_quietly
 def _set_unless(finite: Tensor, found_inf: Tensor) -> None:
-    _raise_flag([finite], [found_inf.view(()) if found_inf.dim() else found_inf])
+    found_inf.masked_fill_(~finite.all(), 1)
 
 
 @Foreach
@@ -74,11 +76,6 @@ def _unscale_in_place(grad: Tensor, inv_scale: float | Tensor) -> tuple[Tensor]:
 @Foreach
 def _check(grad: Tensor, inv_scale: Tensor) -> tuple[Tensor]:
     return (scaled(grad, inv_scale).isfinite().all(),)
-
-
-@Foreach
-def _raise_flag(finite: Tensor, found_inf: Tensor) -> None:
-    found_inf.masked_fill_(~finite.all(), 1)
 
 
 def _as_list(name: str, tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:

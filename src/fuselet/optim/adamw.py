@@ -9,17 +9,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fuselet.capture.foreach import Foreach
-from fuselet.optim.stepping import (
-    STEP,
-    Members,
-    TwoPassOptimizer,
-    Verdict,
-    gradient_of,
-    like,
-    new_step,
-    store,
-    weight_of,
-)
+from fuselet.optim.stepping import STEP, Maker, Members, TwoPassOptimizer, Verdict, new_step
+from fuselet.optim.updates import gradient_of, like, store, weight_of
 
 
 class AdamW(TwoPassOptimizer, torch.optim.AdamW):
@@ -51,18 +42,24 @@ class AdamW(TwoPassOptimizer, torch.optim.AdamW):
         arguments = params, lr, betas, eps, weight_decay, amsgrad
         torch.optim.AdamW.__init__(self, *arguments, maximize=maximize, differentiable=differentiable, **ways)
 
-    def _members(self, group: dict[str, Any]) -> Members:
-        members = super()._members(group)
-        if not members.found.is_simple and any(grad.layout != torch.strided for grad in members.grads):
+    def _members(self) -> list[Members]:
+        members = super()._members()
+        if any(
+            grad.layout != torch.strided
+            for each in members
+            if not each.found.is_simple
+            for grad in each.grads
+        ):
             raise RuntimeError("AdamW does not support sparse gradients: use SGD, or torch's SparseAdam")
         return members
 
     def _update(self, members: Members, verdict: Verdict) -> None:
-        group, wanted = members.group, [STEP, new_step, "exp_avg", self._zeros, "exp_avg_sq", self._zeros]
+        group = members.group
+        wanted: dict[str, Maker] = {STEP: new_step, "exp_avg": self._zeros, "exp_avg_sq": self._zeros}
         if group["amsgrad"]:
-            state: list[Any] = self._state(members, *wanted, "max_exp_avg_sq", self._zeros)
+            state: list[Any] = self._state(members, wanted | {"max_exp_avg_sq": self._zeros})
         else:
-            state = [*self._state(members, *wanted), None]
+            state = [*self._state(members, wanted), None]
         options = group["lr"], *group["betas"], group["eps"], group["weight_decay"], bool(group["maximize"])
         self._apply(_adamw, members, state, verdict, *options)
 

@@ -10,17 +10,8 @@ from torch.optim.optimizer import ParamsT
 
 from fuselet.capture.foreach import Foreach
 from fuselet.ops import gradients
-from fuselet.optim.stepping import (
-    STEP,
-    Members,
-    TwoPassOptimizer,
-    Verdict,
-    gradient_of,
-    like,
-    new_step,
-    store,
-    weight_of,
-)
+from fuselet.optim.stepping import STEP, Members, TwoPassOptimizer, Verdict, new_step
+from fuselet.optim.updates import gradient_of, like, store, weight_of
 
 _BUFFER = "momentum_buffer"
 
@@ -54,9 +45,9 @@ class SGD(TwoPassOptimizer, torch.optim.SGD):
         state: list[Any] = [None, None]
         if group["momentum"] != 0 and group["dampening"] != 0:
             # The first step is not dampened, and only the device knows whether overflows have put it off.
-            state = self._state(members, STEP, self._steps_so_far, _BUFFER, self._zeros)
+            state = self._state(members, {STEP: self._steps_so_far, _BUFFER: self._zeros})
         elif group["momentum"] != 0:
-            state = [None, *self._state(members, _BUFFER, self._zeros)]
+            state = [None, *self._state(members, {_BUFFER: self._zeros})]
         elif not members.found.is_simple and not self.master_weights and _is_zero(group["weight_decay"]):
             members = self._update_sparse_rows(members, verdict)
         decay = None if _is_zero(group["weight_decay"]) else group["weight_decay"]
@@ -70,7 +61,7 @@ class SGD(TwoPassOptimizer, torch.optim.SGD):
 
     def _update_sparse_rows(self, members: Members, verdict: Verdict) -> Members:
         """Touches only the rows that a sparse gradient has. Gives the members that are left."""
-        group, params, grads, _ = members
+        group, params, grads = members.group, members.params, members.grads
         for p, grad in zip(params, grads, strict=True):
             if grad.is_sparse:
                 factor, skip = (gradients.moved(value, p.device) for value in verdict)

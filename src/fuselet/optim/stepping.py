@@ -1,10 +1,10 @@
-"""What the optimizers share: the first pass over the gradients, master weights, and their saved state."""
+"""What the optimizers share: the order of a step, master weights, and their saved state."""
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from fuselet.capture.foreach import Foreach
-from fuselet.ops import clip, gradients
-from fuselet.ops.gradients import HALVES, Survey, scaled, widened
+from fuselet.ops import gradients
+from fuselet.ops.gradients import HALVES, Survey
+from fuselet.optim.inspection import factor_and_norm
 
 MASTER, STEP = "master", "step"
 _OPTIONS = ("max_grad_norm", "master_weights")
 
 State = dict[str, Any]
+Maker = Callable[[Tensor], Tensor | None]
 
 
 class Verdict(NamedTuple):
@@ -29,12 +31,13 @@ class Verdict(NamedTuple):
 
 
 class Members(NamedTuple):
-    """The parameters of one group that have gradients."""
+    """The parameters of one group that have gradients. Earlier groups have `start` such parameters."""
 
     group: dict[str, Any]
     params: list[Tensor]
     grads: list[Tensor]
     found: Survey
+    start: int
 
 
 class TwoPassOptimizer(torch.optim.Optimizer):
@@ -86,35 +89,35 @@ class TwoPassOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            if members := [found for group in self.param_groups if (found := self._members(group)).params]:
+            if members := self._members():
                 verdict = self._first_pass(members)
                 for each in members:
                     self._update(each, verdict)
         return loss
 
-    def _members(self, group: dict[str, Any]) -> Members:
-        params = group["params"]
-        grads = [p.grad for p in params]
-        if len(present := [grad for grad in grads if grad is not None]) < len(grads):
-            params = [p for p, grad in zip(params, grads, strict=True) if grad is not None]
-        return Members(group, params, present, gradients.survey(type(self).__name__, "gradients", present))
+    def _members(self) -> list[Members]:
+        members, start = [], 0
+        for group in self.param_groups:
+            params = group["params"]
+            if grads := [grad for p in params if (grad := p.grad) is not None]:
+                if len(grads) < len(params):
+                    params = [p for p in params if p.grad is not None]
+                found = gradients.survey(type(self).__name__, "gradients", grads)
+                members.append(Members(group, params, grads, found, start))
+                start += len(params)
+        return members
 
     def _first_pass(self, members: Sequence[Members]) -> Verdict:
         given = self._unchecked or (getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         scale, skip = map(_single, given)
         if self._unchecked is None and self.max_grad_norm is None:
             return Verdict(None if scale is None else scale.double().reciprocal(), skip)
-        _, _, grads, found = members[0]
+        grads, found = members[0].grads, members[0].found
         if len(members) > 1:
             grads = [grad for each in members for grad in each.grads]
             found = gradients.survey(type(self).__name__, "gradients", grads)
-        home = found.devices[0] if skip is None else skip.device
         limit = None if self.max_grad_norm is None else float(self.max_grad_norm)
-        careful = clip.needs_care(found, 2)
-        parts = gradients.groups(grads, found, summed=True)
-        finite, *norms = gradients.measure(_inspect, parts, home, scale, limit is not None, careful)
-        (factor,), *total = _decide([finite], norms or None, [skip], scale, limit, careful)
-        self.grad_norm = total[0][0] if total else None
+        factor, self.grad_norm = factor_and_norm(grads, found, scale, skip, limit)
         return Verdict(factor, skip)
 
     def _update(self, members: Members, verdict: Verdict) -> None:
@@ -129,17 +132,22 @@ class TwoPassOptimizer(torch.optim.Optimizer):
         *options: Any,
     ) -> None:
         """Calls `fn(param, grad, master, *state, factor, skip, *options)` on each device."""
-        has_masters = self.master_weights and not members.found.dtypes.isdisjoint(HALVES)
-        masters = self._state(members, MASTER, _new_master)[0] if has_masters else None
-        lists = [members.params, members.grads, masters, *state]
+        lists = [members.params, members.grads, self._masters(members), *state]
         for device, local in _by_device(lists, members.found):
-            fn(*local, *(_option(value, device) for value in (*verdict, *options)))
+            fn(*local, *[_option(value, device) for value in (*verdict, *options)])
 
-    def _state(self, members: Members, *wanted: Any) -> list[list[Any]]:
-        """`wanted` is names, each followed by what makes it from a parameter. Gives a list for each."""
-        states = list(map(self.state.__getitem__, members.params))
-        lists = []
-        for name, make in zip(wanted[::2], wanted[1::2], strict=True):
+    def _masters(self, members: Members) -> list[Tensor | None] | None:
+        if not self.master_weights:
+            return None
+        # The gradients' dtypes do not tell: a half parameter's `grad_dtype` may be float32.
+        if gradients.survey(type(self).__name__, "params", members.params).dtypes.isdisjoint(HALVES):
+            return None
+        return self._state(members, {MASTER: _new_master})[0]
+
+    def _state(self, members: Members, wanted: Mapping[str, Maker]) -> list[list[Any]]:
+        """A list for each name. What a parameter lacks is made from it."""
+        states, lists = self._states_of(members), []
+        for name, make in wanted.items():
             try:
                 lists.append(list(map(operator.itemgetter(name), states)))
             except KeyError:
@@ -148,6 +156,14 @@ class TwoPassOptimizer(torch.optim.Optimizer):
                         state[name] = made
                 lists.append([state.get(name) for state in states])
         return lists
+
+    def _states_of(self, members: Members) -> list[State]:
+        """Hashing a tensor runs Python. That is needless while the state is in the parameters' order."""
+        params, start, stop = members.params, members.start, members.start + len(members.params)
+        keys = itertools.islice(self.state, start, stop)
+        if stop <= len(self.state) and all(map(operator.is_, keys, params)):
+            return list(itertools.islice(self.state.values(), start, stop))
+        return [self.state[p] for p in params]
 
     def _zeros(self, p: Tensor) -> Tensor:
         return torch.zeros_like(p, dtype=torch.float32 if self._has_master(p) else p.dtype)
@@ -207,8 +223,10 @@ def _single(x: Tensor | None) -> Tensor | None:
 
 def _option(value: Any, device: torch.device) -> Any:
     """Numbers are floats, so that a schedule that starts at the int 0 needs no second kernel."""
+    if value is None or type(value) in (float, bool):
+        return value
     if not isinstance(value, Tensor):
-        return value if value is None or isinstance(value, bool) else float(value)
+        return float(value)
     if value.device == device:
         return _single(value)
     return float(value) if value.is_cpu else _single(gradients.moved(value, device))
@@ -235,53 +253,3 @@ def _in_memory(x: Any, p: Any) -> Any:
         return None
     x = x if x.layout == torch.strided else x.to_dense()
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-
-
-@Foreach
-def _inspect(grad: Tensor, scale: Tensor | None, wants_norm: bool, careful: bool) -> tuple[Tensor, ...]:
-    finite = (grad if scale is None else scaled(grad, 1 / scale)).isfinite().all()
-    return (finite, clip.norm(grad, 2, careful)) if wants_norm else (finite,)
-
-
-@Foreach
-def _decide(
-    finite: Tensor,
-    norms: Tensor | None,
-    skip: Tensor | None,
-    scale: Tensor | None,
-    limit: float | None,
-    careful: bool,
-) -> tuple[Tensor, ...]:
-    if skip is not None:
-        skip.masked_fill_(~finite.all(), 1)
-    factor = finite.new_ones((), dtype=torch.float64) if scale is None else 1 / scale.double()
-    if norms is None or limit is None:
-        return (factor,)
-    total = clip.norm(norms, 2, careful) * factor
-    return factor * clip.clipping_factor(total, limit), total
-
-
-# The pieces of an update
-
-
-def weight_of(param: Tensor, master: Tensor | None) -> Tensor:
-    """The master, unless something else has changed the parameter since the master was rounded into it."""
-    if master is None:
-        return widened(param)
-    return torch.where(master.to(param.dtype) == param, master, param.float())
-
-
-def gradient_of(grad: Tensor, factor: Tensor | None, maximize: bool) -> Tensor:
-    grad = widened(grad) if factor is None else scaled(grad, factor)
-    return -grad if maximize else grad
-
-
-def like(x: Tensor, value: Tensor | float) -> Tensor | float:
-    """A single value in `x`'s dtype, which torch would choose only if `x` had dims."""
-    return value.to(x.dtype) if isinstance(value, Tensor) else value
-
-
-def store(skip: Tensor | None, *updates: tuple[Tensor | None, Tensor]) -> None:
-    for target, value in updates:
-        if target is not None:
-            target.copy_(value if skip is None else torch.where(skip != 0, target, value.to(target.dtype)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from fuselet.capture import trees
-from fuselet.runtime.lists.walking import Lists, Walk, is_usable, lacks_memory
+from fuselet.runtime.lists.walking import PLAIN_TYPES, Lists, Walk, is_usable, lacks_memory
 
 Place = int | str
 """An argument's position or keyword."""
@@ -16,8 +17,8 @@ Place = int | str
 Item = tuple[tuple[Any, ...], dict[str, Any]]
 
 _MAY_BE_LISTS: tuple[type[Any], ...] = (list, tuple, type({}.values()), torch.nn.ParameterList, Iterator)
-# Ruled out first, because a test against an abstract class is slow.
-_NEVER_LISTS = (float, int, type(None), torch.Tensor)
+# The usual types are told first, because a test against an abstract class is slow.
+_NEVER_LISTS = frozenset({float, int, bool, type(None), *PLAIN_TYPES})
 
 
 class ListCall:
@@ -32,9 +33,9 @@ class ListCall:
     @staticmethod
     def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ListCall:
         found: dict[Place, tuple[Any, ...]] = {}
-        given: tuple[tuple[Place, Any], ...] = (*enumerate(args), *kwargs.items())
+        given: Iterator[tuple[Place, Any]] = itertools.chain(enumerate(args), kwargs.items())
         for place, value in given:
-            if isinstance(value, _NEVER_LISTS) or not isinstance(value, _MAY_BE_LISTS):
+            if type(value) in _NEVER_LISTS or not isinstance(value, _MAY_BE_LISTS):
                 continue
             # Other tuples are dims, betas and the like.
             if not isinstance(value, tuple) or (isinstance(value[0], torch.Tensor) if value else not found):

@@ -97,6 +97,8 @@ class Route:
 
     def assemble(self, call: ListCall, outputs: Sequence[Any], index: int | None = None) -> Any:
         """The function's result with a list in each place, or its result for one item."""
+        if self.result is None:
+            return None
 
         def values(column: Column | None) -> Any:
             if column is None:

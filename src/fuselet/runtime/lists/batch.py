@@ -166,8 +166,7 @@ class Batch:
 
     def run(self, pool: Words) -> list[list[torch.Tensor]]:
         """For each output, a tensor for each member."""
-        allocate = self._queue.allocator()
-        outputs = [list(map(allocate, *arguments)) for arguments in self._outputs]
+        outputs = [list(map(self._queue.allocator(), *arguments)) for arguments in self._outputs]
         for tensors in outputs:
             pool.extend(map(torch.Tensor.data_ptr, tensors))
             for x in tensors if self._has_huge_outputs and effects.MADV_HUGEPAGE else ():
@@ -190,11 +189,8 @@ class Batch:
         return [array("q", [n * dtypes[0].itemsize for n in self.members]) for _, _, dtypes in self._outputs]
 
     def _launch(self, pool: Words) -> None:
-        scratch = (
-            self._queue.allocator()((self._scratch_words,), (1,), torch.int64)
-            if self._scratch_words
-            else None
-        )
+        words = self._scratch_words
+        scratch = self._queue.allocator()((words,), (1,), torch.int64) if words else None
         pool.append(0 if scratch is None else scratch.data_ptr())
         for stages, template, indices, work in self._launches:
             table = template[:]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import warnings
 from array import array
@@ -23,7 +22,7 @@ from fuselet.runtime.private.tensors import plain_key_bits, version_of
 from fuselet.schedule.plan import Kernel
 
 _ENTRY_POINT = "fuselet_lists"
-_ARGUMENTS = 6
+_WALK, _GATHER, _SHIFT, _BUMP_VERSIONS, _ARE_APART = range(5)
 _USUAL_WORDS = 8
 # How many items ahead each link is asked for, a TensorImpl's cache lines, and its words that lead on: to the
 # storage and to autograd's record. A wrong guess costs only time.
@@ -32,14 +31,18 @@ _AHEAD, _IMPL_LINES, _IMPL_POINTERS = (6, 4, 2), 4, (2, 3)
 _MIXER = 0x1E3779B97F4A7C15
 _ZERO = array("q", [0])
 
+_loaded: Walker | None = None
+
 
 def walker() -> Walker:
-    is_wanted = config.native_launcher() and len(config.disabled_devices()) < 2
-    return _native_walker() if is_wanted else Walker()
+    """As with the launcher, the settings are read only until native code has been loaded."""
+    global _loaded
+    if _loaded is None and config.native_launcher() and len(config.disabled_devices()) < 2:
+        _loaded = _load()
+    return _loaded or Walker()
 
 
-@functools.cache
-def _native_walker() -> Walker:
+def _load() -> Walker:
     if kernels.unsupported(torch.device("cpu")):
         return Walker()
     try:
@@ -59,7 +62,7 @@ class NativeWalker(Walker):
         symbols = abi.symbols() | {f"object.{kind.__name__}": id(kind) for kind in PLAIN_TYPES}
         kernel = Kernel(_ENTRY_POINT, layout, functools.partial(_emit, layout))
         self._address, _ = kernels.build(kernel, Machine(symbols=symbols))
-        self._call = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (_ARGUMENTS + 2))(self._address)
+        self._call = abi.builtin_maker(_ENTRY_POINT, self._address)(None)
         self._sizes = _item_sizes()
 
     def walk(self, lists: Lists) -> Walk:
@@ -71,21 +74,21 @@ class NativeWalker(Walker):
             words = _ZERO * (needed + 1)
             words[0] = needed
             outputs = _at(words), _at(offsets), _at(addresses)
-            needed = self._call(0, id(lists), keys, _at(self._sizes), *outputs)
+            needed = self._call(_WALK, id(lists), keys, _at(self._sizes), *outputs)
             if needed < len(words):
                 return Walk(offsets.pop(), bytes(memoryview(words)[1 : needed + 1]), offsets, addresses)
 
     def gather(self, table: Words, pool: Words, indices: Words) -> None:
-        self._call(1, _at(table), _at(pool), _at(indices), len(indices), 0, 0)
+        self._call(_GATHER, _at(table), _at(pool), _at(indices), len(indices))
 
     def shift(self, words: Words, start: int, amount: int) -> None:
-        self._call(3, _at(words), start, len(words), amount, 0, 0)
+        self._call(_SHIFT, _at(words), start, len(words), amount)
 
     def bump_versions(self, tensors: tuple[torch.Tensor, ...]) -> None:
-        self._call(4, id(tensors), *self._versions, 0, 0, 0)
+        self._call(_BUMP_VERSIONS, id(tensors), *self._versions)
 
     def are_apart(self, spans: Words, pool: Words) -> bool:
-        return not spans or bool(self._call(2, _at(spans), len(spans) // SPAN_WORDS, _at(pool), 0, 0, 0))
+        return not spans or bool(self._call(_ARE_APART, _at(spans), len(spans) // SPAN_WORDS, _at(pool)))
 
 
 def _at(words: Words) -> int:
@@ -123,13 +126,26 @@ def _tested(native: NativeWalker) -> NativeWalker:
 
 
 def _emit(layout: abi.Layout) -> Module:
-    """The entry point takes a function's position here, and then its arguments."""
+    """The entry point is a builtin that takes ints: a function's number, and then its arguments."""
     w = Writer(Module().function(_ENTRY_POINT), layout)
-    which, *arguments = (w.fn.parameter(int64) for _ in range(_ARGUMENTS + 1))
-    functions: list[Callable[..., Value]] = [_walk, _gather, _are_apart, _shift, _bump_versions]
-    for position, function in enumerate(functions):
-        with w.fn.when(which.eq(position)):
-            w.give(function(w, *arguments))
+    _, given, _ = (w.fn.parameter(int64) for _ in range(3))
+    overflow = w.local()
+
+    def argument(position: int) -> Value:
+        return w.call("PyLong_AsLongLongAndOverflow", w.field(given, position).load(), overflow)
+
+    functions: dict[int, Callable[..., Value]] = {
+        _WALK: _walk,
+        _GATHER: _gather,
+        _SHIFT: _shift,
+        _BUMP_VERSIONS: _bump_versions,
+        _ARE_APART: _are_apart,
+    }
+    wanted = argument(0)
+    for number, function in functions.items():
+        with w.fn.when(wanted.eq(number)):
+            arguments = map(argument, range(1, function.__code__.co_argcount))
+            w.give(w.call("PyLong_FromLongLong", function(w, *arguments)))
     w.fn.finish(w.word(0))
     return w.fn.module
 
@@ -160,8 +176,10 @@ class _Signature:
         return (sums[2].value * _MIXER + sums[1].value) * _MIXER + sums[0].value
 
 
-def _walk(w: Writer, lists: Value, keys: Value, sizes: Value, *outputs: Value) -> Value:
-    words, offsets, addresses = (output.as_pointer(int64) for output in outputs)
+def _walk(
+    w: Writer, lists: Value, keys: Value, sizes: Value, buffer: Value, ends: Value, places: Value
+) -> Value:
+    words, offsets, addresses = (output.as_pointer(int64) for output in (buffer, ends, places))
     signature, columns = _Signature(w, words), w.length(lists)
     count = w.length(w.tuple_items(lists).load())
     with w.each(count) as item:
@@ -232,7 +250,7 @@ def _describe(
     w.fn.begin(described)
 
 
-def _gather(w: Writer, table: Value, pool: Value, indices: Value, count: Value, *_: Value) -> Value:
+def _gather(w: Writer, table: Value, pool: Value, indices: Value, count: Value) -> Value:
     with w.each(count) as position:
         index = (indices.as_pointer(int64) + position).load()
         with w.fn.when(index.ne(KEEP)):
@@ -240,14 +258,14 @@ def _gather(w: Writer, table: Value, pool: Value, indices: Value, count: Value, 
     return w.word(0)
 
 
-def _shift(w: Writer, words: Value, start: Value, stop: Value, amount: Value, *_: Value) -> Value:
+def _shift(w: Writer, words: Value, start: Value, stop: Value, amount: Value) -> Value:
     with w.each(stop - start) as position:
         word = words.as_pointer(int64) + (start + position)
         word.store(word.load() + amount)
     return w.word(0)
 
 
-def _bump_versions(w: Writer, tensors: Value, counter: Value, count: Value, *_: Value) -> Value:
+def _bump_versions(w: Writer, tensors: Value, counter: Value, count: Value) -> Value:
     with w.each(w.length(tensors)) as position:
         impl = w.field((w.tuple_items(tensors) + position).load(), w.layout.tensor_impl).load()
         address = (impl.as_pointer(int64) + counter).load()
@@ -256,7 +274,7 @@ def _bump_versions(w: Writer, tensors: Value, counter: Value, count: Value, *_: 
     return w.word(0)
 
 
-def _are_apart(w: Writer, first: Value, count: Value, pool: Value, *_: Value) -> Value:
+def _are_apart(w: Writer, first: Value, count: Value, pool: Value) -> Value:
     """The order of the last call usually still holds, and then nothing is sorted."""
 
     def span(position: Value) -> Pointer:
@@ -271,14 +289,13 @@ def _are_apart(w: Writer, first: Value, count: Value, pool: Value, *_: Value) ->
         previous.value = start
     with fn.when(disorder.value.ne(0)):
         _shell_sort(w, span, count)
-    written_end, any_end = Variable(w.word(0)), Variable(w.word(0))
-    with fn.loop(0, count, carry=[written_end, any_end]) as position:
+    written_end, any_end, apart = Variable(w.word(0)), Variable(w.word(0)), Variable(w.word(1))
+    with fn.loop(0, count, carry=[written_end, any_end, apart]) as position:
         start, size, written = ((span(position) + part).load() for part in (0, 2, 3))
-        with fn.when(start < written.ne(0).select(any_end.value, written_end.value), rarely=True):
-            w.give(0)
+        apart.value &= (start >= written.ne(0).select(any_end.value, written_end.value)).cast(int64)
         written_end.value = written_end.value.max((start + size) * written)
         any_end.value = any_end.value.max(start + size)
-    return w.word(1)
+    return apart.value
 
 
 def _shell_sort(w: Writer, span: Callable[[Value], Pointer], count: Value) -> None:
