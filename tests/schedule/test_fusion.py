@@ -99,6 +99,18 @@ def test_a_costly_value_is_computed_ahead_only_for_a_large_broadcast(rows, level
     example.check(graph)
 
 
+@pytest.mark.parametrize(("rows", "is_transposed", "levels"), [(7, True, 1), (700, True, 2), (700, False, 1)])
+def test_a_large_reshape_that_would_divide_copies_its_source(rows, is_transposed, levels):
+    example = Example()
+    shape = example.sizes(rows, 31)
+    x = example.input(shape) + 1
+    graph = outputs((x.permute((1, 0)).reshape(shape) if is_transposed else x.reshape(shape[::-1])) * 2)
+    nests = example.nests(graph)
+    assert len(nests) == levels
+    assert any(step.op == "gather" for step in nests[-1][0].steps) == (rows == 7)
+    example.check(graph, tolerance=0)
+
+
 @pytest.mark.parametrize("shape", [(40, 5, 7), (600, 3, 2), (33, 2, 64)], ids=str)
 def test_many_short_runs_are_added_up_as_columns(shape, device):
     example = Example()

@@ -56,6 +56,11 @@ class Terms:
         affine, tangled = self._loops.split_affine(offset)
         return Affine(buffer.address + affine.base * buffer.dtype.itemsize, affine.strides), tangled
 
+    @property
+    def gathers(self) -> int:
+        """A mask of the sources whose address is not affine."""
+        return sum(1 << bit for bit, source in enumerate(self.sources) if source.op == "gather")
+
     def load_at(self, location: Affine, dtype: DType) -> Term | None:
         """The plain load of these elements, if there is one."""
         return self._interned.get(("load", dtype, (), location))
@@ -98,7 +103,7 @@ class Terms:
                     before_end = self._holds(end - 1 - place.index[node.attr])
                     value = self._term("where", node.dtype, before_end, piece, value)
                 return value
-        if node.op in ops.VIEWS or node.op == "partials":
+        if node.op in ops.VIEWS or node.op in ("partials", "copy"):
             return operands[0]
         return self._term(node.op, node.dtype, *operands)
 

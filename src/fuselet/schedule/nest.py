@@ -197,6 +197,7 @@ class Limits(NamedTuple):
 
     Rows up to `partials_in_rows` long may carry column partials, in pieces of `row_partial_piece` rows.
     From `elements_for_reuse` on, a result pays for a launch that computes its costly broadcast operands.
+    From `elements_to_untangle` on, a reshape's source is copied, if that saves a division for each element.
     """
 
     longest_row: int
@@ -206,3 +207,4 @@ class Limits(NamedTuple):
     partials_in_rows: int
     row_partial_piece: Callable[[Size, Shapes], Size]
     elements_for_reuse: int = 1 << 22
+    elements_to_untangle: int | None = None

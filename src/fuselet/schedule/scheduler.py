@@ -5,8 +5,9 @@
 3. `reuse` and `budget`: values to compute ahead, because they are broadcast or the graph is huge.
 4. `demand`: what is fused, what is stored, and which loops a `cat` splits.
 5. `lowering`: scalar terms over loop variables.
-6. `grouping`: levels, and the writes that share a nest.
-7. `binding`: loop order and parameters.
+6. `untangling`: if a reshape's terms divide, its source is stored, and stages 4 and 5 run again.
+7. `grouping`: levels, and the writes that share a nest.
+8. `binding`: loop order and parameters.
 """
 
 from __future__ import annotations
@@ -21,14 +22,15 @@ from fuselet.ir.verifier import verify
 from fuselet.passes.simplify import resolve_buffer, simplify
 from fuselet.schedule.binding import bind
 from fuselet.schedule.budget import values_over_budget
-from fuselet.schedule.demand import Demand
+from fuselet.schedule.demand import Demand, Root
 from fuselet.schedule.grouping import Grouping, Write
 from fuselet.schedule.indexing import Loops, dense_strides
-from fuselet.schedule.lowering import Terms
+from fuselet.schedule.lowering import Term, Terms
 from fuselet.schedule.nest import Limits, Part
 from fuselet.schedule.plan import Plan
 from fuselet.schedule.reductions import Program, order_reductions
 from fuselet.schedule.reuse import fill_short_runs, reused_values
+from fuselet.schedule.untangling import untangle
 
 
 def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:
@@ -52,8 +54,17 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
         outputs = [_placed(buffer, plan) for _, buffer in graph.outputs]
         if resolve:
             outputs = [resolve_buffer(buffer, resolve) for buffer in outputs]
-        in_place = [buffer.address is not None for _, buffer in graph.outputs]
-        grouping = _group(program, outputs, in_place, plan, loops)
+        demand, terms = Demand(program, loops), Terms(loops)
+        temporaries = _temporaries(program, demand, plan)
+        lowered = terms.lower(program.nodes, demand, temporaries)
+        if untangle(program, demand, lowered, terms.gathers, loops, limits.elements_to_untangle):
+            continue
+        writes = []
+        for root in demand.roots:
+            buffer = temporaries[root.node] if root.output is None else outputs[root.output]
+            in_place = root.output is not None and graph.outputs[root.output][1].address is not None
+            writes.append(_write(root, lowered[root.node, root.place], buffer, in_place, terms))
+        grouping = Grouping(writes, terms, set(plan.allocations.values()))
         if not grouping.hazards:
             return plan, [[bind(group, loops) for group in level] for level in grouping.levels]
         program.stored.update(write.root.node for write in grouping.hazards)
@@ -75,25 +86,17 @@ def _placed(buffer: Buffer, plan: Plan) -> Buffer:
     return Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
 
 
-def _group(
-    program: Program, outputs: list[Buffer], in_place: list[bool], plan: Plan, loops: Loops
-) -> Grouping:
-    demand = Demand(program, loops)
-    temporaries: dict[Node, Buffer] = {}
-    for node in dict.fromkeys(root.node for root in demand.roots if root.output is None):
-        strides = dense_strides(node.shape, program.paces[node])
-        temporaries[node] = _placed(Buffer(node.dtype, node.shape, strides), plan)
+def _temporaries(program: Program, demand: Demand, plan: Plan) -> dict[Node, Buffer]:
+    stored = dict.fromkeys(root.node for root in demand.roots if root.output is None)
+    return {
+        node: _placed(Buffer(node.dtype, node.shape, dense_strides(node.shape, program.paces[node])), plan)
+        for node in stored
+    }
 
-    terms = Terms(loops)
-    lowered = terms.lower(program.nodes, demand, temporaries)
-    writes = []
-    for root in demand.roots:
-        buffer = temporaries[root.node] if root.output is None else outputs[root.output]
-        index = root.cell.index
-        if root.partials:
-            index = (*(0 if dim in root.node.attr.dims else at for dim, at in enumerate(index)), 0)
-        piece_stride = buffer.strides[-1] if root.partials else 0
-        location, _ = terms.locate(buffer, index)
-        overwrites = root.output is not None and in_place[root.output]
-        writes.append(Write(root, lowered[root.node, root.place], location, overwrites, piece_stride))
-    return Grouping(writes, terms, set(plan.allocations.values()))
+
+def _write(root: Root, term: Term, buffer: Buffer, in_place: bool, terms: Terms) -> Write:
+    index = root.cell.index
+    if root.partials:
+        index = (*(0 if dim in root.node.attr.dims else at for dim, at in enumerate(index)), 0)
+    location, _ = terms.locate(buffer, index)
+    return Write(root, term, location, in_place, buffer.strides[-1] if root.partials else 0)

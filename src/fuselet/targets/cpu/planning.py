@@ -32,6 +32,7 @@ LIMITS = Limits(
     partials_in_rows=1 << 17,
     row_partial_piece=_column_piece,
     elements_for_reuse=1 << 17,
+    elements_to_untangle=variants.LARGE,
 )
 
 
