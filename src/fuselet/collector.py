@@ -5,8 +5,13 @@ imported: it takes several times as long as the compile.
 """
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_MANY_MODULES = 16
+# Python 3.12 starts with a few hundred objects frozen. A program that freezes its own has far more.
+_FROZEN_BY_PYTHON = 1000
 
 
 @contextmanager
@@ -15,8 +20,18 @@ def paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    modules = len(sys.modules)
     try:
         gc.disable()
         yield
+        if len(sys.modules) - modules >= _MANY_MODULES:
+            _skip_young_generations()
     finally:
         gc.enable()
+
+
+def _skip_young_generations() -> None:
+    """What imports make lives on, so the collector need not walk it twice on its way to the oldest."""
+    if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+        gc.freeze()
+        gc.unfreeze()
