@@ -133,6 +133,7 @@ def _reference(op: str, arrays: list[Array]) -> tuple[Array, Array]:
         return nearest, left
     # torch settles the special cases, but flushes to zero or overflows early at the ends of some ranges.
     doubtful = np.isfinite(nearest) & (nearest != 0) | (abs(arrays[0]) < 750) & (abs(arrays[0]) > 700)
+    doubtful |= (op == "log1p") & (nearest == np.inf)
     doubtful &= ~np.isnan(nearest) & np.all([np.isfinite(a) & (a != 0) for a in arrays], axis=0)
     with mp.workprec(120):
         for i in np.flatnonzero(doubtful):
