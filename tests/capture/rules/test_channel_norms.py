@@ -25,3 +25,18 @@ def test_running_statistics_follow_eagers(name, memory_format, device):
         (gradient,) = torch.autograd.grad(trained.sum(), x)
         observed.append((trained, gradient, layer.state_dict(), layer.eval()(x)))
     torch.testing.assert_close(*observed, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_batch_norm_holds_to_the_second_order_beside_a_large_mean(memory_format, device):
+    def derivatives(norm, x):
+        y = norm(x.requires_grad_())
+        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return y, slope, *torch.autograd.grad(slope.square().sum(), x)
+
+    def norm(x):
+        return nn.functional.batch_norm(x, None, None, training=True)
+
+    x = (torch.randn(9, 4, 12, 12, device=device) + 100).to(memory_format=memory_format)
+    got, expected = derivatives(fuselet.fuse(norm, strict=True), x.clone()), derivatives(norm, x.double())
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, check_dtype=False)

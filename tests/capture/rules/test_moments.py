@@ -46,3 +46,15 @@ def test_a_variance_is_not_lost_beside_a_large_mean(device):
     x = torch.randn(4, 1000, device=device) + 1e4
     variance = fuselet.fuse(lambda x: x.var(1), strict=True)(x)
     torch.testing.assert_close(variance, x.double().var(1).float())
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("length", [2, 1000, 300_000])
+def test_a_variance_holds_whatever_comes_first(length, dim, device):
+    x = torch.randn(7, length) * torch.tensor([[1], [1e-3], [0], [0], [1e18], [1], [1]]) + 1e3
+    x[:, 0] = torch.tensor([1e15, 1e3, 1e3, 1000.0001, 0, torch.inf, torch.nan])
+    x = x.movedim(1, dim).contiguous()
+    got = fuselet.fuse(lambda x: torch.var_mean(x, dim), strict=True)(x.to(device))
+    # Beside a large mean, torch's own float64 variance is not good enough.
+    expected = (x.double() - 1e3).var(dim).float(), x.double().mean(dim).float()
+    torch.testing.assert_close(got, expected, rtol=2e-7, atol=0, equal_nan=True, check_device=False)

@@ -10,7 +10,7 @@ from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import integer, require, same_shape
 from fuselet.capture.rules.call import Call, layout, store
 from fuselet.capture.rules.functions import rsqrt
-from fuselet.capture.rules.normalization import affine, standardise
+from fuselet.capture.rules.normalization import Moments, affine, moments, standardise
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.reshapes import exact_quotient
 from fuselet.capture.tensors.traced import Traced
@@ -64,13 +64,15 @@ def _by_running(call: Call, x: Node, running: list[Traced], eps: Node) -> Node:
     return (x - mean) * rsqrt(variance + eps)
 
 
-def _update(call: Call, running: list[Traced], x: Node, dims: list[int], momentum: Any) -> None:
-    """The last thing that a rule does. The moments are those of `standardise`, so they are computed once."""
+def _update(
+    call: Call, running: list[Traced], x: Node, dims: list[int], known: Moments, momentum: Any
+) -> None:
+    """The last thing that a rule does."""
     if not running or 0 in x.shape:
         return
-    x, share = x.detach(), call.load(momentum, x.dtype)
-    mean, count = x.mean(dims), x.count(dims)
-    variance = ((x - mean) * (x - mean)).mean(dims) * (count / (count - 1))
+    assert known.mean is not None
+    share, count = call.load(momentum, x.dtype), x.count(dims)
+    mean, variance = known.mean.detach(), known.variance.detach() * (count / (count - 1))
     # A write may be refused, and then torch makes both: so first try writes that change nothing.
     olds = [store(call, tensor, tensor.node).node.cast(x.dtype) for tensor in running]
     for tensor, old, moment in zip(running, olds, (mean, variance), strict=True):
@@ -94,10 +96,14 @@ def instance_norm(
     channels = _per_channel(call, x, weight, bias, *running)
     call.probe(call.func, x, running_mean, running_var, weight, bias, use_input_stats)
     source, dims = call.load(x), list(range(2, x.ndim))
-    floor = call.load(eps, source.dtype)
-    value = standardise(source, dims, floor) if use_input_stats else _by_running(call, source, running, floor)
+    floor, known = call.load(eps, source.dtype), moments(source, dims)
+    value = (
+        standardise(source, dims, floor, known)
+        if use_input_stats
+        else _by_running(call, source, running, floor)
+    )
     result = call.fresh(affine(call, value, weight, bias, channels))
-    _update(call, running if use_input_stats else [], source, dims, momentum)
+    _update(call, running if use_input_stats else [], source, dims, known, momentum)
     return result
 
 
@@ -119,12 +125,13 @@ def batch_norm(
     call.probe(call.func, x, running_mean, running_var, weight, bias, training)
     source, dims = call.load(x), [0, *range(2, x.ndim)]
     floor = call.load(eps, source.dtype)
-    value = standardise(source, dims, floor) if training else _by_running(call, source, running, floor)
+    known = moments(source, dims, in_one_pass=x.device.type == "cuda")  # a CPU often has the batch in cache
+    value = standardise(source, dims, floor, known) if training else _by_running(call, source, running, floor)
     own, memory_format = layout(x), torch.contiguous_format
     if not strides.has_format(call.shapes, own, memory_format):
         memory_format = strides.suggested_format(call.shapes, own)
     is_known = x.device.type == "cpu" or strides.has_format(call.shapes, own, memory_format)
     require(is_known, "its layout varies by version")
     result = call.like(affine(call, value, weight, bias, channels), x, memory_format)
-    _update(call, running if training else [], source, dims, momentum)
+    _update(call, running if training else [], source, dims, known, momentum)
     return result

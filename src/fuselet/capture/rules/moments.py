@@ -24,6 +24,25 @@ def _for_squares(x: Node, stored: DType) -> Node:
     return x.cast(float32 if stored is float16 and x.dtype is float32 else float64)
 
 
+def mean_and_squares(x: Node, dims: list[int], *, widened: bool = False) -> tuple[Node, Node]:
+    """The mean, and the sum of the squared distances from it.
+
+    Values that were `widened` to float64 take one pass, not two. Distances are then taken from the first
+    value. That is within the spread itself, so the correction cancels at most as many bits as the count has.
+    """
+    if not widened or 0 in x.shape:
+        mean = x.mean(dims)
+        return mean, ((x - mean) * (x - mean)).sum(dims)
+    first = x.detach()
+    for dim in dims:
+        first = first.slice(dim, 0, 1)
+    first = where(abs(first) < math.inf, first, 0)
+    offset = x - first
+    total = offset.sum(dims)
+    shift = total / x.count(dims)
+    return first + shift, ((offset * offset).sum(dims) - total * shift).apply("maximum", 0)
+
+
 def _pull_back_length(g: Node, x: Node, length: Node) -> Node:
     """`g * x / length` with no division for each element, and 0 at a length of 0, which is a subgradient.
 
@@ -57,9 +76,8 @@ def _spread(
     wide = _for_squares(source, x.dtype)
     lost = call.value(as_real(int(unbiased) if correction is None else correction), wide.dtype)
     freedom = (wide.count(dims) - lost).apply("maximum", 0)
-    centre = wide.mean(dims)
-    offset = wide - centre
-    variance = (offset * offset).sum(dims) / freedom
+    centre, squares = mean_and_squares(wide, dims, widened=wide.dtype is not source.dtype)
+    variance = squares / freedom
 
     def derivative(g: Node, y: Node, x: Node, centre: Node, freedom: Node) -> list[Node]:
         return [_pull_back_length(g / freedom, x - centre, y) if root else g * 2 / freedom * (x - centre)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,9 +12,11 @@ from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import integer, integers, require, same_shape
 from fuselet.capture.rules.call import Call, layout
 from fuselet.capture.rules.functions import rsqrt
+from fuselet.capture.rules.moments import mean_and_squares
 from fuselet.capture.rules.reductions import reduced_dims
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.tensors.traced import Traced
+from fuselet.ir.dtypes import float64
 from fuselet.ir.graph import Node, const
 from fuselet.ir.sizes import Shape
 from fuselet.passes.autodiff import with_gradient
@@ -52,15 +54,29 @@ def softmin(call: Call, x: Traced, dim: Any, _stacklevel: int = 3, dtype: Any = 
     return call.run(torch.softmax, call.run(torch.neg, x), dim, dtype=dtype)
 
 
-def standardise(x: Node, dims: list[int], eps: Node, centred: bool = True) -> Node:
-    """Its derivative takes two independent row sums, or one when not `centred`."""
+class Moments(NamedTuple):
+    """With no `mean`, the `variance` is about zero."""
+
+    mean: Node | None
+    variance: Node
+
+
+def moments(x: Node, dims: list[int], *, in_one_pass: bool = False) -> Moments:
+    """One pass costs float64 arithmetic, which pays where a second pass would read memory again."""
+    wide = x.cast(float64) if in_one_pass else x
+    mean, squares = mean_and_squares(wide, dims, widened=wide.dtype is not x.dtype)
+    return Moments(mean.cast(x.dtype), (squares / wide.count(dims)).cast(x.dtype))
+
+
+def standardise(x: Node, dims: list[int], eps: Node, known: Moments | None = None) -> Node:
+    """Its derivative takes two independent row sums, or one if there is no mean."""
+    mean, variance = known or moments(x, dims)
 
     def derivative(g: Node, y: Node, x: Node, scale: Node) -> list[Node]:
-        along = g - g.mean(dims) if centred else g
+        along = g if mean is None else g - g.mean(dims)
         return [y.apply("fma", -(g * y).mean(dims), along) * scale]
 
-    offset = x - x.mean(dims) if centred else x
-    scale = rsqrt((offset * offset).mean(dims) + eps)
+    offset, scale = x if mean is None else x - mean, rsqrt(variance + eps)
     return with_gradient(offset * scale, derivative, x, scale)
 
 
@@ -115,5 +131,6 @@ def rms_norm(
     floor = (
         const(2.0**-source.dtype.mantissa_bits, source.dtype) if eps is None else call.load(eps, source.dtype)
     )
-    value = affine(call, standardise(source, dims, floor, centred=False), weight, None, row)
+    about_zero = Moments(None, (source * source).mean(dims))
+    value = affine(call, standardise(source, dims, floor, about_zero), weight, None, row)
     return call.like(value, x, strides.suggested_format(call.shapes, layout(x)))
