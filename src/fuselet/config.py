@@ -20,6 +20,11 @@ def disabled_devices() -> tuple[str, ...]:
     return _DISABLED_DEVICES[setting]
 
 
+def is_disabled() -> bool:
+    """Whether everything runs as plain torch."""
+    return disabled_devices() == _DISABLED_DEVICES["1"]
+
+
 def debug_level() -> int:
     """1 logs traces and compile times, 2 adds graphs and loop nests, 3 adds LLVM IR."""
     return _whole_number("FUSELET_DEBUG", 0)

@@ -1,6 +1,8 @@
 """Sizes and Python numbers are parameters: new ones add no trace, and pinned ones compile nothing."""
 
+import json
 import math
+import statistics
 
 import numpy as np
 import pytest
@@ -147,6 +149,43 @@ def test_code_that_tests_types_sees_plain_ones(device):
         return y * describe(n) * describe(y * 2) * describe(x.shape[0]) if type(y) is torch.Tensor else x
 
     count_traces(fn, [(torch.randn(n), n) for n in (2, 3, 2)], device, strict=True)
+
+
+@pytest.mark.parametrize("use", [lambda n: statistics.mean([n, 2]), lambda n: len(json.dumps({"n": n}))])
+def test_code_that_refuses_symbolic_numbers_gets_plain_ones(use, device):
+    def fn(x, n):
+        return x * use(n) + use(x.shape[0])
+
+    fused = fuselet.fuse(fn, strict=True)
+    for n in (3, 44, 3, 44):
+        assert_call_matches(fused, fn, (torch.randn(n, device=device), n))
+    assert fuselet.explain(fn)(torch.randn(3, device=device), 3).fallback is None
+
+
+def test_a_type_error_repeats_no_effect_and_pins_no_number(device):
+    log, x = [], torch.zeros(3, device=device)
+    for fn in (lambda x, n: x.add_(n) + len(n), lambda x, n: log.append(n) or len(n)):
+        with pytest.raises(TypeError):
+            fuselet.fuse(fn)(x, 1)
+    assert (x.tolist(), log) == ([1, 1, 1], [1])
+
+    fused = fuselet.fuse(lambda x, n, sizes: x * n * len(sizes), strict=True)
+    with pytest.raises(TypeError):
+        fused(x, 2, None)
+    with traces() as count:
+        assert [fused(x, n, "ab")[0] for n in (2, 3, 4)] == [4, 6, 8]
+    assert count() == 1
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32, np.int32])
+def test_numpy_numbers_keep_their_types(kind, device):
+    def fn(x, s):
+        twice = s + s
+        return x * s, torch.tensor(twice), torch.tensor([s, s]), twice, isinstance(s, np.generic)
+
+    fused = fuselet.fuse(fn)
+    for value in (2, 3, 2, 3):
+        assert_call_matches(fused, fn, (torch.randn(3, device=device), kind(value)))
 
 
 def test_a_type_in_a_message_pins_nothing(device):

@@ -1,5 +1,6 @@
 """Whatever a fused function's Python reads, a change to it is seen on the next call."""
 
+import builtins
 import contextlib
 import contextvars
 import dataclasses
@@ -12,12 +13,15 @@ import time
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import fuselet
 from checks import traces
+from fuselet.capture.rules import conversions
+from fuselet.runtime import private
 
 SCALE = 2.0
 SETTINGS = types.SimpleNamespace(inner=types.SimpleNamespace(shift=1.0), table={"k": [1.0]})
@@ -334,6 +338,55 @@ def test_attributes_of_functions_enums_and_the_tensor_class(x, monkeypatch):
         lambda: setattr(mode, "gain", 3.0),
         lambda: setattr(patch, "shift", 1.0),
     )
+
+
+def test_a_replaced_method_of_tensor(x, monkeypatch):
+    patch = functools.partial(functools.partial, monkeypatch.setattr, torch.Tensor, raising=False)
+    changes = patch("sin", torch.Tensor.cos), patch("__rsub__", lambda x, other: x + other)
+    follows(lambda x: 1 - x.sin(), x, *changes, monkeypatch.undo)
+
+
+def test_an_operator_added_to_a_class(x):
+    class Options:
+        pass
+
+    options = Options()
+    follows(lambda x: x + 1 if options else x - 1, x, lambda: setattr(Options, "__len__", lambda self: 0))
+
+
+def test_a_replaced_builtin(x, monkeypatch):
+    follows(lambda x: x * len(bin(9)), x, lambda: monkeypatch.setattr(builtins, "bin", hex))
+
+
+def test_an_attribute_that_a_format_string_reads(x):
+    options, template = types.SimpleNamespace(kind="relu"), "{0.kind}"
+    follows(lambda x: x * len(template.format(options)), x, lambda: setattr(options, "kind", "sigmoid"))
+
+
+def test_the_current_gpu(x, monkeypatch):
+    current = [0]
+    monkeypatch.setattr(private, "current_device", current.__len__)
+    scopes = []
+    monkeypatch.setattr(
+        conversions, "full_device", lambda call, device: scopes.append(call.scope.current_gpu()) or x.device
+    )
+    fused = fuselet.fuse(lambda x: x.to("cuda") + 1, strict=True)
+    for _ in range(2):
+        current.append(0)
+        for _ in range(3):
+            fused(x)
+    assert scopes == [2, 3]
+
+
+def test_memory_that_numpy_changes_meanwhile():
+    def scale(x, array):
+        doubled = x * 2
+        array += 1
+        return doubled + x
+
+    fused, array = fuselet.fuse(scale), np.ones(4, np.float32)
+    with pytest.warns(fuselet.FallbackWarning, match="share its memory"):
+        assert [fused(torch.from_numpy(array), array)[0] for _ in range(3)] == [4, 7, 10]
 
 
 def test_two_objects_that_become_one(x):

@@ -51,6 +51,21 @@ def test_only_inputs_and_row_values_are_saved(device):
     assert linear.grad_fn.saved_tensors == ()
 
 
+def test_a_collective_overwrites_what_backward_would_read(device):
+    def all_reduce(x):
+        if torch.overrides.has_torch_function((x,)):
+            return torch.overrides.handle_torch_function(all_reduce, (x,), x)
+        x.data.mul_(2)
+
+    def fn(x, shift):
+        y = (x + shift).sin()
+        all_reduce(shift)
+        return y + shift
+
+    all_reduce.__module__ = torch.distributed.__name__
+    assert_matches_eager(fn, leaf(5, device=device), torch.randn(5, device=device), strict=False)
+
+
 def test_a_target_from_inference_mode_is_saved_as_a_copy(device):
     fused = fuselet.fuse(lambda student, teacher: (student - teacher).square().sum(), strict=True)
     for _ in range(3):

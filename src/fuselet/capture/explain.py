@@ -10,7 +10,7 @@ from fuselet import collector, compiler, config
 from fuselet.capture.fuse import INTERCEPTED, unfused
 from fuselet.capture.python.loans import History
 from fuselet.capture.tensors.known import DISABLED
-from fuselet.capture.tracer import Tracer
+from fuselet.capture.tracer import Tracer, follow
 from fuselet.compiler import Listing
 from fuselet.runtime.state import State
 
@@ -52,17 +52,22 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
 
     def run(*args: Any, **kwargs: Any) -> Report:
         state = State.current()
-        if state.intercepted or len(config.disabled_devices()) > 1:
+        if state.intercepted or config.is_disabled():
             plain(*args, **kwargs)
             return Report(name, fallback=INTERCEPTED if state.intercepted else DISABLED)
+        history = History()
+
+        def make_tracer() -> Tracer:
+            tracer = Tracer(state, history, strict=False, recompute=True)
+            tracer.obeys_strict, tracer.trace.tape.graphs = False, []
+            return tracer
+
         with collector.paused():
-            tracer = Tracer(state, History(), strict=False, recompute=True)
-            tracer.obeys_strict, tape = False, tracer.trace.tape
-            tape.graphs = []
-            tracer.run(plain, args, kwargs)
+            tracer, _ = follow(make_tracer, plain, args, kwargs)
+            tape = tracer.trace.tape
             kernels = [
                 k
-                for graph, hints, device in tape.graphs
+                for graph, hints, device in tape.graphs or ()
                 for k in compiler.kernels(graph, hints, target or device)
             ]
             tracer.close()

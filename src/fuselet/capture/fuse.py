@@ -16,7 +16,7 @@ from fuselet.capture import replay
 from fuselet.capture.python.loans import History
 from fuselet.capture.tape import Effect
 from fuselet.capture.tensors.known import DISABLED
-from fuselet.capture.tracer import Tracer
+from fuselet.capture.tracer import Tracer, follow
 from fuselet.errors import FallbackWarning, NotFusable
 from fuselet.runtime import kernels, private
 from fuselet.runtime.launcher import Front, Launcher
@@ -170,7 +170,7 @@ class _Variants:
         if failure and not failure.is_due() and not self._must_trace(failure):
             return self._run_plain(args, kwargs)
         state = State.current()
-        if len(config.disabled_devices()) > 1 or torch.compiler.is_compiling():
+        if config.is_disabled() or torch.compiler.is_compiling():
             return self._run_plain(args, kwargs)
         if state.intercepted:
             self._report(INTERCEPTED, None)
@@ -192,11 +192,15 @@ class _Variants:
         counters.count("traces")
         if config.debug_level():
             print(f"fuselet: tracing {self._name}", file=sys.stderr)
-        with collector.paused():
+
+        def make_tracer() -> Tracer:
             tracer = Tracer(state, self._history, strict=self.strict, recompute=self.recompute)
+            tracer.trace.tape.name = self._name
+            return tracer
+
+        with collector.paused():
+            tracer, result = follow(make_tracer, self._fn, args, kwargs)
             tape = tracer.trace.tape
-            tape.name = self._name
-            result = tracer.run(self._fn, args, kwargs)
             self._draws_seeds |= tape.draws_seeds
             refusal = tracer.fallback or tape.unrepeatable
             self.outcome = Outcome(tape.regions, tape.effect is Effect.WRITE, tape.draws_seeds, refusal)

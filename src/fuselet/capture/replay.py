@@ -213,6 +213,8 @@ class _Replay:
             return self._fetch(template)
         if isinstance(template, Slot):
             return self._handles[template]
+        if isinstance(template, Real) and (kind := self._trace.numbers.kind_of(template)) is not float:
+            return b.call(b.constant(kind), [b.box(template)])
         if isinstance(template, Polynomial | Real):
             return b.box(template)
         if _is_constant(template):

@@ -20,7 +20,7 @@ from fuselet.capture import trees
 from fuselet.ir import reals
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Polynomial
+from fuselet.ir.sizes import Polynomial, Symbol
 from fuselet.runtime import private
 
 # Past these, the launcher's 64-bit arithmetic would not be Python's, or an expression is a loop unrolled.
@@ -33,7 +33,13 @@ class Numbers:
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes, self.open = shapes, True
+        self.kinds: dict[Symbol, type] = {}
+        """For each symbol that stands for a NumPy float, that type. Arithmetic passes it on."""
         self._issued: list[weakref.ref[Symbolic]] = []
+
+    @property
+    def were_issued(self) -> bool:
+        return bool(self._issued)
 
     def wrap(self, number: Number) -> Any:
         if isinstance(number, Polynomial):
@@ -53,7 +59,11 @@ class Numbers:
         return value.number if value.numbers is self else value.pin()
 
     def example(self, number: Number) -> Any:
-        return reals.evaluate(number, self.shapes.hints)
+        value = reals.evaluate(number, self.shapes.hints)
+        return self.kind_of(number)(value) if isinstance(number, Real) else value
+
+    def kind_of(self, number: Real) -> type:
+        return next((kind for symbol, kind in self.kinds.items() if symbol in number.symbols), float)
 
     def pin(self, number: Number) -> Any:
         if isinstance(number, Real):
@@ -187,16 +197,10 @@ def _on_ints(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
 def _on_floats(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
     if op not in reals.OPERATORS or isinstance(expected, complex):
         return None
-    result = reals.real(op, _as_float(a), _as_float(b))
+    result = reals.real(op, reals.as_real(a), reals.as_real(b))
     if result.depth > _DEEPEST:
         return None
-    return shapes.holds(result) if isinstance(expected, bool) else result
-
-
-def _as_float(number: Number) -> Real | float:
-    if isinstance(number, Polynomial):
-        return reals.real("int", number)
-    return number if isinstance(number, Real) else float(number)
+    return shapes.holds(result) if op in ("lt", "le", "eq") else result
 
 
 def _on_value(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -240,7 +244,7 @@ class SymbolicInt(Symbolic, torch.SymInt):
 
 
 class SymbolicFloat(Symbolic, torch.SymFloat):
-    __class__ = property(lambda _: float)
+    __class__ = property(lambda self: self.numbers.kind_of(self.number))
 
     def is_integer(self) -> bool:
         return bool(self.pin().is_integer())

@@ -16,7 +16,7 @@ import torch
 from fuselet import config
 from fuselet.capture import rules, trees
 from fuselet.capture.calls import natures, queries, substitutes
-from fuselet.capture.calls.eager import AUTOGRAD_NAMES, EagerCall, tensors_in
+from fuselet.capture.calls.eager import AUTOGRAD_NAMES, EagerCall
 from fuselet.capture.calls.lazy import LazyCalls
 from fuselet.capture.calls.natures import Nature
 from fuselet.capture.python import bytecode, unmasking
@@ -26,16 +26,42 @@ from fuselet.capture.symbolic import KnowsSymbols, concrete
 from fuselet.capture.tape import Effect
 from fuselet.capture.tensors.known import DISABLED, Known, why_foreign
 from fuselet.capture.trace import Trace
+from fuselet.capture.trees import tensors_in
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
 from fuselet.runtime.private import frames
-from fuselet.runtime.private.tensors import without_saved_tensor_hooks, without_top_mode
+from fuselet.runtime.private.tensors import (
+    has_saved_tensor_hooks,
+    without_saved_tensor_hooks,
+    without_top_mode,
+)
 from fuselet.runtime.state import State
 
 MOST_CALLS = 100_000
 
 # A replay sets the grad mode for each step, and a fused kernel has no place for the ranges of a profiler.
 _PASSED_ON = ("_set_grad_enabled", "_record_function")
+
+
+def follow(
+    make_tracer: Callable[[], Tracer], fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tracer, Any]:
+    """Traces one call. Code that demands exact types refuses symbolic numbers, and then gets plain ones."""
+    tracer = make_tracer()
+    try:
+        return tracer, tracer.run(fn, args, kwargs)
+    except TypeError:
+        if not (tracer.trace.numbers.were_issued and tracer.has_left_no_mark):
+            raise
+    tracer.close()
+    history = tracer.trace.history
+    history.forbids_symbols = True
+    try:
+        tracer = make_tracer()
+        return tracer, tracer.run(fn, args, kwargs)
+    except BaseException:
+        history.forbids_symbols = False  # The numbers were not to blame.
+        raise
 
 
 class Tracer(KnowsSymbols):
@@ -50,6 +76,8 @@ class Tracer(KnowsSymbols):
         self.fallback: str | None = None
         self.location: str | None = None
         self.result_template: Any = None
+        self.has_left_no_mark = False
+        """Whether the function raised before it did anything that running it again would repeat."""
         devices = [mode for mode in state.function_modes if isinstance(mode, torch.device)]
         self._lazy = LazyCalls(self.trace, devices[-1] if devices else torch.device("cpu"))
         self._watcher, self._thread = Watcher(self), threading.get_ident()
@@ -76,9 +104,10 @@ class Tracer(KnowsSymbols):
             with (
                 contextlib.suppress(Exception),
                 private.without_function_modes(),
-                without_saved_tensor_hooks(),
             ):
-                trace.flusher.flush()
+                with without_saved_tensor_hooks():
+                    trace.flusher.flush()
+                self.has_left_no_mark = self._is_unnoticed()
             raise
         finally:
             trace.loans.take_back()
@@ -87,6 +116,11 @@ class Tracer(KnowsSymbols):
         if self._refusal:
             raise self._refusal
         return result
+
+    def _is_unnoticed(self) -> bool:
+        tape = self.trace.tape
+        is_noticed = self.fallback or tape.unrepeatable or tape.effect or has_saved_tensor_hooks()
+        return not (is_noticed or self.trace.reads.changed() or State.current() != self.state)
 
     def close(self) -> None:
         """Lets go of the user's objects now: the parts of a trace refer to each other."""
@@ -124,6 +158,7 @@ class Tracer(KnowsSymbols):
         if name.startswith(_PASSED_ON):
             return func(*args, **kwargs)
         with private.without_function_modes():
+            self.trace.reads.tensor_method(func)
             if reason := self._why_unseen(tensors_in((args, kwargs))):
                 self._give_up(reason)
             elif (answer := queries.answer(self.trace, func, name, args, kwargs)) is not queries.UNANSWERED:
@@ -265,11 +300,20 @@ class Tracer(KnowsSymbols):
             names = trace.reads.enter(frame)
         if trace.reads.guards.hides_a_gradient:
             self._give_up("it may call an autograd.Function where the trace cannot see")
+        if trace.reads.guards.reaches_an_array and self._reaches_borrowed_memory():
+            self._give_up("a tensor may share its memory with a NumPy array that it can reach")
         if names.typed:
             unmasking.before_type_tests(trace, frame, names.typed)
         self._has_run_python = True
         trace.flusher.exposes_gradients |= trace.reads.may_name(AUTOGRAD_NAMES)
         return names
+
+    def _reaches_borrowed_memory(self) -> bool:
+        """Torch marks a storage that NumPy has lent or borrowed as one that it must not resize."""
+        found = (source.value for source in self.trace.reads.objects.values())
+        with private.without_function_modes():
+            tensors = (x for x in found if isinstance(x, torch.Tensor) and why_foreign(x) is None)
+            return not all(x.untyped_storage().resizable() for x in tensors)
 
     def on_computed_name(self) -> None:
         with private.without_function_modes():
@@ -295,12 +339,8 @@ class Tracer(KnowsSymbols):
     def on_function_entry(self, frame: types.FrameType) -> None:
         variables = frame.f_locals
         callee, args, kwargs = variables["cls"], variables["args"], variables["kwargs"]
-        if isinstance(callee, type):
-            function, name, why = (
-                variables["cls"].apply,
-                f"{callee.__name__}.apply",
-                "it has a gradient of its own",
-            )
+        if inspect.isclass(callee):
+            function, name, why = callee.apply, f"{callee.__name__}.apply", "it has a gradient of its own"
         else:
             function, name, why = callee, callee.name, "it is TorchScript"
         with without_top_mode(), private.without_function_modes():

@@ -44,6 +44,13 @@ def real(op: str, *args: Number) -> Real:
     return Real(op, args, frozenset().union(*map(symbols, args)), depth + 1)
 
 
+def as_real(number: Number) -> Real | float:
+    """Python's `float(number)`."""
+    if isinstance(number, Polynomial):
+        return real("int", number)
+    return number if isinstance(number, Real) else float(number)
+
+
 def symbols(number: Number) -> frozenset[Symbol]:
     if isinstance(number, Real):
         return number.symbols

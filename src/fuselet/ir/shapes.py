@@ -24,6 +24,9 @@ class Shapes:
         self.hints: dict[Symbol, int] = hints or {}
         self.guards: dict[Guard, None] = {}
         self.replacements: dict[Symbol, Size] = {}
+        self._equal: dict[tuple[Size, Size], bool] = {}
+        self._at_least: dict[tuple[Size, Size], bool] = {}
+        """The answers given so far, whose guards stand."""
 
     def symbol(
         self, stem: str, hint: int, lowest: int | None = None, definition: Size | None = None
@@ -43,9 +46,16 @@ class Shapes:
         return sizes.substitute(size, self.replacements)
 
     def equal(self, a: Size, b: Size) -> bool:
-        if a == b:
-            return True
-        difference = self.resolve(a - b)
+        if (answer := self._equal.get((a, b))) is None:
+            answer = self._equal[a, b] = a == b or self._is_zero(self.resolve(a - b))
+        return answer
+
+    def at_least(self, a: Size, b: Size) -> bool:
+        if (answer := self._at_least.get((a, b))) is None:
+            answer = self._at_least[a, b] = self._is_nonnegative(self.resolve(a - b))
+        return answer
+
+    def _is_zero(self, difference: Size) -> bool:
         if isinstance(difference, int):
             return difference == 0
         hint = self.hint(difference)
@@ -56,8 +66,7 @@ class Shapes:
             self.guards[Guard("nonzero", difference)] = None
         return hint == 0
 
-    def at_least(self, a: Size, b: Size) -> bool:
-        difference = self.resolve(a - b)
+    def _is_nonnegative(self, difference: Size) -> bool:
         holds = self.hint(difference) >= 0
         fact = difference if holds else -difference - 1
         if not _always_at_least(fact, 0):

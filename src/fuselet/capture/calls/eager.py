@@ -14,6 +14,7 @@ from fuselet.capture.symbolic import Symbolic
 from fuselet.capture.tape import CallStep, Effect, Modes
 from fuselet.capture.tensors.known import Family, why_foreign
 from fuselet.capture.trace import Trace
+from fuselet.capture.trees import tensors_in
 from fuselet.runtime.private import tensors as private
 
 # Calls that ask autograd about a tensor: the first argument, or the `inputs`.
@@ -113,19 +114,14 @@ class EagerCall:
             return []
         if kwargs.get("out") is not None:
             return tensors_in(kwargs["out"])
-        return (
-            tensors_in(args[0]) if args and name.endswith("_") and not name.startswith("_f") else self.tensors
-        )
+        writes_first = name.endswith("_") and not name.startswith("_")
+        return tensors_in(args[0]) if args and writes_first else self.tensors
 
     def _check_gradient_targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         name = self._nature.name
-        targets = (
-            args[:1]
-            if name in _HOOKS
-            else (args[1:2], kwargs.get("inputs"))
-            if name in _DIFFERENTIATIONS
-            else ()
-        )
+        if name not in (*_HOOKS, *_DIFFERENTIATIONS):
+            return
+        targets = args[:1] if name in _HOOKS else (args[1:2], kwargs.get("inputs"))
         if any(x.requires_grad and self._trace.ledger.find(x).is_bypassed for x in tensors_in(targets)):
             raise RuntimeError(
                 f"fuse: {name} asks about a value whose uses were already fused with it. Later calls of the "
@@ -141,7 +137,3 @@ def _stand_in(leaf: Any) -> Any:
         leaf.untyped_storage().clone(), leaf.storage_offset(), leaf.shape, leaf.stride()
     )
     return copy.requires_grad_(leaf.requires_grad) if leaf.is_leaf else copy.requires_grad_().clone()
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -22,6 +22,7 @@ from fuselet.capture.trace import Trace
 from fuselet.errors import Unsupported
 from fuselet.ir import graph
 from fuselet.ir.graph import Node
+from fuselet.runtime import private
 
 # Compile time grows faster than a region does, and a GPU kernel takes only so many parameters.
 MOST_CALLS_IN_A_REGION = 256
@@ -29,6 +30,7 @@ MOST_CALLS_IN_A_REGION = 256
 # Odd, so that each random op of a call gets another key from the call's one seed.
 _KEY_STEP = 0x1E3779B97F4A7C15
 
+_KEEP_NUMPY_TYPES = ("tensor", "as_tensor")
 _SAVE_THEIR_INPUT = ("layer_norm", "group_norm", "gelu", "silu", "mish", "softplus", "pow", "square")
 _PLAIN_TRAINING = Modes(inference=False, grad=True, cpu_autocast=None, cuda_autocast=None)
 
@@ -46,6 +48,9 @@ class LazyCalls:
     ) -> Any:
         """Raises `Unsupported` if torch must run it."""
         flusher = self._trace.flusher
+        if rule.name in _KEEP_NUMPY_TYPES and kwargs.get("dtype") is None:
+            kinds = (leaf.__class__ for leaf in trees.leaves((args, kwargs)))
+            require(all(kind.__module__ != "numpy" for kind in kinds), "a NumPy number brings its own dtype")
         self._calls += 1
         if self._calls % MOST_CALLS_IN_A_REGION == 0:
             flusher.flush(x for x in self._trace.proxies.alive() if not proxy.traced(x).storage.is_real)
@@ -61,6 +66,10 @@ class LazyCalls:
         """Code that the trace cannot see into may have seeded the generators."""
         self._seeds.clear()
         self._keys = 0
+
+    def current_gpu(self) -> int:
+        self._trace.reads.setting(private.current_device)
+        return private.current_device()
 
     def seed(self, device: torch.device) -> Node:
         if device not in self._seeds:

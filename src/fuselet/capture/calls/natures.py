@@ -32,7 +32,7 @@ _BOOKKEEPING = re.compile(
 _RESHAPING = re.compile(
     r"__set__|set_|resize_(as_)?|as_strided_|(un)?squeeze_|t_|transpose_|swap(axes|dims)_"
 )
-_OWN_CODE_MODULES = ("torch.distributed", "torch.autograd", "torch._ops", "torch._library")
+_OWN_CODE_MODULES = ("torch.autograd", "torch._ops", "torch._library")
 
 
 class Nature(NamedTuple):
@@ -61,7 +61,8 @@ def classify(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     has_out = kwargs.get("out") is not None
     is_in_place = name.endswith("_") and not name.endswith("__")
     renormalizes = name.startswith("embedding") and kwargs.get("max_norm") is not None
-    mutates = private.mutates(func)
+    # A collective overwrites its tensors, and leaves their versions alone.
+    mutates = True if module.startswith("torch.distributed") else private.mutates(func)
     if has_out or is_in_place or kwargs.get("inplace") or renormalizes or mutates or _writes(name, kwargs):
         reshapes = has_out or bool(_RESHAPING.fullmatch(name))
         return Nature(name, Effect.WRITE, True, computes=computes, reshapes=reshapes)

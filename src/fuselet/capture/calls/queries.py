@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.calls.eager import tensors_in
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.strides import Layout
 from fuselet.capture.symbolic import Numbers, concrete
 from fuselet.capture.tensors import proxy
 from fuselet.capture.trace import Trace
+from fuselet.capture.trees import tensors_in
 from fuselet.ir.sizes import Shape, product
 
 UNANSWERED: Any = object()
@@ -78,7 +78,7 @@ def _length(numbers: Numbers, layout: Layout) -> int:
 
 
 def _is_contiguous(numbers: Numbers, layout: Layout, memory_format: Any = torch.contiguous_format) -> bool:
-    rank = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format, len(layout.shape))
+    rank = strides.CHANNELS_LAST_RANK.get(memory_format, len(layout.shape))
     return rank == len(layout.shape) and strides.has_format(numbers.shapes, layout, memory_format)
 
 

@@ -14,16 +14,17 @@ from fuselet.runtime.private.tensors import MODULE_MEMBERS
 from fuselet.runtime.program import MISSING
 
 Names = frozenset[str] | set[str]
+Checker = Callable[[Source], None]
 
 _NO_NAMES: Names = frozenset()
 _NOT_MEMBERS = frozenset({"__dict__", "__class__", "__annotations__"})
 
 
 class Attributes:
-    """A name is `optional` if the code can notice its absence. `check_keys` guards the keys of a dict."""
+    """A name is `optional` if the code can notice its absence. Each `Checker` guards a mapping."""
 
-    def __init__(self, sources: Sources, check_keys: Callable[[Source], None]) -> None:
-        self._sources, self._check_keys = sources, check_keys
+    def __init__(self, sources: Sources, check_keys: Checker, check_length: Checker) -> None:
+        self._sources, self._check_keys, self._check_length = sources, check_keys, check_length
         self.named = {"__call__"}
         """Every name in the code that has run."""
         self.reads_everything = False
@@ -83,10 +84,22 @@ class Attributes:
         for owner, name in self._methods.get(code, ()):
             self._member(owner, name)
 
+    def call_of(self, function: object) -> None:
+        """Those methods of `Tensor` that are written in Python hand their calls over in frames of torch's."""
+        for owner, name in (
+            self._methods.get(function.__code__, ()) if type(function) is types.FunctionType else ()
+        ):
+            if vars(owner).get(name) is function:
+                self._member(owner, name)
+
     def _index(self, kind: type) -> None:
         for base in kind.__mro__:
             if objects.is_changeable_class(base) and base not in self._classes:
                 self._classes.add(base)
+                # A new member may be an operator, or hide a method that is written in C.
+                members = self._sources.constant(vars(base))
+                members.name = f"the class {base.__name__}"
+                self._check_length(members)
                 for name, member in list(vars(base).items()):
                     if type(member) is types.FunctionType:
                         self._methods.setdefault(member.__code__, []).append((base, name))

@@ -41,14 +41,16 @@ class Guards:
 
     def __init__(self, sources: Sources, loans: Loans, refuse: Callable[[str], None]) -> None:
         self._sources, self._loans, self._refuse = sources, loans, refuse
-        self.attributes = Attributes(sources, self._check_keys)
         self.checks: list[Check] = []
+        self.attributes = Attributes(sources, self._check_keys, self._check_length)
         self.watched: list[Check] = []
         """Checks that only tell whether the function itself has changed something."""
         self.objects: dict[int, Source] = {}
         """The first way found to each tensor or other object with an identity."""
         self.hides_a_gradient = False
         """Whether the code can reach an `autograd.Function` by a way that the watcher would not see."""
+        self.reaches_an_array = False
+        """Whether the code can reach a NumPy array, whose reads and writes nothing reports."""
         self.tests_identity = False
         """Whether the code may tell objects apart by identity: with `is` or `id`, or as keys."""
         self.callable_names: set[str] = set()
@@ -107,6 +109,9 @@ class Guards:
     def _check(self, test: str, source: Source, expected: object) -> None:
         if not source.is_fixed or test in ("length", "keys", "contents"):
             self.checks.append(Check(test, source, expected))
+
+    def _check_length(self, container: Source) -> None:
+        self._check("length", container, len(container.value))
 
     def _check_keys(self, mapping: Source) -> None:
         if mapping not in self._keyed:
@@ -176,6 +181,7 @@ class Guards:
             if kind not in _BARE_CONTAINERS:
                 self.attributes.own(source)
         else:
+            self.reaches_an_array |= hasattr(kind, "__array_interface__")
             self._refuse(f"it may read {source}, a {kind.__name__} whose state cannot be checked")
 
     def _reach_parts(self, source: Source, names: tuple[str, ...]) -> None:
@@ -196,7 +202,7 @@ class Guards:
     def _visit_items(self, source: Source) -> None:
         value, sources = source.value, self._sources
         if isinstance(value, tuple | list):
-            self._check("length", source, len(value))
+            self._check_length(source)
             for index in range(min(len(value), MOST_READS)):
                 sources.reach(source, "item", index)
         elif isinstance(value, dict) and all(map(objects.is_key, dict.keys(value))):

@@ -64,6 +64,8 @@ class Loans:
         is_float = isinstance(value, float)
         symbol = self._numbers.shapes.symbol("n", reals.to_bits(value) if is_float else value)
         self.symbols[source] = symbol
+        if type(value) not in (int, float):
+            self._numbers.kinds[symbol] = type(value)
         self._put(source, self._numbers.wrap(reals.real("bits", symbol.size) if is_float else symbol.size))
         return True
 

@@ -53,12 +53,14 @@ _CHECKED_BY_LAUNCHER = frozenset(
     "_get_tracing_state _is_tracing _has_torch_function _has_torch_function_unary _set_grad_enabled "
     "_has_torch_function_variadic _log_api_usage_once _are_functorch_transforms_active".split()
 )
+_PURE_BY_PACKAGE = {"builtins": _PURE_BUILTINS, "torch": _CHECKED_BY_LAUNCHER, "numpy": _PURE_IN_NUMPY}
 _GETTER = re.compile(
     r"_get_(deterministic_algorithms\w*|float32_matmul_precision|\w+_sdp_enabled|"
     r"(cudnn|cublas|mkldnn)_(enabled|benchmark|deterministic|allow_tf32))|"
     r"get_num_(interop_)?threads|is_anomaly_enabled|_cuda_getDevice"
 )
 _SETTER = re.compile(r"_?set_(?!grad_enabled|autocast)\w+|_cuda_(set\w+|exchangeDevice|synchronize)")
+_FIELD = re.compile(r"\{[^{}:]*\.")
 _SEEDERS = ("manual_seed", "seed", "set_state", "get_state")
 # These cannot be given a proxy: newer torch refuses to retype what `__torch_dispatch__` returns.
 _SUBCLASSERS = ("as_subclass", "_make_subclass")
@@ -104,10 +106,7 @@ def classify(function: Any, *, by_trusted_code: bool = False) -> Builtin:
         )
         return Builtin.UNSEEN if is_setter else Builtin.PURE
     if (
-        name
-        in {"builtins": _PURE_BUILTINS, "torch": _CHECKED_BY_LAUNCHER, "numpy": _PURE_IN_NUMPY}.get(
-            package, ()
-        )
+        name in _PURE_BY_PACKAGE.get(package, ())
         or name in _TYPE_TESTS
         or module in _PURE_MODULES
         or isinstance(owner, _PURE_OWNERS)
@@ -127,8 +126,14 @@ def may_run_unwatched(function: Any) -> bool:
     return not is_builtin or classify(function) in (Builtin.PURE, Builtin.TENSOR_OP)
 
 
+def formats_attributes(function: Any) -> bool:
+    """Whether it is the `format` of a string such as "{0.name}"."""
+    template = getattr(function, "__self__", None)
+    return type(template) is str and function.__name__.startswith("format") and bool(_FIELD.search(template))
+
+
 def is_plain_builtin(name: str, value: Any) -> bool:
-    """Whether it is part of the language, like `len` and `range`, which no program replaces."""
+    """Whether it is part of the language, like `len` and `range`, and has no state to guard."""
     is_known = isinstance(value, type) or (
         type(value) is types.BuiltinFunctionType and name in _PURE_BUILTINS
     )

@@ -65,6 +65,11 @@ class Reads:
         self.guards.add()
         return source.value
 
+    def tensor_method(self, function: Callable[..., Any]) -> None:
+        """The function mode has been given a call of `function`, which may be one."""
+        self._attributes.call_of(function)
+        self.guards.add()
+
     def setting(self, getter: Callable[[], Any]) -> None:
         """The code is about to call `getter`, which has no effect."""
         self.guards.add(self._sources.child(self._sources.constant(getter), "result", None))
@@ -121,9 +126,10 @@ class Reads:
         source = sources.child(sources.constant(frame.f_globals), "lookup", first)
         if source.value is MISSING:
             sources.pending.append(source)
-            if purity.is_plain_builtin(first, frame.f_builtins.get(first)):
-                return None
             source = sources.child(sources.constant(frame.f_builtins), "lookup", first)
+            if purity.is_plain_builtin(first, source.value):
+                self.guards.pin(source, "is")
+                return None
         while rest and isinstance(source.value, types.ModuleType):
             self.guards.pin(source, "is")
             source = sources.child(sources.constant(vars(source.value)), "lookup", rest.pop(0))

@@ -124,7 +124,8 @@ class Watcher:
     def _on_c_call(self, frame: types.FrameType, function: Any, names: bytecode.Names | None) -> None:
         if names and function is id and (variable := names.identified.get(frame.f_lasti)):
             return self._observer.on_identity(frame.f_locals[variable])
-        if names and names.computes_names and (function is getattr or function is hasattr):
+        asks_by_name = names and names.computes_names and (function is getattr or function is hasattr)
+        if asks_by_name or purity.formats_attributes(function):
             self._observer.on_computed_name()
         match purity.classify(function, by_trusted_code=names is None):
             case Builtin.SETTING:

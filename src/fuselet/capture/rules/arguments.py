@@ -37,10 +37,7 @@ def number(value: Any) -> Number:
 
 
 def as_real(value: Any) -> float | Real:
-    value = number(value)
-    if isinstance(value, Polynomial):
-        return reals.real("int", value)
-    return value if isinstance(value, Real) else float(value)
+    return reals.as_real(number(value))
 
 
 def integer(value: Any) -> Size:

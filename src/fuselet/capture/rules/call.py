@@ -31,6 +31,8 @@ class Scope(Protocol):
     @property
     def default_device(self) -> torch.device: ...
 
+    def current_gpu(self) -> int: ...
+
     def seed(self, device: torch.device) -> Node: ...
 
     def raise_if(self, condition: Node, error: Exception) -> None: ...
@@ -112,7 +114,7 @@ class Call:
 
     def pointwise(self, node: Node, *operands: Any, common: DType | None = None) -> Traced:
         """The result of an elementwise op, rounded to its dtype and laid out after its `operands`."""
-        shape = arguments.broadcast(self.shapes, [node.shape, *(x.shape for x in tensors_in(operands))])
+        shape = arguments.broadcast(self.shapes, [node.shape, *(x.shape for x in _traced_in(operands))])
         layouts = [self._layout(operand, common or self.dtype) for operand in operands]
         placed = [x for x in self.tensors if x.device.type != "cpu"]
         if not placed or not all(_is_made_of_numbers(x) for x in self.tensors if x not in placed):
@@ -147,18 +149,18 @@ def layout(x: Traced) -> Layout:
     return Layout(x.shape, x.strides)
 
 
-def tensors_in(values: Any) -> Iterator[Traced]:
+def _traced_in(values: Any) -> Iterator[Traced]:
     for value in values:
         if isinstance(value, Traced):
             yield value
         elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+            yield from _traced_in(value)
 
 
 def apply(rule: Rule, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any], scope: Scope) -> Any:
     out = kwargs.get("out")
     plain = {name: value for name, value in kwargs.items() if name not in ("out", "inplace")}
-    call = Call(scope, rule.functional or func, list(tensors_in([*args, *plain.values()])))
+    call = Call(scope, rule.functional or func, list(_traced_in([*args, *plain.values()])))
     in_place = rule.functional is not None or bool(kwargs.get("inplace"))
     writes = in_place or out is not None
     require(rule.writable or not writes, f"{rule.name} writing to a tensor")

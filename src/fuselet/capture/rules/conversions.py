@@ -10,13 +10,13 @@ import torch
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import constant, require
 from fuselet.capture.rules.call import Call, layout, store
-from fuselet.capture.rules.registry import view_rule
+from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.tensors.traced import Traced, to_ir, to_torch
 from fuselet.ir.graph import Node
 from fuselet.passes.autodiff import with_zero_gradient
 
 
-def full_device(device: Any) -> torch.device:
+def full_device(call: Call, device: Any) -> torch.device:
     """With its index, as a tensor on it would report it."""
     parsed = torch.device(device)
     require(
@@ -24,7 +24,7 @@ def full_device(device: Any) -> torch.device:
     )
     if parsed.type == "cpu":
         return torch.device("cpu")
-    index = torch.cuda.current_device() if parsed.index is None else parsed.index
+    index = call.scope.current_gpu() if parsed.index is None else parsed.index
     require(index < torch.cuda.device_count(), f"device {parsed}")
     return torch.device("cuda", index)
 
@@ -40,12 +40,12 @@ def _convert(
 
 
 for _name in ("bool", "short", "int", "long", "half", "bfloat16", "float", "double"):
-    view_rule(f"Tensor.{_name}")(partial(_convert, getattr(torch, _name)))
-view_rule("Tensor.byte")(partial(_convert, torch.uint8))
-view_rule("Tensor.char")(partial(_convert, torch.int8))
+    bare_rule(f"Tensor.{_name}")(partial(_convert, getattr(torch, _name)))
+bare_rule("Tensor.byte")(partial(_convert, torch.uint8))
+bare_rule("Tensor.char")(partial(_convert, torch.int8))
 
 
-@view_rule("Tensor.to")
+@bare_rule("Tensor.to")
 def to(
     call: Call,
     x: Traced,
@@ -64,37 +64,37 @@ def to(
             dtype = target
         elif target is not None and not isinstance(target, bool):
             device = target
-    require(device is None or full_device(device) == x.device, "a copy to another device")
+    require(device is None or full_device(call, device) == x.device, "a copy to another device")
     return _convert(dtype or to_torch(x.dtype), call, x, memory_format, copy or flags[1:] == [True])
 
 
-@view_rule("Tensor.type_as")
+@bare_rule("Tensor.type_as")
 def type_as(call: Call, x: Traced, other: Traced) -> Traced:
     return to(call, x, other)
 
 
-@view_rule("Tensor.type")
+@bare_rule("Tensor.type")
 def type_(call: Call, x: Traced, dtype: Any, non_blocking: bool = False) -> Traced:
     require(isinstance(dtype, torch.dtype), "a legacy tensor type")
     return _convert(dtype, call, x)
 
 
-@view_rule("Tensor.cpu")
+@bare_rule("Tensor.cpu")
 def cpu(call: Call, x: Traced, memory_format: Any = None) -> Traced:
     return to(call, x, "cpu", memory_format=memory_format)
 
 
-@view_rule("sym_float")
+@bare_rule("sym_float")
 def sym_float(call: Call, a: Any) -> float:
     return float(constant(call.shapes, a))
 
 
-@view_rule("clone")
+@bare_rule("clone")
 def clone(call: Call, x: Traced, *, memory_format: Any = None) -> Traced:
     return call.like(x.node, x, memory_format)
 
 
-@view_rule("contiguous")
+@bare_rule("contiguous")
 def contiguous(call: Call, x: Traced, memory_format: Any = torch.contiguous_format) -> Traced:
     return (
         x
@@ -110,7 +110,7 @@ def fill_with(call: Call, target: Traced, node: Node) -> Traced:
     return store(call, target, node)
 
 
-@view_rule("copy_")
+@bare_rule("copy_")
 def copy_(call: Call, x: Traced, other: Traced, non_blocking: bool = False) -> Traced:
     require(other.device == x.device, "a copy to another device")
     return fill_with(call, x, other.node)
@@ -123,16 +123,16 @@ def _fill_value(call: Call, x: Traced, value: Any) -> Node:
     return call.value(value, x.dtype)
 
 
-@view_rule("fill_")
+@bare_rule("fill_")
 def fill_(call: Call, x: Traced, value: Any) -> Traced:
     return fill_with(call, x, _fill_value(call, x, value))
 
 
-@view_rule("zero_")
+@bare_rule("zero_")
 def zero_(call: Call, x: Traced) -> Traced:
     return fill_(call, x, 0)
 
 
-@view_rule("fill")
+@bare_rule("fill")
 def fill(call: Call, x: Traced, value: Any) -> Traced:
     return call.like(with_zero_gradient(call.expand(_fill_value(call, x, value), x.shape), x.node), x)

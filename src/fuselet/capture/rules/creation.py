@@ -12,7 +12,7 @@ import torch
 from fuselet.capture.rules.arguments import constant, is_number, is_real, new_shape, number, require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.conversions import full_device
-from fuselet.capture.rules.registry import view_rule
+from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.tensors.traced import Traced, to_ir
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, bool_, float64, int64
@@ -38,9 +38,8 @@ def _options(
     require(layout in (None, torch.strided) and not pin_memory, "sparse or pinned memory")
     require(not requires_grad, "a new leaf of the autograd graph")
     require(generator is None, "a generator of its own")
-    return default_dtype if dtype is None else to_ir(dtype), full_device(
-        default_device if device is None else device
-    )
+    place = full_device(call, default_device if device is None else device)
+    return default_dtype if dtype is None else to_ir(dtype), place
 
 
 def _default_float() -> DType:
@@ -84,45 +83,45 @@ def _filled(value: Any) -> Maker:
 
 # Empty tensors hold zeros, so that filling one piece by piece can stay in the graph.
 for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
-    view_rule(_name)(partial(of_size, _constant(_value)))
-    view_rule(f"new_{_name}")(partial(_new, _constant(_value)))
-    view_rule(f"{_name}_like")(partial(like, _constant(_value)))
+    bare_rule(_name)(partial(of_size, _constant(_value)))
+    bare_rule(f"new_{_name}")(partial(_new, _constant(_value)))
+    bare_rule(f"{_name}_like")(partial(like, _constant(_value)))
 
 
-@view_rule("full")
+@bare_rule("full")
 def full(call: Call, size: Any, fill_value: Any, **options: Any) -> Traced:
     chosen = _options(call, _natural_dtype(fill_value), call.scope.default_device, **options)
     return _create(call, _filled(fill_value), size, *chosen)
 
 
-@view_rule("new_full")
+@bare_rule("new_full")
 def new_full(call: Call, x: Traced, size: Any, fill_value: Any, **options: Any) -> Traced:
     return _new(_filled(fill_value), call, x, size, **options)
 
 
-@view_rule("full_like")
+@bare_rule("full_like")
 def full_like(call: Call, x: Traced, fill_value: Any, **options: Any) -> Traced:
     return like(_filled(fill_value), call, x, **options)
 
 
-@view_rule("scalar_tensor")
+@bare_rule("scalar_tensor")
 def scalar_tensor(call: Call, s: Any, **options: Any) -> Traced:
     return of_size(_filled(s), call, (), **options)
 
 
-@view_rule("tensor as_tensor")
+@bare_rule("tensor as_tensor")
 def tensor(call: Call, data: Any, **options: Any) -> Traced:
     require(is_number(data), "a tensor made from a sequence or another tensor")
     return full(call, (), data, **options)
 
 
-@view_rule("new_tensor")
+@bare_rule("new_tensor")
 def new_tensor(call: Call, x: Traced, data: Any, **options: Any) -> Traced:
     require(is_number(data), "a tensor made from a sequence or another tensor")
     return new_full(call, x, (), data, **options)
 
 
-@view_rule("arange")
+@bare_rule("arange")
 def arange(
     call: Call, *bounds: Any, start: Any = 0, end: Any = None, step: Any = 1, **options: Any
 ) -> Traced:

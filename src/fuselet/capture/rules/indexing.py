@@ -7,7 +7,7 @@ from typing import Any
 from fuselet.capture.rules.arguments import integer, integers, require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.conversions import fill_with
-from fuselet.capture.rules.registry import view_rule
+from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.rules.reshapes import exact_quotient
 from fuselet.capture.rules.views import squeeze, unsqueeze
 from fuselet.capture.tensors.traced import Traced
@@ -58,7 +58,7 @@ def _sliced(call: Call, x: Traced, dim: int, index: slice) -> Traced:
     return part(call, x, dim, start, shapes.resolve(length), step)
 
 
-@view_rule("select")
+@bare_rule("select")
 def select(call: Call, x: Traced, dim: Any, index: Any) -> Traced:
     at = _axis(call, x, dim)
     start = _position(call, index, x.shape[at])
@@ -66,7 +66,7 @@ def select(call: Call, x: Traced, dim: Any, index: Any) -> Traced:
     return squeeze(call, part(call, x, at, start, 1), at)
 
 
-@view_rule("narrow")
+@bare_rule("narrow")
 def narrow(call: Call, x: Traced, dim: Any, start: Any, length: Any) -> Traced:
     at, at_least = _axis(call, x, dim), call.shapes.at_least
     first = _position(call, start, x.shape[at])
@@ -75,7 +75,7 @@ def narrow(call: Call, x: Traced, dim: Any, start: Any, length: Any) -> Traced:
     return part(call, x, at, first, length)
 
 
-@view_rule("__getitem__")
+@bare_rule("__getitem__")
 def getitem(call: Call, x: Traced, index: Any) -> Traced:
     items = index if isinstance(index, tuple) else (index,)
     taken = sum(item is not None and item is not Ellipsis for item in items)
@@ -94,7 +94,7 @@ def getitem(call: Call, x: Traced, index: Any) -> Traced:
     return x.alias() if result is x else result
 
 
-@view_rule("__setitem__")
+@bare_rule("__setitem__")
 def setitem(call: Call, x: Traced, index: Any, value: Any) -> None:
     target = getitem(call, x, index)
     if not isinstance(value, Traced):
@@ -123,7 +123,7 @@ def _count(call: Call, count: Size) -> int:
     return call.shapes.pin(count)
 
 
-@view_rule("split unsafe_split")
+@bare_rule("split unsafe_split")
 def split(
     call: Call, x: Traced, split_size_or_sections: Any = None, dim: Any = 0, split_size: Any = None
 ) -> Any:
@@ -138,7 +138,7 @@ def split(
     return _pieces(call, x, at, [length] * whole + [last])
 
 
-@view_rule("split_with_sizes")
+@bare_rule("split_with_sizes")
 def split_with_sizes(call: Call, x: Traced, split_sizes: Any, dim: Any = 0) -> tuple[Traced, ...]:
     at, lengths = _axis(call, x, dim), list(integers(split_sizes))
     require(all(call.shapes.at_least(length, 0) for length in lengths), "a negative length")
@@ -146,7 +146,7 @@ def split_with_sizes(call: Call, x: Traced, split_sizes: Any, dim: Any = 0) -> t
     return _pieces(call, x, at, lengths)
 
 
-@view_rule("chunk unsafe_chunk")
+@bare_rule("chunk unsafe_chunk")
 def chunk(call: Call, x: Traced, chunks: Any, dim: Any = 0) -> Any:
     at, count = _axis(call, x, dim), _count(call, integer(chunks))
     require(count > 0, "no chunks")
@@ -155,7 +155,7 @@ def chunk(call: Call, x: Traced, chunks: Any, dim: Any = 0) -> Any:
     return split(call, x, call.shapes.dimension(ceil_div(x.shape[at], count)), at)
 
 
-@view_rule("unbind")
+@bare_rule("unbind")
 def unbind(call: Call, x: Traced, dim: Any = 0) -> tuple[Traced, ...]:
     at = _axis(call, x, dim)
     call.shapes.equal(x.shape[at], _count(call, x.shape[at]))

@@ -19,7 +19,7 @@ from fuselet.capture.rules.arguments import (
 )
 from fuselet.capture.rules.call import Call, layout
 from fuselet.capture.rules.indexing import narrow, part
-from fuselet.capture.rules.registry import rule, view_rule
+from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.rules.views import unsqueeze
 from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph
@@ -78,13 +78,13 @@ def vstack(call: Call, tensors: Sequence[Traced]) -> Traced:
     return cat(call, [_with_dims(call, x, 2) for x in tensors], 0)
 
 
-@view_rule("pad")
+@bare_rule("pad")
 def pad(call: Call, x: Traced, pad: Any, mode: str = "constant", value: Any = None) -> Traced:
     require(mode == "constant", f"{mode} padding")
     return constant_pad(call, x, pad, 0 if value is None else value)
 
 
-@view_rule("constant_pad_nd")
+@bare_rule("constant_pad_nd")
 def constant_pad(call: Call, x: Traced, pad: Any, value: Any = 0) -> Traced:
     shapes, amounts = call.shapes, integers(pad)
     require(len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim, "the wrong number of amounts")
@@ -105,7 +105,7 @@ def constant_pad(call: Call, x: Traced, pad: Any, value: Any = 0) -> Traced:
     return call.fresh(node, strides.in_format(node.shape, strides.suggested_format(shapes, layout(x))))
 
 
-@view_rule("flip")
+@bare_rule("flip")
 def flip(call: Call, x: Traced, *flipped: Any, dims: Any = None) -> Traced:
     node = x.node
     for dim in wrap_dims(call.shapes, flipped if dims is None else dims, x.ndim):
@@ -114,18 +114,18 @@ def flip(call: Call, x: Traced, *flipped: Any, dims: Any = None) -> Traced:
     return call.like(node, x)
 
 
-@view_rule("flipud")
+@bare_rule("flipud")
 def flipud(call: Call, x: Traced) -> Traced:
     require(x.ndim >= 1, "a tensor with no dims")
     return flip(call, x, 0)
 
 
-@view_rule("fliplr")
+@bare_rule("fliplr")
 def fliplr(call: Call, x: Traced) -> Traced:
     return flip(call, x, 1)
 
 
-@view_rule("roll")
+@bare_rule("roll")
 def roll(call: Call, x: Traced, shifts: Any, dims: Any = ()) -> Any:
     if 0 in x.shape:
         return call.like(x.node, x)
@@ -153,7 +153,7 @@ def _repeated(node: Node, dim: int, count: Size, each: bool) -> Node:
     )
 
 
-@view_rule("Tensor.repeat")
+@bare_rule("Tensor.repeat")
 def repeat(call: Call, x: Traced, *sizes: Any, repeats: Any = None) -> Traced:
     counts = new_shape(call.shapes, sizes if repeats is None else repeats)
     require(len(counts) >= x.ndim, "fewer counts than dims")
@@ -163,13 +163,13 @@ def repeat(call: Call, x: Traced, *sizes: Any, repeats: Any = None) -> Traced:
     return call.fresh(node)
 
 
-@view_rule("tile")
+@bare_rule("tile")
 def tile(call: Call, x: Traced, *sizes: Any, dims: Any = None) -> Traced:
     counts = integers(sizes if dims is None else dims)
     return repeat(call, x, (1,) * (x.ndim - len(counts)) + counts)
 
 
-@view_rule("repeat_interleave")
+@bare_rule("repeat_interleave")
 def repeat_interleave(
     call: Call, x: Traced, repeats: Any, dim: Any = None, *, output_size: Any = None
 ) -> Traced:

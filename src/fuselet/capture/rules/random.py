@@ -15,7 +15,7 @@ from fuselet.capture.rules.arguments import require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.conversions import fill_with
 from fuselet.capture.rules.creation import like, of_size
-from fuselet.capture.rules.registry import rule, view_rule
+from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, float32, float64
@@ -57,8 +57,8 @@ def normal(call: Call, shape: Shape, dtype: DType, device: torch.device) -> Node
 
 
 for _name, _make in {"rand": uniform, "randn": normal}.items():
-    view_rule(_name)(partial(of_size, _make))
-    view_rule(f"{_name}_like")(partial(like, _make))
+    bare_rule(_name)(partial(of_size, _make))
+    bare_rule(f"{_name}_like")(partial(like, _make))
 
 
 def _chance(call: Call, p: Any, shape: Shape) -> Node:
@@ -74,13 +74,13 @@ def _chance(call: Call, p: Any, shape: Shape) -> Node:
     return uniform(call, shape, chance.dtype, call.device) < chance
 
 
-@view_rule("bernoulli")
+@bare_rule("bernoulli")
 def bernoulli(call: Call, x: Traced, p: Any = None, *, generator: Any = None) -> Traced:
     require(generator is None, "a generator of its own")
     return call.fresh(with_zero_gradient(_chance(call, x if p is None else p, x.shape).cast(x.dtype), x.node))
 
 
-@view_rule("bernoulli_")
+@bare_rule("bernoulli_")
 def bernoulli_(call: Call, x: Traced, p: Any = 0.5, *, generator: Any = None) -> Traced:
     require(
         generator is None and not (isinstance(p, Traced) and p.requires_grad), "a generator or a gradient"
@@ -88,7 +88,7 @@ def bernoulli_(call: Call, x: Traced, p: Any = 0.5, *, generator: Any = None) ->
     return fill_with(call, x, _chance(call, p, x.shape))
 
 
-@view_rule("Tensor.normal_")
+@bare_rule("Tensor.normal_")
 def normal_(call: Call, x: Traced, mean: Any = 0.0, std: Any = 1.0, *, generator: Any = None) -> Traced:
     require(generator is None and call.compare("le", 0, std), "a generator, or a negative deviation")
     dtype = x.dtype.compute

@@ -65,8 +65,8 @@ def _code(build: Function) -> object:
     return getattr(build, "__code__", None)
 
 
-def view_rule(names: str) -> Callable[[_Build], _Build]:
-    """For ops that check their own arguments, and whose `name_` is not a write of values."""
+def bare_rule(names: str) -> Callable[[_Build], _Build]:
+    """Neither probed nor writable: the op checks its own arguments, and has no `name_` that writes values."""
     return rule(names, probed=False, writable=False)
 
 

@@ -9,7 +9,7 @@ import torch
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import dimension, integers, require
 from fuselet.capture.rules.call import Call
-from fuselet.capture.rules.registry import view_rule
+from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
@@ -88,27 +88,27 @@ def _reshaped(call: Call, x: Traced, wanted: Shape, may_copy: bool = True) -> Tr
     return call.fresh(x.node.reshape(shape))
 
 
-@view_rule("view")
+@bare_rule("view")
 def view(call: Call, x: Traced, *sizes: Any, size: Any = None) -> Traced:
     return _reshaped(call, x, integers(sizes if size is None else size), may_copy=False)
 
 
-@view_rule("reshape")
+@bare_rule("reshape")
 def reshape(call: Call, x: Traced, *sizes: Any, shape: Any = None) -> Traced:
     return _reshaped(call, x, integers(sizes if shape is None else shape))
 
 
-@view_rule("view_as")
+@bare_rule("view_as")
 def view_as(call: Call, x: Traced, other: Traced) -> Traced:
     return _reshaped(call, x, other.shape, may_copy=False)
 
 
-@view_rule("reshape_as")
+@bare_rule("reshape_as")
 def reshape_as(call: Call, x: Traced, other: Traced) -> Traced:
     return _reshaped(call, x, other.shape)
 
 
-@view_rule("flatten")
+@bare_rule("flatten")
 def flatten(call: Call, x: Traced, start_dim: Any = 0, end_dim: Any = -1) -> Traced:
     first, last = call.dim(start_dim, x.ndim), call.dim(end_dim, x.ndim)
     require(first <= last, "dims out of order")
@@ -117,7 +117,7 @@ def flatten(call: Call, x: Traced, start_dim: Any = 0, end_dim: Any = -1) -> Tra
     return _reshaped(call, x, (*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
-@view_rule("unflatten")
+@bare_rule("unflatten")
 def unflatten(call: Call, x: Traced, dim: Any, sizes: Any) -> Traced:
     at = call.dim(dim, x.ndim)
     parts = infer_shape(call, integers(sizes), x.shape[at])
@@ -125,6 +125,6 @@ def unflatten(call: Call, x: Traced, dim: Any, sizes: Any) -> Traced:
     return _reshaped(call, x, (*x.shape[:at], *parts, *x.shape[at + 1 :]), may_copy=False)
 
 
-@view_rule("ravel")
+@bare_rule("ravel")
 def ravel(call: Call, x: Traced) -> Traced:
     return _reshaped(call, call.run(torch.Tensor.contiguous, x), (product(x.shape),))

@@ -11,7 +11,7 @@ from fuselet.errors import Unsupported
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
 
-_CHANNELS_LAST_RANK = {torch.channels_last: 4, torch.channels_last_3d: 5}
+CHANNELS_LAST_RANK = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 class Layout(NamedTuple):
@@ -36,7 +36,7 @@ def contiguous(shape: Shape) -> Shape:
 def format_order(ndim: int, memory_format: torch.memory_format) -> Sequence[int]:
     if memory_format == torch.contiguous_format:
         return range(ndim)[::-1]
-    if _CHANNELS_LAST_RANK.get(memory_format) != ndim:
+    if CHANNELS_LAST_RANK.get(memory_format) != ndim:
         raise Unsupported(f"{memory_format} does not suit {ndim} dims")
     return [1, *range(ndim - 1, 1, -1), 0]
 
@@ -61,7 +61,7 @@ def is_dense(shapes: Shapes, layout: Layout) -> bool:
 def suggested_format(shapes: Shapes, layout: Layout) -> torch.memory_format:
     """The format that ops such as `cat` and `pad` pass on from their input."""
     shape, strides = layout
-    candidate = next((f for f, rank in _CHANNELS_LAST_RANK.items() if rank == len(shape)), None)
+    candidate = next((f for f, rank in CHANNELS_LAST_RANK.items() if rank == len(shape)), None)
     if candidate is None or 0 in shape or shapes.equal(strides[1], 0):
         return torch.contiguous_format
     least = strides[1]

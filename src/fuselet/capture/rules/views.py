@@ -6,64 +6,64 @@ from typing import Any
 
 from fuselet.capture.rules.arguments import broadcast, dimension, integers, require, wrap_dims
 from fuselet.capture.rules.call import Call
-from fuselet.capture.rules.registry import view_rule
+from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.sizes import Size
 
 
-@view_rule("detach")
+@bare_rule("detach")
 def detach(call: Call, x: Traced) -> Traced:
     return x.detach()
 
 
-@view_rule("positive __pos__")
+@bare_rule("positive __pos__")
 def positive(call: Call, x: Traced) -> Traced:
     require(x.dtype.kind != "bool", "the unary plus of booleans")
     return x
 
 
-@view_rule("conj conj_physical conj_physical_ resolve_conj resolve_neg real Tensor.real")
+@bare_rule("conj conj_physical conj_physical_ resolve_conj resolve_neg real Tensor.real")
 def same(call: Call, x: Traced) -> Traced:
     return x
 
 
-@view_rule("permute")
+@bare_rule("permute")
 def permute(call: Call, x: Traced, *order: Any, dims: Any = None) -> Traced:
     wrapped = wrap_dims(call.shapes, order if dims is None else dims, x.ndim)
     require(len(wrapped) == x.ndim, "the wrong number of dims")
     return x.permute(wrapped)
 
 
-@view_rule("transpose swapdims")
+@bare_rule("transpose swapdims")
 def transpose(call: Call, x: Traced, dim0: Any, dim1: Any) -> Traced:
     a, b = call.dim(dim0, x.ndim), call.dim(dim1, x.ndim)
     return x.permute([{a: b, b: a}.get(dim, dim) for dim in range(x.ndim)])
 
 
-@view_rule("swapaxes")
+@bare_rule("swapaxes")
 def swapaxes(call: Call, x: Traced, axis0: Any, axis1: Any) -> Traced:
     return transpose(call, x, axis0, axis1)
 
 
-@view_rule("t")
+@bare_rule("t")
 def t(call: Call, x: Traced) -> Traced:
     require(x.ndim <= 2, "more than 2 dims")
     return transpose(call, x, 0, -1)
 
 
-@view_rule("Tensor.T Tensor.H")
+@bare_rule("Tensor.T Tensor.H")
 def matrix_transpose(call: Call, x: Traced) -> Traced:
     require(x.ndim == 2, "not a matrix")
     return x.permute([1, 0])
 
 
-@view_rule("Tensor.mT Tensor.mH adjoint")
+@bare_rule("Tensor.mT Tensor.mH adjoint")
 def batch_transpose(call: Call, x: Traced) -> Traced:
     require(x.ndim >= 2, "fewer than 2 dims")
     return transpose(call, x, -2, -1)
 
 
-@view_rule("movedim moveaxis")
+@bare_rule("movedim moveaxis")
 def movedim(call: Call, x: Traced, source: Any, destination: Any) -> Traced:
     sources, destinations = (wrap_dims(call.shapes, dims, x.ndim) for dims in (source, destination))
     moved = dict(zip(destinations, sources, strict=True))
@@ -71,21 +71,21 @@ def movedim(call: Call, x: Traced, source: Any, destination: Any) -> Traced:
     return x.permute([moved[dim] if dim in moved else next(others) for dim in range(x.ndim)])
 
 
-@view_rule("unsqueeze")
+@bare_rule("unsqueeze")
 def unsqueeze(call: Call, x: Traced, dim: Any) -> Traced:
     at = call.dim(dim, x.ndim + 1)
     stride = x.shape[at] * x.strides[at] if at < x.ndim else 1
     return x.view((*x.shape[:at], 1, *x.shape[at:]), (*x.strides[:at], stride, *x.strides[at:]))
 
 
-@view_rule("squeeze")
+@bare_rule("squeeze")
 def squeeze(call: Call, x: Traced, *dims: Any, dim: Any = None) -> Traced:
     chosen = wrap_dims(call.shapes, dims or dim, x.ndim) if dims or dim is not None else range(x.ndim)
     kept = [at for at in range(x.ndim) if x.shape[at] != 1 or at not in chosen]
     return x.view([x.shape[at] for at in kept], [x.strides[at] for at in kept])
 
 
-@view_rule("expand broadcast_to")
+@bare_rule("expand broadcast_to")
 def expand(call: Call, x: Traced, *sizes: Any, size: Any = None) -> Traced:
     wanted = integers(sizes if size is None else size)
     added = len(wanted) - x.ndim
@@ -98,12 +98,12 @@ def expand(call: Call, x: Traced, *sizes: Any, size: Any = None) -> Traced:
     return x.expand(shape)
 
 
-@view_rule("expand_as")
+@bare_rule("expand_as")
 def expand_as(call: Call, x: Traced, other: Traced) -> Traced:
     return expand(call, x, other.shape)
 
 
-@view_rule("broadcast_tensors")
+@bare_rule("broadcast_tensors")
 def broadcast_tensors(call: Call, *tensors: Traced) -> tuple[Traced, ...]:
     shape = broadcast(call.shapes, [x.shape for x in tensors])
     return tuple(x if x.shape == shape else expand(call, x, shape) for x in tensors)
