@@ -219,6 +219,10 @@ class Value:
             return Value(self.fn, self.ref, dtype, lanes)
         return self.fn.value(f"bitcast {self} to {target}", dtype, lanes)
 
+    def opaque(self) -> Value:
+        """The same value, of which LLVM's analysis of loops knows nothing."""
+        return self.fn.value(f"freeze {self}", self.dtype, self.lanes)
+
     def signed_bits(self) -> Value:
         return self.bitcast(SIGNED[self.dtype.bits])
 
@@ -298,6 +302,10 @@ class Pointer:
     def store(self, value: Operand, *, align: int = 0) -> None:
         value = value if isinstance(value, Value) else self.fn.constant(value, self.dtype)
         self.fn.emit(f"store {value}, {self}, align {align or self.dtype.itemsize}")
+
+    def store_past_caches(self, value: Value, *, align: int) -> None:
+        """Other threads may not see it until a fence."""
+        self.fn.emit(f"store {value}, {self}, align {align}, !nontemporal !{{i32 1}}")
 
     def prefetch(self) -> None:
         """Asks for the cache line, as far as the second level. The address need not be valid."""

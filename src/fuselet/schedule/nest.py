@@ -144,6 +144,12 @@ class Nest(NamedTuple):
         return list(dict.fromkeys(read + written))
 
     @property
+    def plain_accesses(self) -> list[Access]:
+        """Those of the `load` steps and the stores, each once."""
+        loads = [step.attr for step in self.steps if step.op == "load"]
+        return list(dict.fromkeys(loads + [store.access for store in self.stores]))
+
+    @property
     def passes(self) -> list[list[int]]:
         """The `reduce` steps of each pass, without the last pass that stores may need."""
         passes: list[list[int]] = [[] for _ in range(max(step.stage for step in self.steps))]

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import storage
-from fuselet.codegen.values import Value
+from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import bool_, float64, int64
 from fuselet.ir.ops import identity
-from fuselet.schedule.nest import Nest
+from fuselet.schedule.nest import Access, Nest
 from fuselet.targets.cpu import squares
 from fuselet.targets.cpu.accumulators import combine, order_matters, total_dtype
 from fuselet.targets.cpu.lanes import Lanes
@@ -31,8 +31,9 @@ _MOST_COLUMN_VALUES = 1 << 15  # on the stack
 # A vector's sums stay in registers down this many rows: few enough streams for the prefetchers to follow.
 _ROWS_AT_ONCE = 4
 
-# The hardware does not see a stretch of fewer columns coming.
+# The hardware does not see a stretch of fewer columns coming, so the kernel asks for it.
 _SHORT_STRETCH = 1024
+_SHORT_ROWS_AT_ONCE = 8
 _ROWS_AHEAD = 16
 
 
@@ -155,13 +156,15 @@ class _Tile:
         """Gives each of the pass's sums over these rows."""
         scope, nest, fn = self._scope, self._nest, self._scope.fn
         results = [Scratch(scope, nest.steps[one.value].dtype, self._width) for one in each.sums]
-        at_once = (self._count > 2 * scope.width).select(fn.constant(_ROWS_AT_ONCE), rows.end)
+        is_short = self._count < _SHORT_STRETCH
+        at_once = is_short.select(fn.constant(_SHORT_ROWS_AT_ONCE), _ROWS_AT_ONCE)
+        at_once = (self._count > 2 * scope.width).select(at_once, rows.end)
         down = len(nest.kept) + len(nest.reduced) - 1
         loads = [
             step.attr for n in nest.needed(each.wanted, each.finds) if (step := nest.steps[n]).op == "load"
         ]
         streams = [load for load in loads if load.strides[self._axis] == 1 and load.strides[down] != 0]
-        ahead = (self._count < _SHORT_STRETCH).select(fn.constant(_ROWS_AHEAD), 0)
+        ahead = is_short.select(fn.constant(_ROWS_AHEAD), 0)
         with runs(fn, scope.extents(nest.reduced), rows, at_once) as block:
             top, is_first = scope.moved(block.along(len(nest.kept))), block.flat.eq(rows.begin)
             with top.vectors(self._axis, self._count) as (strip, start):
@@ -171,9 +174,11 @@ class _Tile:
                     Variable(is_first.select(identity(one.kind, result.dtype), result[start]))
                     for one, result in zip(each.sums, results, strict=True)
                 ]
+                coming = [self._coming(top, access, ahead, start, block.count) for access in streams]
                 with fn.loop(0, block.count, carry=running) as row:
                     point = strip.moved({down: row})
-                    point.prefetch(streams, down, ahead)
+                    for first, step in coming:
+                        point.prefetch_at(first + row * step)
                     values = each.evaluate(point, (block.flat + row) * self._width + start)
                     for one, total, value in zip(each.sums, running, values, strict=True):
                         total.value = combine(one.kind, total.value, value)
@@ -181,6 +186,18 @@ class _Tile:
                 for result, total in zip(results, running, strict=True):
                     result[start] = total.value
         return results
+
+    def _coming(
+        self, top: Scope, access: Access, ahead: Value, start: Value, rows: Value
+    ) -> tuple[Pointer, Value]:
+        """What the vector at `start` asks for in its first row, and how far on in each next one.
+
+        Rows that lie end to end are asked for in the order of memory, which the hardware then follows too.
+        """
+        count, stride = self._count.unify(top.stride(access.strides[-1]))
+        in_order = stride.eq(count) & (count > 2 * top.width)
+        first = top.pointer(access) + (ahead * stride + in_order.select(start * rows, start))
+        return first, in_order.select(top.width, stride)
 
     def store_columns(self) -> None:
         if stores := stores_after_passes(self._nest):

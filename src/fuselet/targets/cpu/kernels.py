@@ -35,6 +35,7 @@ class Body(NamedTuple):
     width: int | None = None
     """The lanes of a vector, if not the usual number."""
     strips: Strips | None = None
+    streams: tuple[Access, ...] = ()
 
 
 def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
@@ -107,7 +108,7 @@ def emit_body(scope: Scope, body: Body, span: Span) -> None:
         case "map" if body.strips:
             emit_map_in_strips(scope, span, body.strips)
         case "map":
-            emit_map(scope, span)
+            emit_map(scope, span, body.streams)
         case "flat":
             emit_flat_map(scope, span, body.staged)
         case "transposing":

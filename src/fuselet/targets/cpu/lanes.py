@@ -21,14 +21,20 @@ def vector_width(features: frozenset[str]) -> int:
 
 
 class Strided(NamedTuple):
-    """The first lane's element, and how many elements on each next lane's is.
+    """The first lane's element is `offset` past `origin`, and each next lane's is `stride` elements on.
 
     A load of bfloat16 `may_widen` to float32, which is quickest straight from memory.
     """
 
-    pointer: Pointer
+    origin: Pointer
     stride: Value | int
+    offset: Value | None = None
     may_widen: bool = False
+
+    @property
+    def pointer(self) -> Pointer:
+        """Worked out where it is used, so that it becomes part of the access."""
+        return self.origin if self.offset is None else self.origin + self.offset
 
     @property
     def is_dense(self) -> bool:
@@ -36,7 +42,7 @@ class Strided(NamedTuple):
 
     def elements(self, count: int) -> Iterator[Pointer]:
         """Four share a base, and x86's addressing does the rest."""
-        dtype, base = self.pointer.dtype, self.pointer.to(uint8)
+        dtype, base = self.origin.dtype, self.pointer.to(uint8)
         *offsets, leap = (self.stride * (lane * dtype.itemsize) for lane in range(1, 5))
         for _ in range(0, count, 4):
             yield base.to(dtype)
@@ -85,7 +91,8 @@ class Lanes:
             ]
 
         def short() -> list[Value]:
-            return [halves.widen(v, bfloat16) if w else v for v, w in zip(self._load_short(places), widens)]
+            values = self._load_short([self._for_short(place) for place in places])
+            return [halves.widen(v, bfloat16) if w else v for v, w in zip(values, widens)]
 
         return self._either(places, whole, short)
 
@@ -113,7 +120,7 @@ class Lanes:
 
     def _load_short(self, places: Sequence[Strided]) -> list[Value]:
         count = self._short_count
-        stages = {n: self._stage(p.pointer.dtype) for n, p in enumerate(places) if not self._can_mask(p)}
+        stages = {n: self._stage(p.origin.dtype) for n, p in enumerate(places) if not self._can_mask(p)}
         if stages:
             with self.fn.loop(0, count) as lane:
                 for n, stage in stages.items():
@@ -175,6 +182,7 @@ class Lanes:
     def _store_short(self, writes: Sequence[tuple[Strided, Value]]) -> None:
         count, strided = self._short_count, []
         for place, value in writes:
+            place = self._for_short(place)
             if not place.is_dense:
                 strided.append((place, self._stage(value.dtype, value)))
             elif self._has_masks:
@@ -199,8 +207,14 @@ class Lanes:
     def _can_mask(self, place: Strided) -> bool:
         """AVX2's masks on 32-bit words serve pairs of halves too."""
         return place.is_dense and (
-            self._has_masks or (self._has_word_masks and place.pointer.dtype.bits >= 16)
+            self._has_masks or (self._has_word_masks and place.origin.dtype.bits >= 16)
         )
+
+    def _for_short(self, place: Strided) -> Strided:
+        """Hides a rare path's offset, or LLVM would keep counters for its addresses in the loop."""
+        if place.offset is None or (self._has_masks and place.is_dense):
+            return place
+        return place._replace(offset=place.offset.opaque())
 
     @property
     def _short_count(self) -> Value:

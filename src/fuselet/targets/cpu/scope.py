@@ -194,26 +194,35 @@ class Scope:
 
     def load(self, places: Sequence[tuple[Access, Value | None]]) -> list[Value]:
         """The raw value of each access, so many elements on."""
-        found = [(self.pointer(a, extra), self._lane_stride(a), a.dtype is bfloat16) for a, extra in places]
-        spread = [Strided(pointer, stride, widens) for pointer, stride, widens in found if stride is not None]
+        found = [self._strided(access, extra) for access, extra in places]
+        spread = [place for place in found if place]
         vectors = iter(self.lanes.load_all(spread) if spread else ())
-        return [pointer.load() if stride is None else next(vectors) for pointer, stride, _ in found]
+        return [next(vectors) if place else self.pointer(*at).load() for place, at in zip(found, places)]
+
+    def _strided(self, access: Access, extra: Value | None) -> Strided | None:
+        """None if every lane is at the same element."""
+        if (stride := self._lane_stride(access)) is None:
+            return None
+        origin = self._bases[access].as_pointer(storage(access.dtype))
+        origin = origin if extra is None else origin + extra
+        return Strided(origin, stride, self._offsets[access.strides], access.dtype is bfloat16)
 
     def prefetch(self, accesses: Iterable[Access], axis: int, distance: Value | int) -> None:
         """Asks for this vector's elements so much further along `axis`."""
         for access in accesses:
-            pointer = self.pointer(access) + self.stride(access.strides[axis]) * distance
-            for lane in range(0, self.width, _LINE_BYTES // access.dtype.itemsize):
-                (pointer + lane).prefetch()
+            self.prefetch_at(self.pointer(access) + self.stride(access.strides[axis]) * distance)
+
+    def prefetch_at(self, first: Pointer) -> None:
+        for lane in range(0, self.width, _LINE_BYTES // first.dtype.itemsize):
+            (first + lane).prefetch()
 
     def write(self, writes: Iterable[Write]) -> None:
         spread = []
         for access, raw, extra in writes:
-            pointer, stride = self.pointer(access, extra), self._lane_stride(access)
-            if stride is None:
-                pointer.store(raw.lane(0))
+            if place := self._strided(access, extra):
+                spread.append((place, raw))
             else:
-                spread.append((Strided(pointer, stride), raw))
+                self.pointer(access, extra).store(raw.lane(0))
         if spread:
             self.lanes.store_all(spread)
 

@@ -25,14 +25,10 @@ def transposed_axis(nest: Nest) -> int | None:
 
 def _transposed_accesses(nest: Nest) -> list[Access]:
     """Those that jump far along the last axis, and are dense along the same other one."""
-    plain = _plain_accesses(nest)
+    plain = nest.plain_accesses
     found = [access for access in plain if isinstance(access.strides[-1], Param) and 1 in access.strides]
     alike = [access for access in found if _dense_axis(access) == _dense_axis(found[0])]
-    return list(dict.fromkeys(alike))[:_MOST_STAGED]
-
-
-def _plain_accesses(nest: Nest) -> list[Access]:
-    return [step.attr for step in nest.steps if step.op == "load"] + [store.access for store in nest.stores]
+    return alike[:_MOST_STAGED]
 
 
 def _dense_axis(access: Access) -> int:
@@ -54,7 +50,7 @@ def emit_transposing_map(scope: Scope, span: Span) -> None:
     across, last = _dense_axis(accesses[0]), len(nest.kept) - 1
     stages = {access: fn.stack_array(storage(access.dtype), _ROWS * _COLUMNS) for access in accesses}
     loads = {n: step.attr for n, step in enumerate(nest.steps) if step.op == "load" and step.attr in stages}
-    direct = [a for a in _plain_accesses(nest) if a.strides[last] == 1 and a.strides[across] != 0]
+    direct = [a for a in nest.plain_accesses if a.strides[last] == 1 and a.strides[across] != 0]
     with runs(fn, tile_counts(scope), span, 1) as run:
         corner = run.along(0)
         corner[across], corner[last] = corner[across] * _ROWS, corner[last] * _COLUMNS

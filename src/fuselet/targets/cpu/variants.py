@@ -5,8 +5,9 @@ from __future__ import annotations
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
-from fuselet.schedule.nest import Param, Part, Stride
+from fuselet.schedule.nest import Access, Param, Part, Stride
 from fuselet.targets.cpu import columns, short_lines, short_rows, tiles
+from fuselet.targets.cpu.costs import element_cost
 from fuselet.targets.cpu.kernels import Body
 from fuselet.targets.cpu.lanes import vector_width
 from fuselet.targets.cpu.passes import values_to_keep
@@ -22,6 +23,9 @@ _FEWEST_LINES = 8
 # Up to this many neighbours, an access for each lane costs less than the lanes that they leave empty.
 _FEW = 4
 _MAP_STRIP = 512
+
+_LEAST_COST_TO_PREFETCH = 14
+_MOST_STREAMS = 6
 
 
 def choose(part: Part, shapes: Shapes, features: frozenset[str], large: int) -> Body:
@@ -45,7 +49,7 @@ class _Choice:
         if strips := self._strips_over_short_axes(_FEW if across is None else longest, _MAP_STRIP):
             return Body(nest, strips=strips)
         if across is None:
-            return flat or Body(nest)
+            return flat or Body(nest, streams=self._streams())
         if self._is_large_with(nest.kept[across], tiles.LARGEST_BLOCK - 1, nest.kept[last]):
             return Body(nest, strips=Strips(last, _MAP_STRIP, (across,)))
         return Body(nest, "transposing")
@@ -119,6 +123,16 @@ class _Choice:
         nbytes = rows_at_once * sum(self._nest.steps[number].dtype.compute.itemsize for number in kept)
         fits = kept and self._shapes.at_least(_MOST_KEPT_BYTES // nbytes, self._count(self._nest.reduced))
         return tuple(kept) if fits else ()
+
+    def _streams(self) -> tuple[Access, ...]:
+        """What a map should prefetch. A long body keeps too few loads in flight by itself."""
+        nest, size = self._nest, self._part.size
+        dense = [
+            access for access in nest.plain_accesses if access.strides[-1] == 1 and 0 not in access.strides
+        ]
+        streams = [a for a in dense if not self._last or size(a.strides[-2]) == size(nest.kept[-1])]
+        pays = element_cost(nest) >= _LEAST_COST_TO_PREFETCH and len(streams) <= _MOST_STREAMS
+        return tuple(streams) if pays else ()
 
     def _flat(self) -> Body | None:
         nest, size = self._nest, self._part.size
