@@ -20,7 +20,7 @@ from fuselet.ir import sizes
 from fuselet.ir.dtypes import int64, uint64
 from fuselet.ir.reals import Number
 from fuselet.schedule.plan import Kernel, Launch, Plan
-from fuselet.schedule.product import ROWS, LowRank, Product, in_pieces, runs_along_depth
+from fuselet.schedule.product import LowRank, Product, in_pieces, runs_along_depth
 from fuselet.targets.cpu.kernels import thread_and_count
 from fuselet.targets.cpu.lanes import vector_width
 from fuselet.targets.cpu.matmul import tiles
@@ -60,8 +60,7 @@ def _stages(plan: Plan, product: Product) -> list[Stage]:
     along_depth = runs_along_depth(plan, product)
     piece = tiles.DEPTH_PIECE if along_depth else tiles.COLUMN_PIECE
     rows = product.rows if product.adapters is None else 1
-    heights = (height for most, height in tiles.TILE_ROWS.items() if plan.shapes.at_least(most, rows))
-    height = next(heights, tiles.TILE_ROWS[ROWS])
+    height = next((h for h in tiles.TILE_ROWS[:-1] if plan.shapes.at_least(h, rows)), tiles.TILE_ROWS[-1])
     whole = Stage("along_depth" if along_depth else "along_columns", product, height)
     if plan.shapes.at_least(piece, product.depth):
         return [whole._replace(form=product._replace(piece=piece))]

@@ -18,8 +18,8 @@ from fuselet.schedule import product
 from fuselet.schedule.product import Matrix
 from fuselet.targets.cpu.lanes import vector_width
 
-TILE_ROWS = {1: 1, 3: 3, 4: 4, 6: 3, product.ROWS: 4}
-"""For up to so many rows, the height of a tile. It takes two turns if there are more rows than that."""
+TILE_ROWS = (1, 3, 4)
+"""The heights of tiles. The tallest takes several turns if there are more rows."""
 
 DEPTH_PIECE, COLUMN_PIECE = 4096, 1024
 """The most depth to sum at once, in each of the two layouts."""
@@ -44,7 +44,7 @@ class _Tiler:
         registers = 32 if {"avx512", "neon"} & features else 16
         self.vectors = 4 if registers == 32 or rows < 4 else 3
         """The vectors of sums that a tile has for each row."""
-        held = max(most for most, height in TILE_ROWS.items() if height == rows)
+        held = product.ROWS if rows == TILE_ROWS[-1] else rows
         self.span = most_sums // max(held, 3)
         """The most columns in a run."""
         # An odd number of cache lines between rows spreads them over the cache's sets.
