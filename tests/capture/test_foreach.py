@@ -64,6 +64,28 @@ def place(request, monkeypatch):
         yield "cuda" if request.param == "cuda" else "cpu"
 
 
+@pytest.mark.parametrize("reduces", [False, True])
+def test_huge_lists_are_written_whole_at_any_alignment(device, reduces):
+    def convert(x, wide, narrow):
+        wide.copy_(x)
+        narrow.copy_(x)
+        return x.amax() if reduces else None
+
+    spans = [(0, 1 << 24), (0, 20003), (1, 20003), (8, 16384), (0, 5)]
+    xs = [torch.randint(9, (length,), device=device, dtype=torch.uint8) for _, length in spans]
+    frames = [
+        [torch.full((length + 32,), -1, device=device, dtype=dtype) for _, length in spans]
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    outs = [[x[start : start + length] for x, (start, length) in zip(each, spans)] for each in frames]
+    with launches():
+        fuselet.foreach(convert, strict=True)(xs, *outs)
+    for each, written in zip(frames, outs):
+        for frame, out, x in zip(each, written, xs):
+            assert torch.equal(out, x.to(out.dtype))
+            assert (frame == -1).sum() == 32
+
+
 def test_an_optimizer_is_one_pass_with_eagers_bits(place):
     p, g, m = (
         randoms(place, [*SHAPES, (), (1, 1), (0, 3)], [torch.float32, torch.float64]) for _ in range(3)
@@ -90,6 +112,21 @@ def test_reductions_share_one_pass(place):
 def test_reductions_feed_updates(place):
     p, g = randoms(place), randoms(place)
     check(lars, p, g, [torch.full((), float(n), device=place) for n in range(len(p))], compare=close)
+
+
+def test_a_first_element_is_read_before_it_is_overwritten(place):
+    def rebase(x, y):
+        first, doubled = x.flatten()[0].clone(), (x * 2).flatten()[0]
+        y.sub_(y.flatten()[0].clone())
+        x.add_(doubled)
+        return first + x.amax()
+
+    check(rebase, randoms(place), randoms(place))
+    xs = randoms(place)
+    check(lambda x: x - x.flatten()[0], xs)
+    assert passes_over(check(lambda x: x.var(), xs, compare=close), xs) == 1
+    check(lambda x: x - x.flatten()[1], xs, loops=True)
+    check(lambda x: x[:2].amax(), xs, loops=True)
 
 
 def test_more_items_than_one_table_takes(place, monkeypatch):

@@ -1,8 +1,9 @@
 """Rewrites a graph over one item of some lists so that it no longer depends on that item's rank.
 
 Afterwards a node has the shape `(LENGTH,)` if it has a value for each element, and `()` if it has only one.
-That is possible when the graph is elementwise but for reductions over whole tensors. Elements are then taken
-in memory order, which the caller must find to be the same in all of the item's tensors.
+That is possible when the graph is elementwise but for reductions over whole tensors, and reads of a first
+element, such as a variance makes. Elements are then taken in memory order, which the caller must find to be
+the same in all of the item's tensors.
 """
 
 from __future__ import annotations
@@ -11,10 +12,12 @@ from collections.abc import Set
 
 from fuselet.errors import Unsupported
 from fuselet.ir import ops, reals, sizes
-from fuselet.ir.graph import Buffer, Graph, Node
+from fuselet.ir.graph import Buffer, Graph, Node, in_order
 from fuselet.ir.sizes import Shape, Symbol
 
 LENGTH = Symbol("length", 1).size
+
+_NOT_WHOLE = "it broadcasts, slices or reduces along only some dims"
 
 
 def flatten(graph: Graph, shape: Shape, varying: Set[Symbol]) -> Graph:
@@ -36,10 +39,25 @@ def flatten(graph: Graph, shape: Shape, varying: Set[Symbol]) -> Graph:
         return Buffer(buffer.dtype, (), (), buffer.address)
 
     flat: dict[Node, Node] = {}
+    parts: dict[Node, Node] = {}  # those that start where a flat node does, and so have its first element
+
+    def whole(node: Node) -> Node:
+        if node not in flat:
+            raise Unsupported(_NOT_WHOLE)
+        return flat[node]
+
     for node in graph.nodes():
-        args = [flat[arg] for arg in node.args]
+        is_prefix = node.op == "slice" and node.attr[1] == 0 and sizes.product(node.shape) != count
+        if is_prefix or (node.op == "reshape" and node.args[0] in parts):
+            source = parts[node.args[0]] if node.args[0] in parts else whole(node.args[0])
+            if sizes.product(node.shape) == 1:
+                flat[node] = _first_element(source)
+            else:
+                parts[node] = source
+            continue
+        args = list(map(whole, node.args))
         if sizes.product(node.shape) not in (1, count):
-            raise Unsupported("it broadcasts, slices or reduces along only some dims")
+            raise Unsupported(_NOT_WHOLE)
         if node.op == "input":
             buffer = flat_buffer(node.attr, False)
             flat[node] = Node("input", (), node.dtype, buffer.shape, buffer)
@@ -54,4 +72,17 @@ def flatten(graph: Graph, shape: Shape, varying: Set[Symbol]) -> Graph:
             flat[node] = Node(node.op, args, node.dtype, longest, node.attr)
         else:
             raise Unsupported(f"it depends on where elements lie ({node.op})")
-    return Graph([(flat[node], flat_buffer(buffer, True)) for node, buffer in graph.outputs])
+    return Graph([(whole(node), flat_buffer(buffer, True)) for node, buffer in graph.outputs])
+
+
+def _first_element(root: Node) -> Node:
+    """Of a flat node. It is first in memory too, whatever the order of the dims."""
+    firsts: dict[Node, Node] = {}
+    for node in in_order([root], lambda node: not node.shape):
+        if not node.shape:
+            firsts[node] = node
+        elif node.op == "input":
+            firsts[node] = Node("input", (), node.dtype, (), Buffer(node.dtype, (), (), node.attr.address))
+        else:
+            firsts[node] = Node(node.op, [firsts[arg] for arg in node.args], node.dtype, (), node.attr)
+    return firsts[root]

@@ -97,7 +97,10 @@ class _Scheduler:
             if not node.shape and (is_own_input or node.op == "reduce" or not own.isdisjoint(node.args)):
                 own.add(node)
         written = {place for _, _, place in self._writes}
-        return [n for n in wanted if n in own and (n.op != "input" or n.attr.address in written)]
+        streamed = {node.attr.address for node in nodes if node.op == "input" and node.shape}
+        streamed |= {place for _, buffer, place in self._writes if buffer.shape}
+        firsts = [n for n in nodes if n in own and n.op == "input" and n.attr.address in streamed]
+        return firsts + [n for n in wanted if n in own and (n.op != "input" or n.attr.address in written)]
 
     def stages(self) -> Iterable[Stage]:
         singles = [write for write in self._writes if not write[1].shape]

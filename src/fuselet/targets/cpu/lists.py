@@ -6,17 +6,18 @@ The parameters are the thread count, the first piece or item that nobody has cla
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from fuselet.codegen.builder import Module, Variable
+from fuselet.codegen.builder import Function, Module, Variable
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import int64
 from fuselet.schedule.lists import ListPlan, Stage
+from fuselet.schedule.nest import Access, Nest
 from fuselet.schedule.plan import Kernel
 from fuselet.targets.cpu.costs import element_cost
 from fuselet.targets.cpu.kernels import Body, emit_body
-from fuselet.targets.cpu.scope import Scope
+from fuselet.targets.cpu.scope import Scope, Write
 from fuselet.targets.cpu.walks import Span, divide
 from fuselet.targets.table import ListKernel, TableReader, kernel_name
 
@@ -25,7 +26,11 @@ PIECE = 1 << 14
 _WORK_PER_THREAD = 100_000
 _ITEMS_PER_THREAD = 2000
 _CLAIMS_PER_THREAD = 16
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 4096
+_LINE_BYTES = 64
+
+# Lists of so many elements would not stay in a cache anyway.
+_UNCACHED_ELEMENTS = 1 << 24
 
 
 def list_kernel(plan: ListPlan, stage: Stage, features: frozenset[str]) -> ListKernel:
@@ -53,6 +58,7 @@ def _emit(plan: ListPlan, stage: Stage, features: frozenset[str]) -> Module:
                 scope = Scope(fn, stage.nest, table.params(stage, item))
                 emit_body(scope, Body(stage.nest), Span(item.like(0), item.like(1)))
         begin.value = _claim(params + 1, share)
+    fn.emit("fence seq_cst")
     fn.finish()
     return module
 
@@ -70,18 +76,54 @@ def _emit_pieces(table: TableReader, stage: Stage, claimed: Span, piece: int) ->
         position.value = first + span.end
         if stage.nest.kind == "map":
             span = Span(span.begin * piece, (span.end * piece).min(table.length(item)))
-        emit_body(_Streaming(fn, stage.nest, table.params(stage, item)), Body(stage.nest), span)
+        is_huge = (table.pieces >= _UNCACHED_ELEMENTS // piece) & (table.length(item) >= piece)
+        emit_body(_Streaming(fn, stage.nest, table.params(stage, item), is_huge), Body(stage.nest), span)
 
 
 class _Streaming(Scope):
-    """Lists seldom fit in a cache, and the processor's own prefetcher stops at the end of each page."""
+    """Lists seldom fit in a cache, and the processor's own prefetcher stops at the end of each page.
+
+    Where they are huge, what is written and never read goes past the caches, which would first fetch it.
+    """
+
+    def __init__(self, fn: Function, nest: Nest, params: Sequence[Value], is_huge: Value) -> None:
+        super().__init__(fn, nest, params)
+        read = {step.attr for step in nest.steps if step.op == "load"}
+        self._read_streams = [access for access in nest.accesses if access.axes and access in read]
+        self._unread = [access for access, _ in nest.stores if access not in read]
+        self._is_huge = is_huge
 
     @contextmanager
     def vectors(
         self, axis: int, count: Value, carry: Sequence[Variable] = (), *, only_stores: bool = False
     ) -> Iterator[tuple[Scope, Value]]:
         with super().vectors(axis, count, carry, only_stores=only_stores) as (vector, start):
-            for access in self.nest.accesses:
-                if access.axes:
-                    vector.prefetch([access], axis, _BYTES_AHEAD // access.dtype.itemsize)
+            _fetch_ahead(vector, self._read_streams, axis)
+            if self._unread:
+                with self.fn.when(~self._is_huge):
+                    _fetch_ahead(vector, self._unread, axis)
             yield vector, start
+
+    def write(self, writes: Iterable[Write]) -> None:
+        usual = []
+        for write in writes:
+            if write.access in self._unread:
+                self._write_unread(write)
+            else:
+                usual.append(write)
+        super().write(usual)
+
+    def _write_unread(self, write: Write) -> None:
+        pointer, vector = self.pointer(write.access, write.extra), write.raw.splat(self.width)
+        align = min(self.width * write.access.dtype.itemsize, _LINE_BYTES)
+        fits = self.lanes.count.eq(self.width) & (pointer.address() & (align - 1)).eq(0)
+        self.fn.either(
+            self._is_huge & fits,
+            lambda: pointer.store_past_caches(vector, align=align),
+            lambda: Scope.write(self, [write]),
+        )
+
+
+def _fetch_ahead(vector: Scope, accesses: Sequence[Access], axis: int) -> None:
+    for access in accesses:
+        vector.prefetch([access], axis, _BYTES_AHEAD // access.dtype.itemsize)
