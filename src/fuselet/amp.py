@@ -10,7 +10,8 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from fuselet.ops import gradients
-from fuselet.ops.gradients import FLOATS, Survey
+from fuselet.ops.dtypes import FLOATS
+from fuselet.ops.gradients import Survey
 from fuselet.ops.unscale import check_groups, unscale_groups
 from fuselet.optim.stepping import TwoPassOptimizer
 

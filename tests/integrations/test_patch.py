@@ -175,6 +175,7 @@ def test_gradient_checkpointing_from_the_first_call(reentrant, device):
     same_gradients(other, model)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="Dynamo cannot trace transformers' own wrappers")
 def test_it_compiles_whole_afterwards(device):
     model, ids = llama(device), tokens(5, device)
     other, _ = patched_copy(model)
@@ -237,6 +238,17 @@ def test_a_plain_module(device):
         for m in (*other.modules(), *other.old._forward_pre_hooks.values())
         if {"forward", "compute_weight"} & {*vars(m)}
     ]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normalise", [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm])
+def test_dtypes_that_the_kernels_lack_stay_with_torch(device, normalise):
+    table = nn.Embedding(5, 4, device=device).to(torch.float8_e4m3fn)
+    conv = normalise(nn.Conv1d(2, 3, 3, device=device, dtype=torch.complex64), dim=1)
+    ids, x = torch.tensor([3, 1], device=device), torch.randn(1, 2, 5, device=device, dtype=torch.complex64)
+    wanted = table(ids).float(), conv(x)
+    fuselet.patch(nn.ModuleList([table, conv]))
+    torch.testing.assert_close((table(ids).float(), conv(x)), wanted)
 
 
 def test_a_forward_of_the_users_own_is_left():

@@ -85,6 +85,18 @@ def test_live_state(device):
     assert_same_logits([m.merge_and_unload() for m in models], device)
 
 
+def test_a_learned_scaling_gets_its_gradient(device):
+    model = adapted(llama(device), one={"target_modules": ["q_proj"]})
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.gain = layer.scaling["one"] = nn.Parameter(torch.rand(layer.out_features, device=device))
+    models = patched_copy(model)[0], model
+    assert_same_logits(models, device)
+    for m in models:
+        m(input_ids=tokens(3, device), labels=tokens(3, device)).loss.backward()
+    same_gradients(*models)
+
+
 def test_a_mixed_batch(device):
     model = adapted(llama(device), one={}, two={"r": 3})
     models = patched_copy(model)[0], model

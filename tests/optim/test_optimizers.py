@@ -178,6 +178,19 @@ def test_a_half_parameter_with_a_float32_gradient_gets_a_master(device):
     assert (p == 1 - 2**-6).all()
 
 
+@pytest.mark.parametrize("dampening", [0, 0.5])
+def test_a_cleared_buffer_starts_the_momentum_anew(device, dampening):
+    optimizers = pair("SGD", randoms(device, [(5,)] * 3), {"momentum": 0.9, "dampening": dampening})
+    run(optimizers, 2)
+    for optimizer in optimizers:
+        first, second, _ = optimizer.state.values()
+        first["momentum_buffer"] = None
+        del second["momentum_buffer"]
+    with launches():
+        run(optimizers, 2)
+    torch.testing.assert_close(*map(params_of, optimizers))
+
+
 def test_state_in_another_order_stays_with_its_parameter(device):
     ours, theirs = pair("AdamW", randoms(device, [(5,)] * 3), {})
     run([ours, theirs], 2)

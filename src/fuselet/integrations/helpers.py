@@ -10,7 +10,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -22,6 +22,13 @@ _MOST_PARAMETERS = 7
 _LIBRARIES = ("torch", "fuselet", "builtins", "functools", "typing", "logging", "warnings")
 
 
+class Helped(NamedTuple):
+    """A copy of a `forward`, and the candidate that it calls in place of each global."""
+
+    forward: Callable[..., Any]
+    candidates: dict[str, Candidate]
+
+
 def takes_few_arguments(fn: Callable[..., Any], most: int) -> bool:
     """Code that is handed caches, masks and any keywords steers other code, rather than computing."""
     code = getattr(inspect.unwrap(fn), "__code__", None)
@@ -30,20 +37,33 @@ def takes_few_arguments(fn: Callable[..., Any], most: int) -> bool:
     return bool(0 < code.co_argcount + code.co_kwonlyargcount <= most)
 
 
-def helpers_of(forward: Callable[..., Any]) -> dict[str, tuple[Any, Callable[..., Any]]]:
-    """By name: each global that may be a function of tensors, and the function itself."""
+def with_helpers(
+    forward: Callable[..., Any], candidate_for: Callable[[Callable[..., Any]], Candidate]
+) -> Helped | None:
+    """None if `forward` calls no helper, or cannot be copied."""
+    candidates = {name: candidate_for(helper) for name, helper in _helpers_of(forward).items()}
+    if not candidates:
+        return None
+    copy = _with_globals(forward, _Globals(inspect.unwrap(forward).__globals__, candidates))
+    assert copy is not None
+    either = bindable(lambda *args, **kwargs: (forward if is_tracing() else copy)(*args, **kwargs), forward)
+    return Helped(either, candidates)
+
+
+def _helpers_of(forward: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """The function behind each global that may be a function of tensors."""
     body = inspect.unwrap(forward)
     if not isinstance(body, types.FunctionType) or _with_globals(forward, body.__globals__) is None:
         return {}
     instructions = list(dis.get_instructions(body))
     if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in instructions):
         return {}
-    found: dict[str, tuple[Any, Callable[..., Any]]] = {}
+    found: dict[str, Callable[..., Any]] = {}
     for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
         value = body.__globals__.get(name)
-        function = _dressed_up(value, name) if isinstance(value, nn.Module) else value
+        function = _function_behind(value, name) if isinstance(value, nn.Module) else value
         if isinstance(function, types.FunctionType) and _is_models_own(function):
-            found[name] = value, function
+            found[name] = function
     return found
 
 
@@ -52,17 +72,20 @@ def _is_models_own(function: types.FunctionType) -> bool:
     return library not in _LIBRARIES and takes_few_arguments(function, _MOST_PARAMETERS)
 
 
-def _dressed_up(module: nn.Module, name: str) -> Any:
+def _function_behind(module: nn.Module, name: str) -> Any:
     """The function behind a module that only calls it, as transformers makes for its hub of kernels."""
     variables = inspect.getclosurevars(type(module).forward).nonlocals.values()
     return next((value for value in variables if getattr(value, "__name__", None) == name), None)
 
 
 class _Globals(dict[str, Any]):
-    def __init__(self, real: dict[str, Any], candidates: Mapping[str, tuple[Any, Candidate]]) -> None:
+    """Gives a candidate's choice for as long as the real global has not been rebound."""
+
+    def __init__(self, real: dict[str, Any], candidates: Mapping[str, Candidate]) -> None:
         # The interpreter reads these straight from the dict.
         super().__init__({name: value for name, value in real.items() if name.startswith("__")})
-        self._real, self._candidates = real, candidates
+        self._real = real
+        self._candidates = {name: (real[name], candidate) for name, candidate in candidates.items()}
 
     def __missing__(self, name: str) -> Any:
         value = self._real[name]
@@ -70,15 +93,6 @@ class _Globals(dict[str, Any]):
         if candidate is None or value is not original or candidate.chosen is candidate.plain:
             return value
         return candidate.chosen
-
-
-def with_helpers(
-    forward: Callable[..., Any], candidates: Mapping[str, tuple[Any, Candidate]]
-) -> Callable[..., Any]:
-    """Each candidate is given with the global that it stands in for."""
-    copy = _with_globals(forward, _Globals(inspect.unwrap(forward).__globals__, candidates))
-    assert copy is not None
-    return bindable(lambda *args, **kwargs: (forward if is_tracing() else copy)(*args, **kwargs), forward)
 
 
 def _with_globals(fn: Any, namespace: dict[str, Any]) -> Callable[..., Any] | None:

@@ -12,6 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm as WeightNormHook
 
 from fuselet.capture.fuse import fuse_quietly
 from fuselet.integrations.methods import bindable
+from fuselet.ops.dtypes import FLOATS, IDS
 from fuselet.ops.embedding import embedding
 from fuselet.ops.weight_norm import weight_norm
 from fuselet.runtime.private import modules
@@ -52,19 +53,22 @@ def conv1d(self: Any, x: Tensor) -> Tensor:
 @fuse_quietly
 def _embedding(self: nn.Embedding, input: Tensor) -> Tensor:
     is_usual = self.max_norm is None and not self.sparse and not self.scale_grad_by_freq
-    are_ids = input.dtype in (torch.int32, torch.int64) and input.device == self.weight.device
-    if is_usual and are_ids and self.weight.is_floating_point():
+    are_ids = input.dtype in IDS and input.device == self.weight.device
+    if is_usual and are_ids and self.weight.dtype in FLOATS:
         return embedding(input, self.weight, self.padding_idx)
     return nn.Embedding.forward(self, input)
 
 
 @bindable
 def _parametrization(self: Any, weight_g: Tensor, weight_v: Tensor) -> Tensor:
-    return weight_norm(weight_v, weight_g, self.dim)
+    if weight_v.dtype in FLOATS:
+        return weight_norm(weight_v, weight_g, self.dim)
+    return modules.WeightNormParametrization.forward(self, weight_g, weight_v)  # type: ignore[no-any-return]
 
 
 def compute_weight(self: WeightNormHook, module: nn.Module) -> Tensor:
-    return weight_norm(getattr(module, f"{self.name}_v"), getattr(module, f"{self.name}_g"), self.dim)
+    v, g = getattr(module, f"{self.name}_v"), getattr(module, f"{self.name}_g")
+    return weight_norm(v, g, self.dim) if v.dtype in FLOATS else WeightNormHook.compute_weight(self, module)
 
 
 def route(module: nn.Module) -> Route | None:

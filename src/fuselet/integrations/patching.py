@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from fuselet.integrations import helpers, layers, peft
 from fuselet.integrations.discovery import NOTHING_TO_FUSE, Candidate
+from fuselet.integrations.helpers import Helped
 from fuselet.integrations.layers import Route
 from fuselet.integrations.methods import has_foreign_forward, is_patched
 from fuselet.integrations.report import Entry, PatchReport, Status
@@ -59,8 +60,7 @@ class _Patcher:
 
     def __init__(self) -> None:
         self._candidates: dict[Hashable, Candidate] = {}
-        self._with_helpers: dict[Callable[..., Any], Callable[..., Any] | None] = {}
-        self._helpers: dict[Callable[..., Any] | None, dict[str, Candidate]] = {}
+        self._helped: dict[Callable[..., Any], Helped | None] = {}
 
     def install(self, root: nn.Module) -> None:
         for _, module, route, _ in self._walk(root):
@@ -82,8 +82,12 @@ class _Patcher:
             kind = parametrize.type_before_parametrizations(module).__name__
             if route and route.note:
                 yield Entry(name, kind, status, route.note)
-            if route:
-                for helper, candidate in self._helpers.get(route.forward, {}).items():
+            if (
+                route
+                and (helped := self._helped.get(type(module).forward))
+                and helped.forward is route.forward
+            ):
+                for helper, candidate in helped.candidates.items():
                     if candidate.is_decided and candidate.refusal != NOTHING_TO_FUSE:
                         yield Entry(f"{name}:{helper}", f"{helper} in {kind}", *_verdict(candidate))
             for hook in layers.weight_norm_hooks(module):
@@ -131,22 +135,18 @@ class _Patcher:
                 return Route(candidate.chosen, note), status
             if note == NOTHING_TO_FUSE:
                 return Route(None, note), Status.LEFT
-        return Route(self._helped(forward), note), Status.LEFT
+        return Route(self._with_helpers(forward), note), Status.LEFT
 
     def _candidate(self, key: Hashable, fn: Callable[..., Any], on_verdict: Any = None) -> Candidate:
         if key not in self._candidates:
             self._candidates[key] = Candidate(fn, on_verdict)
         return self._candidates[key]
 
-    def _helped(self, forward: Callable[..., Any]) -> Callable[..., Any] | None:
-        if forward not in self._with_helpers:
-            found = helpers.helpers_of(forward).items()
-            candidates = {name: (value, self._candidate(fn, fn)) for name, (value, fn) in found}
-            helped = self._with_helpers[forward] = (
-                helpers.with_helpers(forward, candidates) if found else None
-            )
-            self._helpers[helped] = {name: candidate for name, (_, candidate) in candidates.items()}
-        return self._with_helpers[forward]
+    def _with_helpers(self, forward: Callable[..., Any]) -> Callable[..., Any] | None:
+        if forward not in self._helped:
+            self._helped[forward] = helpers.with_helpers(forward, lambda fn: self._candidate(fn, fn))
+        helped = self._helped[forward]
+        return None if helped is None else helped.forward
 
 
 def _verdict(candidate: Candidate) -> tuple[Status, str]:

@@ -78,6 +78,8 @@ def _is_understood(self: Any, name: str, rows: slice | None) -> bool:
     parts = self.lora_A[name], self.lora_B[name]
     if not all(part.__class__ is nn.Linear and part.bias is None and _is_bare(part) for part in parts):
         return False
+    if torch.is_tensor(self.scaling[name]):
+        return False
     if name not in self.lora_variant:
         return True
     is_dora = self.lora_variant[name].__class__.__name__ == _DORA

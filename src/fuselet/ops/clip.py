@@ -14,9 +14,10 @@ from torch import Tensor
 from fuselet.capture.foreach import Foreach
 from fuselet.capture.fuse import fuse_quietly
 from fuselet.ops import gradients
-from fuselet.ops.gradients import FLOATS, Survey
+from fuselet.ops.dtypes import FLOATS
+from fuselet.ops.gradients import Survey
 
-GRADIENT_DTYPES = FLOATS | {torch.complex64, torch.complex128}
+_GRADIENT_DTYPES = (*FLOATS, torch.complex64, torch.complex128)
 _torch_clip = torch.nn.utils.clip_grad_norm_
 
 
@@ -39,7 +40,7 @@ def clip_grad_norm_(
     max_norm, order = float(max_norm), float(norm_type)
     grads = [grad for p in listed if (grad := p.grad) is not None]
     found = gradients.survey("clip_grad_norm_", "gradients", grads)
-    gradients.require_dtypes("clip_grad_norm_", "gradients", grads, found, GRADIENT_DTYPES)
+    gradients.require_dtypes("clip_grad_norm_", "gradients", grads, found, _GRADIENT_DTYPES)
     if not grads or not order > 0:
         return _torch_clip(listed, max_norm, order, error_if_nonfinite, foreach)
 

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
+from fuselet.ops.dtypes import FLOATS, IDS
 
 _INTS: tuple[type[Any], ...] = (int, torch.SymInt, Integral)
-_IDS = (torch.int32, torch.int64)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 # Below this, no difference of an id and an index wraps around into a table.
 _INDEX_LIMIT = 2**62
@@ -22,8 +21,8 @@ _INDEX_LIMIT = 2**62
 
 def lookup(ids: Any, weight: Any, padding_idx: Any, start_index: Any, vocabulary: Any = None) -> None:
     op = "embedding"
-    _tensor(op, "ids", ids, _IDS)
-    _tensor(op, "weight", weight, _FLOATS, ids)
+    _tensor(op, "ids", ids, IDS)
+    _tensor(op, "weight", weight, FLOATS, ids)
     if weight.dim() != 2:
         raise ValueError(f"{op}: weight has shape {tuple(weight.shape)} but must have two dims")
     for name, number in (("start_index", start_index), ("vocabulary", vocabulary)):
@@ -39,8 +38,8 @@ def gradient(
     grad: Any, ids: Any, num_rows: Any, start_index: Any, padding_idx: Any, out: Any, *flags: Any
 ) -> None:
     op = "embedding_backward"
-    _tensor(op, "ids", ids, _IDS)
-    _tensor(op, "grad", grad, _FLOATS, ids)
+    _tensor(op, "ids", ids, IDS)
+    _tensor(op, "grad", grad, FLOATS, ids)
     if grad.dim() == 0 or grad.shape[:-1] != ids.shape:
         raise ValueError(
             f"{op}: grad has shape {tuple(grad.shape)} but must have that of ids, {tuple(ids.shape)}, "
@@ -68,8 +67,8 @@ def index(op: str, name: str, number: Any, lowest: int = 0, limit: int = _INDEX_
 
 
 def table_dtype(op: str, dtype: Any) -> None:
-    if dtype is not None and dtype not in _FLOATS:
-        raise TypeError(f"{op}: dtype is {dtype} but must be {' or '.join(map(str, _FLOATS))}")
+    if dtype is not None and dtype not in FLOATS:
+        raise TypeError(f"{op}: dtype is {dtype} but must be {' or '.join(map(str, FLOATS))}")
 
 
 def assume_indices(shapes: Shapes, numbers: Iterable[Size | None]) -> None:
@@ -90,7 +89,7 @@ def _tensor(op: str, name: str, x: Any, dtypes: tuple[torch.dtype, ...], ids: Te
 
 
 def _out(op: str, out: Any, grad: Tensor, ids: Tensor, shape: tuple[int, int]) -> None:
-    wide_enough = tuple(d for d in _FLOATS if d == grad.dtype or d.itemsize > grad.dtype.itemsize)
+    wide_enough = tuple(d for d in FLOATS if d == grad.dtype or d.itemsize > grad.dtype.itemsize)
     _tensor(op, "out", out, wide_enough, ids)
     if out.shape != shape:
         raise ValueError(f"{op}: out has shape {tuple(out.shape)} but must have {shape}")

@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from fuselet.capture.foreach import Foreach
+from fuselet.ops.dtypes import HALVES
 from fuselet.runtime.lists.memo import Memo
 from fuselet.runtime.lists.native import walker
 from fuselet.runtime.lists.walking import PLAIN_TYPES, is_usable
-
-FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-HALVES = frozenset({torch.float16, torch.bfloat16})
 
 
 class Survey(NamedTuple):
@@ -50,16 +48,16 @@ def survey(op: str, name: str, tensors: Sequence[Tensor]) -> Survey:
 
 
 def require_dtypes(
-    op: str, name: str, tensors: Sequence[Tensor], found: Survey, wanted: frozenset[torch.dtype]
+    op: str, name: str, tensors: Sequence[Tensor], found: Survey, wanted: Sequence[torch.dtype]
 ) -> None:
-    if not found.dtypes <= wanted:
+    if not found.dtypes.issubset(wanted):
         position, dtype = next((n, x.dtype) for n, x in enumerate(tensors) if x.dtype not in wanted)
         names = " or ".join(sorted(str(each).removeprefix("torch.") for each in wanted))
         raise TypeError(f"{op}: {name}[{position}] is {dtype} but must be {names}")
 
 
 def widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    return x.float() if x.dtype in HALVES else x
 
 
 def scaled(x: Tensor, factor: Tensor | float) -> Tensor:

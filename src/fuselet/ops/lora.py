@@ -17,6 +17,7 @@ from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Real
 from fuselet.ops import overlap, products
 from fuselet.ops.dispatch import Operator, Recording
+from fuselet.ops.dtypes import FLOATS, IDS
 from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
@@ -82,7 +83,7 @@ def _check(
 def _check_stacks(x: Tensor, a: Tensor, b: Tensor, ids: Tensor) -> None:
     if a.shape[0] != b.shape[0]:
         raise ValueError(f"lora: a has {a.shape[0]} adapters but b has {b.shape[0]}")
-    if ids.dtype not in (torch.int32, torch.int64):
+    if ids.dtype not in IDS:
         raise TypeError(f"lora: adapter_ids is {ids.dtype} but must be int32 or int64")
     if ids.shape != x.shape[:-1] and ids.shape != (x.shape[:-1].numel(),):
         raise ValueError(
@@ -93,7 +94,7 @@ def _check_stacks(x: Tensor, a: Tensor, b: Tensor, ids: Tensor) -> None:
 
 def _check_scale(scale: Any, a: Tensor) -> None:
     if isinstance(scale, Tensor):
-        if scale.dtype not in (*products.KERNEL_DTYPES, torch.float64):
+        if scale.dtype not in FLOATS:
             raise TypeError(f"lora: scale is {scale.dtype} but must hold floats")
         shape = tuple(scale.shape)
     else:
@@ -115,8 +116,9 @@ def _formula(
     if products.is_autocast(x, out):
         return _terms(x, a, b, scale, ids)
     wide = torch.promote_types(x.dtype, torch.float32)
-    exact = products.is_autocast(x)
-    with torch.autocast(x.device.type, enabled=False) if exact else contextlib.nullcontext():
+    with (
+        torch.autocast(x.device.type, enabled=False) if products.is_autocast(x) else contextlib.nullcontext()
+    ):
         result = _terms(x.to(wide), a.to(wide), b.to(wide), scale, ids)
     if out is None:
         return result.to(x.dtype)
@@ -218,15 +220,14 @@ def _adapter_gradients(grad: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: Any
 
 def _record(call: Recording) -> Handle:
     x, a, b, scale, out, _, ids = call.values
-    shapes, tensors, shape = call.shapes, call.args, (*x.shape[:-1], b.shape[-2])
+    given_x, _, _, given_scale, *_ = call.args
+    shapes, shape = call.shapes, (*x.shape[:-1], b.shape[-2])
     _assume_shapes(call, shape)
     written = [] if out is None else [call.writes(4)]
-    if not (
-        isinstance(tensors[3], Tensor) or type(tensors[3]) is float or isinstance(scale, sizes.Polynomial)
-    ):
+    if not (isinstance(scale, Buffer | sizes.Polynomial) or type(given_scale) is float):
         return call.delegate(_with_plain_scale)
     few_rows = ids is not None or products.has_few_rows(call, x)
-    if tensors[0].dtype not in products.KERNEL_DTYPES or _is_left_to_autocast(call, few_rows):
+    if given_x.dtype not in products.KERNEL_DTYPES or _is_left_to_autocast(call, few_rows):
         return call.delegate(_formula)
     if isinstance(scale, Buffer) and scale.dtype.bits > 32:
         return call.delegate(_with_plain_scale)

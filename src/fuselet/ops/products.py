@@ -15,11 +15,12 @@ from fuselet.ir.graph import Buffer
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.ops.dispatch import Recording, dense
+from fuselet.ops.dtypes import FLOATS, HALVES
 from fuselet.runtime.program import Handle
 from fuselet.schedule.plan import Plan
 from fuselet.schedule.product import LowRank, Matrix, Product
 
-KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+KERNEL_DTYPES = (*HALVES, torch.float32)
 
 # Checks
 
@@ -33,7 +34,7 @@ def check_tensors(op: str, required: Mapping[str, Any], optional: Mapping[str, A
             raise TypeError(f"{op}: {name} is a {type(value).__name__} but must be a tensor")
         if value.device != x.device:
             raise ValueError(f"{op}: {name} is on {value.device} but x is on {x.device}")
-    if x.dtype not in (*KERNEL_DTYPES, torch.float64):
+    if x.dtype not in FLOATS:
         raise TypeError(f"{op}: x is {x.dtype} but must be float16, bfloat16, float32 or float64")
     if x.dim() == 0:
         raise ValueError(f"{op}: x is a scalar but must have at least one dim")

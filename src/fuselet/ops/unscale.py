@@ -11,7 +11,8 @@ from torch import Tensor
 from fuselet.capture.foreach import Foreach
 from fuselet.capture.fuse import fuse_quietly
 from fuselet.ops import gradients
-from fuselet.ops.gradients import FLOATS, Group, Survey, scaled
+from fuselet.ops.dtypes import FLOATS
+from fuselet.ops.gradients import Group, Survey, scaled
 
 
 def unscale(
@@ -128,7 +129,7 @@ def _check_out(out: Sequence[Tensor], grads: Sequence[Tensor], found: Survey) ->
     if len(out) != len(grads):
         raise ValueError(f"unscale: out has length {len(out)} but grads has length {len(grads)}")
     targets = gradients.survey("unscale", "out", out)
-    gradients.require_dtypes("unscale", "out", out, targets, frozenset({torch.float32}))
+    gradients.require_dtypes("unscale", "out", out, targets, [torch.float32])
     if (
         found.is_simple
         and targets.is_simple

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fuselet.capture.fuse import fuse_quietly
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from fuselet.ops.dtypes import FLOATS
 
 
 @fuse_quietly
@@ -62,7 +61,7 @@ def check(name: str, v: Any, dim: Any, eps: Any) -> None:
 def _check_float(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"weight_norm: {name} is a {x.__class__.__name__} but must be a tensor")
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         raise TypeError(f"weight_norm: {name} is {x.dtype} but must be float16, bfloat16, float32 or float64")
 
 

@@ -43,11 +43,8 @@ class SGD(TwoPassOptimizer, torch.optim.SGD):
     def _update(self, members: Members, verdict: Verdict) -> None:
         group = members.group
         state: list[Any] = [None, None]
-        if group["momentum"] != 0 and group["dampening"] != 0:
-            # The first step is not dampened, and only the device knows whether overflows have put it off.
-            state = self._state(members, {STEP: self._steps_so_far, _BUFFER: self._zeros})
-        elif group["momentum"] != 0:
-            state = [None, *self._state(members, {_BUFFER: self._zeros})]
+        if group["momentum"] != 0:
+            state = self._steps_and_buffers(members)
         elif not members.found.is_simple and not self.master_weights and _is_zero(group["weight_decay"]):
             members = self._update_sparse_rows(members, verdict)
         decay = None if _is_zero(group["weight_decay"]) else group["weight_decay"]
@@ -55,6 +52,16 @@ class SGD(TwoPassOptimizer, torch.optim.SGD):
         self._apply(
             _sgd, members, state, verdict, group["lr"], group["momentum"], group["dampening"], decay, *flags
         )
+
+    def _steps_and_buffers(self, members: Members) -> list[Any]:
+        for state in self._states_of(members):
+            if state.get(_BUFFER) is None:  # As in torch, clearing the buffer starts the momentum anew.
+                state.pop(_BUFFER, None)
+                state.pop(STEP, None)
+        if members.group["dampening"] == 0:
+            return [None, *self._state(members, {_BUFFER: self._zeros})]
+        # The first step is not dampened, and only the device knows whether overflows have put it off.
+        return self._state(members, {STEP: self._steps_so_far, _BUFFER: self._zeros})
 
     def _steps_so_far(self, p: Tensor) -> Tensor:
         return new_step(p) + (_BUFFER in self.state[p])

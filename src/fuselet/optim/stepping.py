@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fuselet.capture.foreach import Foreach
 from fuselet.ops import gradients
-from fuselet.ops.gradients import HALVES, Survey
+from fuselet.ops.dtypes import FLOATS, HALVES
+from fuselet.ops.gradients import Survey
 from fuselet.optim.inspection import factor_and_norm
 
 MASTER, STEP = "master", "step"
@@ -234,7 +235,7 @@ def _option(value: Any, device: torch.device) -> Any:
 
 def _by_device(lists: Sequence[list[Any] | None], found: Survey) -> list[tuple[torch.device, Sequence[Any]]]:
     """The lists as real, dense, local tensors. The first two are the parameters and their gradients."""
-    if found.is_simple and found.dtypes <= gradients.FLOATS:
+    if found.is_simple and found.dtypes.issubset(FLOATS):
         return [(found.devices[0], lists)]
     split: dict[torch.device, list[Any]] = {}
     for position, p in enumerate(lists[0] or ()):
