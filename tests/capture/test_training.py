@@ -66,6 +66,37 @@ def test_a_collective_overwrites_what_backward_would_read(device):
     assert_matches_eager(fn, leaf(5, device=device), torch.randn(5, device=device), strict=False)
 
 
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+@pytest.mark.filterwarnings("ignore::fuselet.FallbackWarning")
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        DoubleInPlace.apply,
+        lambda h: h.mul_(h.sum().item()),
+        lambda h: h.data.mul_(h.sum().item()),
+        lambda h: h.detach().cpu().numpy().fill(0),
+    ],
+)
+def test_a_write_that_is_not_recorded_leaves_backward_its_inputs(overwrite, device):
+    def fn(x):
+        h = x.cumsum(0)
+        y = (h + 1).sin().cumsum(0)
+        overwrite(h)
+        return y
+
+    assert_matches_eager(fn, leaf(5, device=device), strict=False, **LOOSE)
+
+
 def test_a_target_from_inference_mode_is_saved_as_a_copy(device):
     fused = fuselet.fuse(lambda student, teacher: (student - teacher).square().sum(), strict=True)
     for _ in range(3):

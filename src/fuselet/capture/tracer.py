@@ -145,7 +145,7 @@ class Tracer(KnowsSymbols):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self.is_recording:
-            return func(*concrete(args), **concrete(kwargs))
+            return self._pass_on(func, args, kwargs)
         if not self._watcher.pause():
             self._forbid_replay("another profiler or debugger hid part of it")
         try:
@@ -175,8 +175,17 @@ class Tracer(KnowsSymbols):
             elif func.__name__ == "__get__" and name != "data":
                 self._give_up(f"it reads a tensor's {name}")
         if self.fallback:
-            return func(*concrete(args), **concrete(kwargs))
+            return self._pass_on(func, args, kwargs)
         return self._call_torch(func, args, kwargs, why)
+
+    def _pass_on(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call that is not recorded may still overwrite what a region has saved for backward."""
+        if self.trace.regions.has_saved:
+            with private.without_function_modes():
+                for tensor in natures.written(natures.classify(func, args, kwargs), args, kwargs):
+                    if why_foreign(tensor) is None:
+                        self.trace.regions.protect_storage(tensor)
+        return func(*concrete(args), **concrete(kwargs))
 
     def _why_unseen(self, tensors: Sequence[torch.Tensor]) -> str | None:
         """Why a replay would not do what this call does."""

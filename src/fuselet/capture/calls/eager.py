@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fuselet.capture import trees
-from fuselet.capture.calls.natures import Nature
+from fuselet.capture.calls import natures
+from fuselet.capture.calls.natures import DIFFERENTIATIONS, Nature
 from fuselet.capture.calls.predictions import Predictor
 from fuselet.capture.symbolic import Symbolic
 from fuselet.capture.tape import CallStep, Effect, Modes
@@ -19,8 +20,7 @@ from fuselet.runtime.private import tensors as private
 
 # Calls that ask autograd about a tensor: the first argument, or the `inputs`.
 _HOOKS = ("register_hook", "retain_grad")
-_DIFFERENTIATIONS = ("grad", "backward")
-AUTOGRAD_NAMES = frozenset({*_HOOKS, *_DIFFERENTIATIONS, "requires_grad_"})
+AUTOGRAD_NAMES = frozenset({*_HOOKS, *DIFFERENTIATIONS, "requires_grad_"})
 
 
 class EagerCall:
@@ -29,7 +29,7 @@ class EagerCall:
     def __init__(self, trace: Trace, nature: Nature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._trace, self._nature, self.name = trace, nature, nature.name
         self.tensors = tensors_in((args, kwargs))
-        if nature.name in (*_HOOKS, *_DIFFERENTIATIONS):
+        if nature.name in (*_HOOKS, *DIFFERENTIATIONS):
             trace.flusher.exposes_gradients = trace.history.exposes_gradients = True
         # Only a few calls are known well enough to let values wait that read the same memory.
         trace.flusher.flush(self.tensors if nature.is_fresh else None)
@@ -38,9 +38,8 @@ class EagerCall:
         self._versions = list(map(private.version, self.tensors))
         self._template = trace.ledger.template((tuple(args), dict(kwargs)))
         self.args, self.kwargs = trees.map_leaves(self._example, (tuple(args), dict(kwargs)))
-        if nature.effect is Effect.WRITE:
-            for tensor in self._written(args, kwargs):
-                trace.regions.protect(trace.ledger.find(tensor).family)
+        for tensor in natures.written(nature, args, kwargs):
+            trace.regions.protect(trace.ledger.find(tensor).family)
 
     def rehearse(self, function: Callable[..., Any]) -> None:
         """Makes the call on copies."""
@@ -56,6 +55,8 @@ class EagerCall:
         """Gives a reason if a replay could not go on from this result."""
         for leaf in trees.leaves(result):
             if not isinstance(leaf, torch.Tensor | None):
+                for known in () if isinstance(leaf, bool | int | float) else self._operands:
+                    self._trace.regions.protect(known.family)  # An array, say, through which to write.
                 return f"{self._nature.name} gives Python a value, of type {type(leaf).__name__}"
             if leaf is not None and (reason := why_foreign(leaf)):
                 return reason
@@ -106,20 +107,9 @@ class EagerCall:
         numbers = self._trace.numbers
         return numbers.example(numbers.unwrap(leaf)) if isinstance(leaf, Symbolic) else leaf
 
-    def _written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-        name = self._nature.name
-        if not self._nature.computes and kwargs.get("out") is None:
-            return self.tensors[:1] if self._nature.reshapes else []
-        if name in _DIFFERENTIATIONS:
-            return []
-        if kwargs.get("out") is not None:
-            return tensors_in(kwargs["out"])
-        writes_first = name.endswith("_") and not name.startswith("_")
-        return tensors_in(args[0]) if args and writes_first else self.tensors
-
     def _check_gradient_targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         name = self._nature.name
-        if name not in (*_HOOKS, *_DIFFERENTIATIONS):
+        if name not in (*_HOOKS, *DIFFERENTIATIONS):
             return
         targets = args[:1] if name in _HOOKS else (args[1:2], kwargs.get("inputs"))
         if any(x.requires_grad and self._trace.ledger.find(x).is_bypassed for x in tensors_in(targets)):

@@ -6,8 +6,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from fuselet.capture.tape import Effect
+from fuselet.capture.trees import tensors_in
 from fuselet.runtime.private import tensors as private
+
+DIFFERENTIATIONS = ("grad", "backward")
 
 # These only read their arguments, and their results have memory of their own.
 _FRESH = re.compile(
@@ -72,6 +77,19 @@ def classify(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
         return Nature(name, Effect.HIDDEN, True)
     effect = Effect.HIDDEN if _RANDOM.search(name) or _drops_out(name, args, kwargs) else Effect.NONE
     return Nature(name, effect, False, bool(_FRESH.fullmatch(name)), computes)
+
+
+def written(nature: Nature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The arguments that the call may overwrite."""
+    name = nature.name
+    if nature.effect is not Effect.WRITE or name in DIFFERENTIATIONS:
+        return []
+    if kwargs.get("out") is not None:
+        return tensors_in(kwargs["out"])
+    if not nature.computes:
+        return tensors_in((args, kwargs))[:1] if nature.reshapes else []
+    writes_first = args and (name.startswith("__") or (name.endswith("_") and name[0] != "_"))
+    return tensors_in(args[0] if writes_first else (args, kwargs))
 
 
 def _writes(name: str, kwargs: Mapping[str, Any]) -> bool:

@@ -42,6 +42,7 @@ class _Saved(NamedTuple):
     """An input that a region keeps for backward: its place in the step's arguments, and in the node."""
 
     known: Known
+    storage: int
     step: CallStep
     argument: int
     grad_fn: Any
@@ -87,6 +88,14 @@ class Regions:
     def protect(self, family: Family) -> None:
         """`family` is about to be overwritten, so backward needs copies of what it would have read there."""
         self._copy([x for x in self._saved if self._ledger.overlaps.may_share(family, x.known.family)])
+
+    @property
+    def has_saved(self) -> bool:
+        return bool(self._saved)
+
+    def protect_storage(self, tensor: torch.Tensor) -> None:
+        """As `protect`, for a tensor that the trace knows nothing of."""
+        self._copy([x for x in self._saved if x.storage == private.storage_identity(tensor)])
 
     def forget(self) -> None:
         self._saved.clear()
@@ -136,7 +145,8 @@ class Regions:
         kept = [(node, contiguous(node.shape)) for node in statistics]
         results = self._run_directly([*outputs, *kept], (), inputs, device, self._launch_now)
 
-        knowns, modes = [memory.known for memory in inputs], self._tape.modes._replace(grad=True)
+        given, modes = list(inputs), self._tape.modes._replace(grad=True)
+        knowns = [memory.known for memory in given]
         # Saved-tensor hooks allow no copy afterwards, so those that can be foreseen are made now.
         copied = {k for k, x in enumerate(inputs) if k in function.saved and self._needs_copy(x, k, staged)}
         operands = (_tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs))
@@ -153,7 +163,8 @@ class Regions:
         grad_fn = next(tensor.grad_fn for tensor in tensors if tensor.requires_grad)
         for position, k in enumerate(function.saved):
             if k not in copied:
-                self._saved.append(_Saved(knowns[k], step, k, grad_fn, position, self._tape.regions))
+                storage = private.storage_identity(given[k].tensor)
+                self._saved.append(_Saved(knowns[k], storage, step, k, grad_fn, position, self._tape.regions))
         return memories
 
     def _differentiate(
