@@ -33,7 +33,7 @@ def test_ids_outside_the_shard_give_zeros(target):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_copies_the_bits_of_rows_of_any_width(target, dtype, ids_dtype):
     limits = torch.iinfo(ids_dtype)
-    for width in (0, 1, 3, 8, 20, 1000):
+    for width in (0, 1, 2, 3, 5, 8, 15, 16, 17, 20, 31, 32, 33, 1000):
         weight = torch.randint(256, (40, width * dtype.itemsize), dtype=torch.uint8, device=target)
         weight = weight.view(dtype) if width else weight.to(dtype)
         ids = torch.randint(40, (3, 47), dtype=ids_dtype, device=target)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.embedding import each, is_below, locate, pointer, read_id
-from fuselet.codegen.values import Value
-from fuselet.ir.dtypes import bool_, int64
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import bool_, int64, uint8
 from fuselet.ir.sizes import Symbol
 from fuselet.schedule.embedding import Ids, Lookup, Matrix, Planner
 from fuselet.schedule.plan import Plan
@@ -62,8 +62,28 @@ def _copy_rows(worker: Worker, args: Copy) -> None:
 def _copy(args: Copy, source: Row, target: Row) -> None:
     width: Value = args.width
     if args.table.column_stride is None:
-        nbytes, volatile = width * args.table.dtype.itemsize, width.fn.constant(0, bool_)
-        width.fn.call_void("llvm.memcpy.p0.p0.i64", [target.start, source.start, nbytes, volatile])
+        itemsize = args.table.dtype.itemsize
+        _copy_bytes(source.start.to(uint8), target.start.to(uint8), width * itemsize, itemsize)
     else:
         with rows.vectors(width) as (lanes, column):
             target.store(lanes, column, source.load(lanes, column))
+
+
+def _copy_bytes(source: Pointer, target: Pointer, nbytes: Value, least: int) -> None:
+    """A call costs more than a short row does. That is two moves of a power of two, which may overlap."""
+    fn = nbytes.fn
+
+    def move(size: int) -> None:
+        for offset in (0, nbytes - size):
+            (target + offset).store((source + offset).load(size))
+
+    def short(size: int) -> None:
+        if size == least:
+            move(size)
+        else:
+            fn.either(nbytes >= size, lambda: move(size), lambda: short(size // 2))
+
+    def long() -> None:
+        fn.call_void("llvm.memcpy.p0.p0.i64", [target, source, nbytes, fn.constant(0, bool_)])
+
+    fn.either(nbytes > LINE_BYTES, long, lambda: short(LINE_BYTES // 2))

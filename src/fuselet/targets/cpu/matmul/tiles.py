@@ -13,7 +13,7 @@ from fuselet.codegen import products
 from fuselet.codegen.builder import Function, Variable, each
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Pointer, Value
-from fuselet.ir.dtypes import float32, int32, int64
+from fuselet.ir.dtypes import float32, int32
 from fuselet.schedule import product
 from fuselet.schedule.product import Matrix
 from fuselet.targets.cpu.lanes import vector_width
@@ -117,23 +117,26 @@ class AlongDepth(_Tiler):
                     tile, ((x + k).load(self.width) for x in xs), (self._weights(s + k) for s in starts)
                 )
             with fn.when(whole < depth):
-                tails = [self._tail(start + whole, end, depth - whole) for start in starts]
+                tails = self._tails([start + whole for start in starts], end, depth - whole)
                 self._step(tile, [(x + whole).load(self.width) for x in xs], tails)
             for number, sums in enumerate(self._sums_rows(row)):
                 totals = [total.value for total in tile[number :: self.rows]]
                 for c in range(0, self.vectors, 4):
                     (sums + n + c).store(_add_lanes(totals[c : c + 4]))
 
-    def _tail(self, start: Pointer, end: Pointer, count: Value) -> Value:
-        fn = self.fn
-        source = fn.variable(start.address())
-        with fn.when((start + self.width).address() > end.address(), rarely=True):
-            copy = fn.stack_array(start.dtype, self.width)
-            copy.store(fn.constant(0, start.dtype, self.width))
-            fn.call("memcpy", [copy, start, count * start.dtype.itemsize], int64)
-            source.value = copy.address()
+    def _tails(self, starts: Sequence[Pointer], end: Pointer, count: Value) -> list[Value]:
+        """`count` weights from each of these rising addresses, and then zeros."""
+        fn, dtype = self.fn, starts[0].dtype
+        sources = [fn.variable(start.address()) for start in starts]
+        with fn.when((starts[-1] + self.width).address() > end.address(), rarely=True):
+            for start, source in zip(starts, sources, strict=True):
+                copy = fn.stack_array(dtype, self.width)
+                copy.store(fn.constant(0, dtype, self.width))
+                with fn.loop(0, count) as k:
+                    (copy + k).store((start + k).load())
+                source.value = copy.address()
         in_use = fn.vector(range(self.width), int32) < count.cast(int32)
-        return in_use.select(self._weights(source.value.as_pointer(start.dtype)), 0.0)
+        return [in_use.select(self._weights(source.value.as_pointer(dtype)), 0.0) for source in sources]
 
 
 def _round_up(count: Value, step: int) -> Value:
