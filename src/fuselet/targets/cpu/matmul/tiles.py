@@ -104,10 +104,12 @@ class AlongDepth(_Tiler):
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, stride = self.fn, self.w.column_stride
         self._pad_x(rows, depth)
-        whole = depth & -self.width
-        ahead = (stride * self.vectors).max(_COLUMN_BYTES_AHEAD // self.w.dtype.itemsize)
+        whole, lead = depth & -self.width, _COLUMN_BYTES_AHEAD // self.w.dtype.itemsize
+        next_tile = (stride * self.vectors).max(lead)
         with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
             starts = [first + (n + c).min(columns - 1) * stride for c in range(self.vectors)]
+            # What follows the last tile may be another thread's, or nobody's.
+            ahead = (n + self.vectors < columns).select(next_tile, lead)
             later = [start + ahead for start in starts]
             xs, tile = self._x_rows(row), self._tile()
             with each(0, whole, self.width, tile) as k:
