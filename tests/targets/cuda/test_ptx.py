@@ -70,7 +70,7 @@ PROGRAMS = {
     "vector_map": (bias_gelu, lambda: (half(8, 64), half(64))),
     "map_with_tail": (lambda x: x.tanh(), lambda: (half(67),)),
     "odd_map": (bias_gelu, lambda: (half(8, 63), half(63))),
-    "transposed_map": (lambda x, y: x + y.t(), lambda: (half(32, 64), half(64, 32))),
+    "transposed_map": (lambda x, y: x + y.t(), lambda: (half(512, 640), half(640, 512))),
     "strips": (lambda x, y: x * y.exp(), lambda: (half(8, 64), half(64))),
     "padded_map": (lambda x: F.pad(x, (3, 2)).exp().sum(1), lambda: (half(8, 64),)),
     "resident_row": (lambda x: x.softmax(1), lambda: (half(3, 4096),)),
@@ -81,6 +81,9 @@ PROGRAMS = {
     "row_pieces": (lambda x: x.sum(), lambda: (half(300000),)),
     "row_with_partials": (row_and_column_sums, lambda: (torch.randn(40, 64), torch.randn(40, 64))),
     "column": (lambda x: x.softmax(0), lambda: (half(40, 64),)),
+    "light_column": (lambda x: x - x.sum(0), lambda: (half(40, 64),)),
+    "held_column": (lambda x: x.softmax(0), lambda: (half(1000, 512),)),
+    "turned_column": (lambda x: x.T.softmax(1), lambda: (half(96, 4096),)),
     "column_pieces": (lambda x: x.sum(0), lambda: (half(2000, 8),)),
     "every_type": (every_type, lambda: (torch.randn(6, 8), torch.arange(48).view(6, 8))),
 }
@@ -110,7 +113,7 @@ def test_each_architecture_assembles(assemble, target):
         assemble(ptx, target)
 
 
-@pytest.mark.parametrize("name", ["vector_map", "resident_row", "column"])
+@pytest.mark.parametrize("name", ["vector_map", "resident_row", "light_column"])
 def test_aligned_memory_moves_sixteen_bytes_at_a_time(name):
     fn, arguments = PROGRAMS[name]
     (ptx,) = listings(fn, *arguments())

@@ -30,7 +30,7 @@ def maps():
     for dtype in DTYPES:
         for length, start in itertools.product([*range(2, 18), 2047, 4107], (0, 1)):
             run(lambda x: x.mul_(2) + 1, ones(length + start, dtype=dtype)[start:])
-        for rows, length in [(37, 64), (37, 65), (700, 7), (70, 136)]:
+        for rows, length in [(37, 64), (37, 65), (700, 7), (520, 536), (521, 533)]:
             x, row = ones(rows, length, dtype=dtype), ones(length, dtype=dtype)
             run(lambda x, row: F.dropout(x + row), x, row)
             run(lambda x, row: x * row.exp(), x, row)
@@ -47,18 +47,30 @@ def rows():
         for length in short + long:
             run(lambda x: x.softmax(1), ones(2 if length > 2000 else 67, length, dtype=dtype))
         run(lambda x: x.sub_(x.amax(1, keepdim=True)), ones(2 * 40000 + 1, dtype=dtype)[1:].view(2, -1))
+        for length in (16392, 131080):
+            run(lambda x, y: y * (x - (x * y).sum(1, keepdim=True)), *ones(2, 2, length, dtype=dtype))
         for shape in [(5, 8), (1100, 24), (70, 1001), (6, 8192)]:
             run(with_column_sums, ones(*shape, dtype=dtype), ones(*shape, dtype=dtype))
 
 
 def columns():
     for dtype in DTYPES:
-        for shape in [(2, 64), (9, 3), (21, 1000), (300, 7), (1024, 72), (1025, 40), (1300, 264), (9000, 3)]:
+        for shape in [
+            (2, 64),
+            (9, 3),
+            (21, 13000),
+            (96, 2801),
+            (300, 7),
+            (1020, 264),
+            (1300, 264),
+            (9000, 3),
+        ]:
             x = ones(*shape, dtype=dtype)
             run(lambda x: x.softmax(0), x)
             run(lambda x: x.T.softmax(1), x)
             run(lambda x: x.sub_(x.sum(0)), x)
-        for shape in [(40, 6, 7, 7), (40, 6, 90, 90)]:
+            run(lambda x: x[:, ::2].softmax(1), x)
+        for shape in [(40, 6, 7, 7), (40, 6, 14, 14), (40, 6, 90, 90)]:
             run(lambda x: F.batch_norm(x, None, None, training=True), ones(*shape, dtype=dtype))
 
 

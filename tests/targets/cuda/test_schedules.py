@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import fuselet
 from checks import assert_call_matches
+from fuselet.targets.cuda import layout
 from gpu_emulator import emulated
 from random_graphs import RandomGraph
 
@@ -16,7 +17,8 @@ DTYPES = [torch.float32, torch.bfloat16]
 SHORT_ROWS = [2, 4, 5, 8, 9, 12, 16, 17, 24, 77, 136, 257, 264, 768, 1504, 4095, 4096]
 LONG_ROWS = [4097, 4104, 8191, 8193, 16383, 16384, 16385, 16392, 32768, 32776, 65535, 65537]
 LONGEST_ROWS = [131071, 131072, 131073, 131080, 262144, 262145, 262152]
-COLUMN_SHAPES = [(2, 64), (9, 3), (37, 24), (300, 7), (1024, 72), (1025, 40), (1300, 264), (270000, 3)]
+SHORT_COLUMNS = [(2, 64), (5, 8), (9, 3), (16, 8), (21, 40), (37, 24), (300, 7), (513, 6), (1024, 72)]
+LONG_COLUMNS = [(1025, 40), (1300, 264), (270000, 3)]
 
 
 @pytest.fixture
@@ -24,6 +26,13 @@ def gpu(device):
     """A device whose kernels are CUDA's."""
     with emulated() if device == "cpu" else contextlib.nullcontext():
         yield device
+
+
+@pytest.fixture(params=["small", "large"])
+def either_size(request, monkeypatch):
+    """Gives small tensors the schedules of large ones too."""
+    if request.param == "large":
+        monkeypatch.setattr(layout, "MANY_ELEMENTS", 0)
 
 
 @pytest.fixture
@@ -74,7 +83,7 @@ def test_broadcasting_maps(dtype, shape, check):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(24, 24), (70, 136), (3, 65, 133), (5, 200)])
-def test_transposed_inputs(dtype, shape, check):
+def test_transposed_inputs(dtype, shape, check, either_size):
     x, y = whole_numbers(*shape, dtype=dtype), whole_numbers(*shape, dtype=dtype).mT.contiguous().mT
     check(lambda x, y: x - y, x, y)
     check(lambda x, y: x.sub_(y), x, y)
@@ -96,22 +105,29 @@ def test_rows(dtype, lengths, check):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
-def test_columns(dtype, check):
+def test_short_columns(dtype, check, either_size):
     fn = centred(0)
-    for shape in COLUMN_SHAPES:
+    for shape in SHORT_COLUMNS:
+        check(fn, whole_numbers(*shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+def test_long_columns(dtype, check):
+    fn = centred(0)
+    for shape in LONG_COLUMNS:
         check(fn, whole_numbers(*shape, dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_columns_that_are_written_as_rows(dtype, check):
+def test_columns_that_are_written_as_rows(dtype, check, either_size):
     def fn(x, weight):
         return ((x - x.amax(1, keepdim=True)) * weight).contiguous(), x.amin(1)
 
-    for rows, length in [(70, 96), (33, 1024), (70, 97)]:
+    for rows, length in [(70, 96), (33, 1024), (70, 97), (72, 4), (72, 20), (16, 516)]:
         check(fn, whole_numbers(length, rows, dtype=dtype).T, whole_numbers(length, dtype=dtype))
 
 
-def test_transposed_inputs_of_many_types(check):
+def test_transposed_inputs_of_many_types(check, either_size):
     dtypes = [
         torch.int8,
         torch.float64,
@@ -126,8 +142,8 @@ def test_transposed_inputs_of_many_types(check):
 
 
 @pytest.mark.parametrize("dims", [(0, 2), (1,), (0, 1), (1, 2)])
-@pytest.mark.parametrize("shape", [(5, 6, 24), (40, 50, 7)])
-def test_several_axes(dims, shape, check):
+@pytest.mark.parametrize("shape", [(5, 6, 24), (40, 50, 7), (9, 6, 196)])
+def test_several_axes(dims, shape, check, either_size):
     check(centred(dims), whole_numbers(*shape))
     check(centred(dims), whole_numbers(*shape).transpose(0, 1))
 
@@ -141,13 +157,36 @@ def test_integer_and_boolean_reductions(dim, check):
 
 
 @pytest.mark.parametrize(("dim", "shape"), [(0, (600, 600)), (1, (600, 600)), (1, (5, 40000))])
-def test_reductions_in_place(dim, shape, check):
+def test_reductions_in_place(dim, shape, check, either_size):
     def fn(x, running):
         x.sub_(x.amax(dim, keepdim=True) + running)
         running.add_(x.sum(dim, keepdim=True))
 
     x = whole_numbers(*shape)
     check(fn, x, x.amin(dim, keepdim=True))
+
+
+@pytest.mark.parametrize(("dim", "shape"), [(0, (600, 72)), (1, (70, 600)), (1, (2, 140001))])
+def test_results_that_wait_for_no_sum_beside_one(dim, shape, check):
+    def fn(x, y):
+        total = (x * y).sum(dim)
+        return x.add_(y), y * 2, total
+
+    check(fn, whole_numbers(*shape), whole_numbers(*shape))
+
+
+@pytest.mark.parametrize("length", [8193, 16392, 65537, 131080])
+def test_long_rows_of_two_inputs(length, check):
+    def fn(x, y):
+        return x.sub_(y * (x * y).sum(1, keepdim=True))
+
+    check(fn, whole_numbers(3, length), whole_numbers(3, length))
+
+
+@pytest.mark.parametrize("length", [3, 16, 600, 20000])
+def test_rows_of_a_stepped_view(length, check, either_size):
+    fn = centred(1)
+    check(lambda x: fn(x[:, ::2]), whole_numbers(37, 2 * length))
 
 
 @pytest.mark.parametrize("shape", [(5, 8), (37, 64), (3000, 24), (9, 1504), (70, 1001), (6, 8192), (3, 8200)])
@@ -177,6 +216,13 @@ def test_a_column_has_the_same_bits_beside_any_others(length, gpu):
     assert torch.equal(fused(misaligned(x)), sums)
     assert torch.equal(fused(x[:, 3:8]), sums[3:8])
     assert torch.equal(fused(x[:, 11:]), sums[11:])
+
+
+@pytest.mark.parametrize("length", [21, 96, 1000])
+def test_a_column_has_the_same_bits_in_registers_as_in_a_loop(length, gpu):
+    fused = fuselet.fuse(lambda x: x.softmax(0), strict=True)
+    x = torch.randn(length, (layout.MANY_ELEMENTS // length + 8) // 8 * 8, device=gpu)
+    assert torch.equal(fused(x[:, :8]), fused(x)[:, :8])
 
 
 @pytest.mark.parametrize("shape", [(2**32 + 11,), (3, 2**31 + 8), (2**28 + 1, 24)])
@@ -210,7 +256,7 @@ def test_exp_below_a_maximum_has_the_bits_of_any_exp(dtype, gpu):
 
 
 @pytest.mark.parametrize("shape", [(6, 64), (6, 63), (7, 3)])
-def test_a_dropout_mask_is_the_same_in_every_schedule(shape, gpu):
+def test_a_dropout_mask_is_the_same_in_every_schedule(shape, gpu, either_size):
     def masks(fn, x):
         torch.manual_seed(1)
         return fuselet.fuse(fn, strict=True)(x)[0] > 0
@@ -224,7 +270,7 @@ def test_a_dropout_mask_is_the_same_in_every_schedule(shape, gpu):
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
-def test_random_graphs(first, gpu):
+def test_random_graphs(first, gpu, either_size):
     for seed in range(first, first + 10):
         drawn = RandomGraph(seed)
         drawn.example.check(drawn.graph, gpu, tolerance=0)

@@ -130,16 +130,16 @@ class Point:
         if self._moves_vectors(access):
             (self._address(access) + shift).store(raw.splat(self.lanes), align=alignment(access, self.lanes))
         else:
-            for lane, address in enumerate(self._addresses(access)):
+            for lane, address in enumerate(self.addresses(access)):
                 (address + shift).store(raw.lane(lane))
 
     def _load(self, access: Access) -> Value:
         if self._moves_vectors(access):
             return self._address(access).load(self.lanes, align=alignment(access, self.lanes))
-        return self.body.fn.pack([address.load() for address in self._addresses(access)])
+        return self.body.fn.pack([address.load() for address in self.addresses(access)])
 
     def _load_where(self, access: Access, wanted: Value, shift: Value | None = None) -> Value:
-        fn, addresses = self.body.fn, self._addresses(access)
+        fn, addresses = self.body.fn, self.addresses(access)
         if shift is None and wanted.lanes == 1:
             loaded = fn.variable(fn.constant(0, storage(access.dtype), len(addresses)))
             with fn.when(wanted):
@@ -160,7 +160,7 @@ class Point:
     def _address(self, access: Access) -> Pointer:
         return self.body.address(access, self.indices)
 
-    def _addresses(self, access: Access) -> list[Pointer]:
+    def addresses(self, access: Access) -> list[Pointer]:
         """Of each lane; only one if all the lanes are the same element."""
         first = self._address(access)
         return [first + offset for offset in self._lane_offsets(access)]
@@ -178,6 +178,17 @@ class Point:
         return [0, *(step * lane for lane in range(1, self.lanes))]
 
 
+def store_run(points: Sequence[Point], stores: Sequence[Store]) -> None:
+    """Of evaluated points that follow each other in memory: each lane of them all goes as one vector."""
+    first, body = points[0], points[0].body
+    encoded = [[body.evaluator.encode(store.value, point.values) for point in points] for store in stores]
+    with first.if_valid():
+        for store, values in zip(stores, encoded, strict=True):
+            for lane, address in enumerate(first.addresses(store.access)):
+                vector = body.fn.pack([value.lane(lane) for value in values])
+                address.store(vector, align=alignment(store.access, len(points)))
+
+
 class Straddle(Point):
     """Neighbours in a map's flattened `space` from `first` on, which may run into the next rows.
 
@@ -188,9 +199,9 @@ class Straddle(Point):
         super().__init__(body, [first.like(0)] * len(space.inner) + [first], body.code.lanes)
         self._places = [body.unflatten(first + lane, space) for lane in range(self.lanes)]
 
-    def _addresses(self, access: Access) -> list[Pointer]:
+    def addresses(self, access: Access) -> list[Pointer]:
         if self._moves_vectors(access) or not access.axes:
-            return super()._addresses(access)
+            return super().addresses(access)
         return [self.body.address(access, place) for place in self._places]
 
     def _positions(self, access: Access) -> Value:

@@ -6,7 +6,6 @@ a team's size, stays a formula for the launcher, so it needs neither a guard nor
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections.abc import Collection, Sequence
@@ -24,6 +23,9 @@ from fuselet.targets.cuda.division import reciprocal
 
 VECTOR_BYTES = 16
 _MOST_LANES = 8
+
+# With fewer elements, any schedule takes little longer than its launch. So all such sizes share the plainest.
+MANY_ELEMENTS = 2**18
 
 # Below this many elements, indices have 32 bits, with room for those that overshoot the end.
 _NARROW_ELEMENTS = 2**30
@@ -154,6 +156,9 @@ class Layout:
         lengths = [self.size(extent) if isinstance(extent, Param) else extent for extent in extents]
         return Space(self.param(sizes.product(lengths)), tuple(map(self.divisor, lengths[1:])))
 
+    def is_large(self) -> bool:
+        return self.shapes.at_least(self.count(self.nest.kept + self.nest.reduced), MANY_ELEMENTS)
+
     def fills_vectors(self, lanes: int) -> bool:
         """Whether the lane axis is a whole number of vectors long."""
         extent = (self.nest.kept + self.nest.reduced)[self.nest.lane_axis]
@@ -176,12 +181,6 @@ class Layout:
         return self.shapes.divisible(address, boundary) and (
             flat or all(self.shapes.divisible(self.size(stride), boundary // unit) for stride in strides)
         )
-
-    def as_rows(self) -> Layout:
-        """The same nest with its lanes along the last reduced axis."""
-        turned = copy.copy(self)
-        turned.nest = self.nest._replace(kind="row")
-        return turned
 
     def stores_are_aligned(self, lanes: int, *, flat: bool = False) -> bool:
         return all(self.is_aligned(store.access, lanes, flat=flat) for store in self.nest.stores)

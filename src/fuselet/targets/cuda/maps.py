@@ -139,5 +139,9 @@ def _run_points(points: Sequence[Point], home: Point | None = None) -> None:
     for point in points:
         point.values.update(home.values)
         point.preload(body.nest.needed(wanted, point.values))
+    # These wait for their conditions, but must not wait for the stores of other points too.
+    conditional = [n for n in body.nest.needed(wanted) if body.nest.steps[n].op in ("load_if", "gather")]
+    for point in points:
+        point.evaluate(conditional)
     for point in points:
         point.store(body.nest.stores)

@@ -42,6 +42,7 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
         columns.piece,
         rows.LONGEST_WITH_PARTIALS,
         rows.partial_piece,
+        elements_to_untangle=2**20,
     )
     result, levels = schedule(graph, hints, limits)
     # What is cut into pieces is often read again. Passes that go to and fro start on what is still in cache.

@@ -24,7 +24,6 @@ from fuselet.targets.cuda.layout import (
     Task,
     exceeds,
     loads,
-    natural_lanes,
     streams,
 )
 from fuselet.targets.cuda.sweeps import Sweep, partial_totals, reduce_piece, reduce_whole, write_partials
@@ -42,9 +41,6 @@ _SMALL_BLOCK = 128
 _FEW_BYTES = 64
 _AHEAD_BYTES = 3 * 2**20
 
-# So many registers of a row leave enough for the rest, among the 64 that two roomy blocks allow a thread.
-_FEW_WORDS = 32
-
 
 def partial_piece(rows: Size, shapes: Shapes) -> Size:
     """How many rows one block takes when it also sums them by column: enough pieces to fill the GPU once."""
@@ -60,7 +56,7 @@ def block_size(layout: Layout) -> BlockSize:
         return BlockSize(team, min(tier.most, LONGEST_WITH_PARTIALS // tier.held))
     has_room = _loads_little(nest, tier) or streams(nest) == loads(nest)  # weights take registers too
     is_roomy = tier.group == WARP and tier.most == ROOMY_BLOCK
-    is_light = is_roomy and has_room and tier.held * tiers.kept_words(nest) <= _FEW_WORDS
+    is_light = is_roomy and has_room and tier.held * tiers.kept_words(nest) <= tiers.FEW_WORDS
     return BlockSize(team, tier.most, tier.cluster, resident=2 if is_light else 0)
 
 
@@ -74,13 +70,12 @@ def _loads_little(nest: Nest, tier: tiers.Tier) -> bool:
 
 def _prefetches(nest: Nest, tier: tiers.Tier) -> bool:
     writes_rows = any(store.access.axes & nest.reduced_axes for store in nest.stores)
-    return writes_rows and tier.group >= WARP // 2 and _loads_little(nest, tier)
+    return writes_rows and tier.group > 1 and _loads_little(nest, tier)
 
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
     nest, (tier, team, sure) = layout.nest, tiers.share(layout)
-    lanes = min(natural_lanes(nest), tier.longest)
-    lanes = lanes if layout.fills_vectors(lanes) else 1
+    lanes = tiers.row_lanes(layout, tier.longest)
     if tier.held:
         points = tier.held // lanes
     else:

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
-from fuselet.schedule.nest import Nest, Partial, Store
-from fuselet.targets.cuda.body import Body, Point
+from fuselet.schedule.nest import Access, Nest, Partial, Store
+from fuselet.targets.cuda import threads
+from fuselet.targets.cuda.body import Body, Point, store_run
 from fuselet.targets.cuda.layout import Space
 from fuselet.targets.cuda.teams import ColumnTeam, RowTeam, Total
 
 
+class Runs(NamedTuple):
+    """A thread takes `length` indices at a stretch. Of a `turned` result, those make an aligned vector."""
+
+    length: int = 1
+    turned: tuple[Access, ...] = ()
+
+
+_SINGLY = Runs()
+
+
 class Sweep:
-    """One thread's share of the reduced indices below `stop`: from `first`, every `step`th.
+    """One thread's share of the reduced indices below `stop`: runs that start at `first`, `step` apart.
 
     `home` is the thread's place along the kept axes, and holds the values that do not vary in a pass.
     It takes `points` points at a time. If those `stay`, they are its whole share, and what one pass has
@@ -27,12 +39,13 @@ class Sweep:
         space: Space,
         span: tuple[Value, Value, Value],
         points: int,
+        runs: Runs = _SINGLY,
         *,
         stay: bool = False,
         sure: int = 0,
     ) -> None:
         self.home, self.body, self._space, self._points = home, home.body, space, points
-        self._first, self._stop, self._step = span
+        (self._first, self._stop, self._step), self._runs, self._sure = span, runs, sure
         self._inside: dict[Point, Value | None] = {}
         self.resident = self._points_from(self._first, points, sure) if stay else None
 
@@ -44,15 +57,19 @@ class Sweep:
             return
         self.home.hoist(wanted, nest.reduced_axes)
 
+        turned = [store for store in stores if store.access in self._runs.turned]
+
         def take(points: Sequence[Point]) -> None:
             for point in points:
                 point.values.update(self.home.values)
                 point.preload(nest.needed(wanted, point.values))
-            for point in points:
+            for end, point in enumerate(points, 1):
                 point.evaluate(wanted)
                 for total, number in inputs:
                     total.include(point.values[number].splat(point.lanes), self._inside[point])
-                point.store(stores)
+                point.store([store for store in stores if store not in turned])
+                if turned and end % self._runs.length == 0:
+                    store_run(points[end - self._runs.length : end], turned)
 
         carried = [total.variable for total, _ in inputs]
         if self.resident is not None:
@@ -60,10 +77,16 @@ class Sweep:
         elif nest.partials:
             self._loop_without_masks(take, carried)
         else:
-            with self.body.fn.loop(
-                self._first, self._stop, self._step * self._points, carry=carried
-            ) as first:
+            stride = self._step * (self._points // self._runs.length)
+            with self.body.fn.loop(self._first, self._stop, stride, carry=carried) as first:
                 take(self._points_from(first, self._points, 0))
+
+    def forget_places(self) -> None:
+        """Has the points that stay find their addresses anew, which compilers would keep in registers."""
+        if self.resident is not None:
+            disguised = threads.exchange(self._first, 0)
+            for point, fresh in zip(self.resident, self._points_from(disguised, self._points, self._sure)):
+                point.indices, point.valid = fresh.indices, fresh.valid
 
     def values(self, number: int) -> Iterator[Value]:
         """A step at each of the points that stay."""
@@ -91,7 +114,8 @@ class Sweep:
     def _points_from(self, first: Value, count: int, sure: int) -> list[Point]:
         points = []
         for number in range(count):
-            index, valid = first + self._step * number, self.home.valid
+            run, place = divmod(number, self._runs.length)
+            index, valid = first + self._step * run + place, self.home.valid
             inside = None if number < sure else index < self._stop
             if inside is not None:
                 index, valid = inside.select(index, 0), inside if valid is None else inside & valid
@@ -105,25 +129,33 @@ def reduce_whole(
     sweep: Sweep,
     team: RowTeam | ColumnTeam,
     after_pass: Callable[[int], None] = lambda ended: None,
-    writer: Sweep | None = None,
 ) -> None:
-    """All the passes and stores of a `row` or `column` nest. `after_pass` is told how many have ended.
-
-    A `writer` with the same home values makes the stores along the reduced axes, in an order of its own.
-    """
+    """All the passes and stores of a `row` or `column` nest. `after_pass` is told how many have ended."""
     home, nest = sweep.home, sweep.body.nest
     for point in sweep.resident or ():
         point.preload(_row_loads(sweep.body))
     after_pass(0)
+    stores = stores_of(nest, along_reduced=True)
+    is_late = sweep.resident is not None or count_passes(nest) > len(nest.passes)
     for ended, reductions in enumerate(nest.passes, 1):
         steps = [nest.steps[number] for number in reductions]
         totals = [Total(home.body.fn, step.attr, step.dtype, home.lanes) for step in steps]
-        sweep.run([(total, step.args[0]) for total, step in zip(totals, steps, strict=True)], ())
+        inputs = [(total, step.args[0]) for total, step in zip(totals, steps, strict=True)]
+        sweep.run(inputs, stores if ended == len(nest.passes) and not is_late else ())
         team.combine(totals)
         home.values.update(zip(reductions, (total.value for total in totals), strict=True))
         after_pass(ended)
-    (writer or sweep).run((), stores_of(sweep.body.nest, along_reduced=True))
+    if is_late:
+        if nest.kind == "column":
+            sweep.forget_places()
+        sweep.run((), stores)
     _store_at_home(home, team, team.is_first)
+
+
+def count_passes(nest: Nest) -> int:
+    """Stores along the reduced axes take a pass of their own only if they wait for the last reductions."""
+    stages = (nest.steps[store.value].stage + 1 for store in stores_of(nest, along_reduced=True))
+    return max([len(nest.passes), *stages])
 
 
 def reduce_piece(sweep: Sweep, team: RowTeam | ColumnTeam, piece: Value) -> None:

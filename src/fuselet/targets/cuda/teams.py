@@ -171,6 +171,6 @@ class ColumnTeam:
                 own.store(total.value.cast(own.dtype), align=align)
             threads.barrier(fn)
             distance.value = step * 2
-        leader = table + (thread - self.member * self.spacing) * lanes
+        leader = table + (self.member < self.size).select(thread - self.member * self.spacing, 0) * lanes
         total.value = leader.load(lanes, align=align).cast(dtype)
         threads.barrier(fn)

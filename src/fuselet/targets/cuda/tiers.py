@@ -17,6 +17,9 @@ from fuselet.targets.cuda.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP
 LONGEST = 2**18
 PIECE = 8192
 
+# So many registers of a row leave enough for the rest, among the 64 that two roomy blocks allow a thread.
+FEW_WORDS = 32
+
 
 class Tier(NamedTuple):
     """Rows up to `longest` stay in registers, `held` elements to a thread, unless that is 0.
@@ -39,8 +42,22 @@ class Share(NamedTuple):
     sure: int
 
 
-_LOOPED = Tier(LONGEST, 0, WARP, LARGEST_BLOCK)
 _PIECES = Tier(PIECE, 0, WARP // 2, ROOMY_BLOCK)
+
+
+def row_lanes(layout: Layout, longest: int = LONGEST) -> int:
+    """A row of one axis moves in whole vectors or by element, so that all its lengths need only two kernels.
+
+    One of several axes, such as a channel's in a batch of images, may move in half vectors too.
+    """
+    nest = layout.nest
+    whole = min(natural_lanes(nest), longest)
+    choices = (whole, whole // 2) if len(nest.reduced) > 1 and whole > 4 else (whole,)
+    return next(filter(layout.fills_vectors, choices), 1)
+
+
+def _clusters(layout: Layout) -> tuple[int, ...]:
+    return (1, CLUSTER) if has_clusters(layout.features) else (1,)
 
 
 def _tiers(layout: Layout) -> list[Tier]:
@@ -48,9 +65,8 @@ def _tiers(layout: Layout) -> list[Tier]:
     # With one vector each, the threads of a short row write whole sectors together.
     short = Tier(16, max(lanes, 4), 16 // max(lanes, 4), ROOMY_BLOCK)
     # Single elements take more registers than vectors do, so a thread holds fewer of them.
-    held = 32 if layout.fills_vectors(lanes) else 16
-    clusters = (1, CLUSTER) if has_clusters(layout.features) else (1,)
-    blocks = [(most, cluster) for cluster in clusters for most in (ROOMY_BLOCK, LARGEST_BLOCK)]
+    held = 32 if row_lanes(layout) > 1 else 16
+    blocks = [(most, cluster) for cluster in _clusters(layout) for most in (ROOMY_BLOCK, LARGEST_BLOCK)]
     long = (Tier(held * most * cluster, held, WARP, most, cluster) for most, cluster in blocks)
     return [Tier(4, 4, 1, ROOMY_BLOCK), short, Tier(4096, 16, WARP // 2, ROOMY_BLOCK), *long]
 
@@ -64,7 +80,9 @@ def share(layout: Layout) -> Share:
             break
         shortest = tier.longest + 1
     else:
-        return Share(_LOOPED, _LOOPED.most, 0)
+        cluster = _clusters(layout)[-1]
+        team = ROOMY_BLOCK if cluster > 1 else LARGEST_BLOCK
+        return Share(Tier(LONGEST, 0, WARP, team, cluster), team, 0)
     if tier.held == tier.longest:
         return Share(tier, 1, shortest)
     holders = layout.named("holders", ceil_div(length, tier.held * tier.cluster))
@@ -72,6 +90,9 @@ def share(layout: Layout) -> Share:
     team = layout.named("team", first + (holders - 1) // tier.group * tier.group)
     # All the groups but one could be filled, and a team within a group is over half full.
     full = (shortest - 1) // (tier.held * tier.cluster * tier.group)
+    if tier.most == LARGEST_BLOCK and kept_words(layout.nest) > 1:
+        # It would spill, which is slower than reading the row again. The same team keeps the same order.
+        return Share(tier._replace(held=0), team, 0)
     return Share(tier, team, max(tier.held * full // (full + 1), tier.held // 2))
 
 

@@ -31,7 +31,7 @@ def transposed_axis(layout: Layout) -> int | None:
     for access in filter(_is_transposed, loads(layout.nest)):
         axis = access.strides.index(1)
         extents = (layout.size(layout.nest.kept[each]) for each in (axis, -1))
-        if all(layout.shapes.at_least(extent, _SHORTEST) for extent in extents):
+        if layout.is_large() and all(layout.shapes.at_least(extent, _SHORTEST) for extent in extents):
             return axis
     return None
 

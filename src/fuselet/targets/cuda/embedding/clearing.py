@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.embedding import each, first_at_least, pointer
+from fuselet.codegen.builder import each
+from fuselet.codegen.embedding import first_at_least, pointer
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import uint8, uint16, uint32, uint64

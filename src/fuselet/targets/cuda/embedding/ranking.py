@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.embedding import each, entry, locate, pointer, read_id
+from fuselet.codegen.builder import each
+from fuselet.codegen.embedding import entry, locate, pointer, read_id
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.schedule.embedding import Ids

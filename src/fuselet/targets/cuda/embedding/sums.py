@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Variable
+from fuselet.codegen.builder import Variable, each
 from fuselet.codegen.embedding import (
-    each,
     first_at_least,
     group_count,
     group_of,
