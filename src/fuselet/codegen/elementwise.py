@@ -9,6 +9,7 @@ from importlib import import_module
 
 from fuselet.codegen import halves, random
 from fuselet.codegen.math import division, floats, integers, rounded
+from fuselet.codegen.ramps import Ramp
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint8
 
@@ -30,6 +31,8 @@ def apply(op: str, *values: Value) -> Value:
     """Operands of one lane are broadcast to the lanes of the others."""
     if op in _ANY_OPERANDS:
         return _ANY_OPERANDS[op](*values)
+    if op in _COMPARISONS and isinstance(values[0], Ramp) and values[1].lanes == 1:
+        return values[0].compare(_COMPARISONS[op], values[1])
     dtype = values[0].dtype
     if dtype.is_float and op in _MATH_MODULES:
         emit: Emitter | None = getattr(import_module(f"fuselet.codegen.math.{_MATH_MODULES[op]}"), op)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fuselet.codegen.ramps import Ramp
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float32, int32, int64, uint32, uint64
 
@@ -49,15 +50,9 @@ class EvenRun(Value):
         self.first = first
 
 
-class Run(EvenRun):
-    """The same, but `first` may turn out to be odd."""
-
-    __slots__ = ()
-
-
 def random_uniform(key: Value, counter: Value) -> Value:
     """A multiple of 2^-24 in [0, 1): the top of word `counter % 2` of `random_bits` at `counter // 2`."""
-    if isinstance(counter, Run) and key.lanes == 1:
+    if isinstance(counter, Ramp) and counter.step == 1 and key.lanes == 1:
         first, lanes = counter.first, counter.lanes
         from_even = random_uniform(key, EvenRun(counter, first & -2))
 
@@ -66,7 +61,7 @@ def random_uniform(key: Value, counter: Value) -> Value:
             return [from_even.shuffle(range(1, lanes + 1), last.splat(lanes))]
 
         return key.fn.either((first & 1).ne(0), from_odd, lambda: [from_even], rarely=True)[0]
-    if type(counter) is EvenRun and counter.lanes > 2:
+    if isinstance(counter, EvenRun) and counter.lanes > 2:
         pairs = counter.lanes // 2
         key = key.shuffle(range(pairs)) if key.lanes > 1 else key
         even, odd = _philox(key, (counter.first >> 1) + key.fn.vector(range(pairs), int64))

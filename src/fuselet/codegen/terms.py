@@ -9,8 +9,7 @@ from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, float64, uint8, uint16
-from fuselet.ir.ops import ARITY
-from fuselet.ir.ops import identity as identity
+from fuselet.ir.ops import ARITY, PREDICATES
 from fuselet.schedule.nest import Nest, Step
 
 # Gives the value of a `scalar`, `index`, `load`, `load_if` or `gather` step from those of its operands.
@@ -19,7 +18,7 @@ Reader = Callable[[Step, list[Value]], Value]
 
 MEMORY_READS = frozenset({"load", "load_if", "gather"})
 
-# A NaN that these give is an operand's or the processor's default.
+# A NaN that these give is an operand's or the processor's default, so tame operands give a tame result.
 _KEEP_PAYLOADS = frozenset([*ARITY, "reduce", "cast"])
 
 
@@ -40,9 +39,9 @@ class Evaluator:
 
     def __init__(self, fn: Function, nest: Nest) -> None:
         self.fn, self.nest = fn, nest
-        self._tames_scalars = "cuda" not in fn.module.features and any(
-            s.dtype is bfloat16 for s in nest.steps
-        )
+        # A step is tame if its NaNs have only the payload bits of a bfloat16, so it is cheaper to round.
+        has_bfloat16 = any(step.dtype is bfloat16 for step in nest.steps)
+        self._tames_scalars = has_bfloat16 and "cuda" not in fn.module.features
         self._tame: list[bool] = []
         for step in nest.steps:
             derived = step.op in _KEEP_PAYLOADS and all(self._tame[arg] for arg in step.args)
@@ -74,7 +73,6 @@ class Evaluator:
         return halves.narrow(values[number], step.dtype, tame_nans=self._is_tame(number, step.dtype))
 
     def _is_tame(self, number: int, target: DType) -> bool:
-        """Whether a NaN in this step has no payload bits that `target` lacks."""
         return target is bfloat16 and self._tame[number]
 
     def _is_widened_to_double(self, step: Step) -> bool:
@@ -98,5 +96,7 @@ class Evaluator:
             self._is_widened_to_double(self.nest.steps[arg]) for arg in step.args
         ):
             return elementwise.ExactProduct(args[0], args[-1])
+        if step.op in PREDICATES:
+            return elementwise.apply(step.op, *args)
         lanes = max(arg.lanes for arg in args)
         return elementwise.apply(step.op, *(arg.splat(lanes) for arg in args))

@@ -45,6 +45,7 @@ KERNELS = {
     "rows with column sums": lambda new, r, n: (with_column_sums(new(r, n)), {}),
     "columns": lambda new, r, n: (centred(new(r, n), 0), SPECIAL_KERNELS),
     "pieces": lambda new, r, n: (centred(new(r, n), 0) + centred(new(r, n), 1), AS_IF_LARGE),
+    "short lines": lambda new, r, n: ([new(r, n + 1).slice(1, 1, n)], SPECIAL_KERNELS),
     "map in strips": lambda new, r, n: ([cat([triples(new, n), new(n, 2)], 1)], SPECIAL_KERNELS),
     "map in strips, across": lambda new, r, n: ([triples(new, n).permute([1, 0])], SPECIAL_KERNELS),
     "columns in strips": lambda new, r, n: (centred(new(n, r, 3), 1), SPECIAL_KERNELS),

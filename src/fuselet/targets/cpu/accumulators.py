@@ -56,7 +56,7 @@ class RowAccumulator:
         self._ranks = dtype.is_float and not order_matters(kind, dtype)
         self._held = SIGNED[dtype.bits] if self._ranks else dtype
         self._identity = identity(kind, self._held)
-        self._turn_count = 2 * vector_width(scope.fn.module.features) // scope.width
+        self._turn_count = max(2 * vector_width(scope.fn.module.features) // scope.width, 1)
         self.total = Variable(scope.fn.constant(self._identity, total_dtype(kind, self._held), _TOTAL_LANES))
 
     def begin_run(self) -> list[Variable]:

@@ -28,12 +28,11 @@ _TILE = 4096
 TILE_READ_AGAIN = 256
 _MOST_COLUMN_VALUES = 1 << 15  # on the stack
 
-# A vector's sums stay in registers down this many rows: few enough streams for the prefetchers to follow.
-_ROWS_AT_ONCE = 4
+# A vector's sums stay in registers down this many rows, or half as many if it has several streams.
+_ROWS_AT_ONCE = 8
 
 # The hardware does not see a stretch of fewer columns coming, so the kernel asks for it.
 _SHORT_STRETCH = 1024
-_SHORT_ROWS_AT_ONCE = 8
 _ROWS_AHEAD = 16
 
 
@@ -156,14 +155,14 @@ class _Tile:
         """Gives each of the pass's sums over these rows."""
         scope, nest, fn = self._scope, self._nest, self._scope.fn
         results = [Scratch(scope, nest.steps[one.value].dtype, self._width) for one in each.sums]
-        is_short = self._count < _SHORT_STRETCH
-        at_once = is_short.select(fn.constant(_SHORT_ROWS_AT_ONCE), _ROWS_AT_ONCE)
-        at_once = (self._count > 2 * scope.width).select(at_once, rows.end)
         down = len(nest.kept) + len(nest.reduced) - 1
         loads = [
             step.attr for n in nest.needed(each.wanted, each.finds) if (step := nest.steps[n]).op == "load"
         ]
         streams = [load for load in loads if load.strides[self._axis] == 1 and load.strides[down] != 0]
+        is_short = self._count < _SHORT_STRETCH
+        at_once = is_short.select(fn.constant(_ROWS_AT_ONCE), _ROWS_AT_ONCE // (2 if len(streams) > 1 else 1))
+        at_once = (self._count > 2 * scope.width).select(at_once, rows.end)
         ahead = is_short.select(fn.constant(_ROWS_AHEAD), 0)
         with runs(fn, scope.extents(nest.reduced), rows, at_once) as block:
             top, is_first = scope.moved(block.along(len(nest.kept))), block.flat.eq(rows.begin)

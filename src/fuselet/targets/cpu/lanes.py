@@ -14,6 +14,8 @@ from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import UNSIGNED, DType, bfloat16, bool_, float32, int32, int64, uint8, uint32, uint64
 
+LINE_BYTES = 64
+
 
 def vector_width(features: frozenset[str]) -> int:
     """The float32 lanes of one register."""

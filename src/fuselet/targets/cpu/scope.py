@@ -8,21 +8,19 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from fuselet.codegen.builder import Function, Variable
-from fuselet.codegen.random import Run
+from fuselet.codegen.ramps import Ramp
 from fuselet.codegen.terms import Evaluator, storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, bfloat16, bool_, uint8
 from fuselet.schedule.nest import Access, Nest, Param, Step, Store, Stride
 from fuselet.targets.cpu.costs import element_cost
-from fuselet.targets.cpu.lanes import Lanes, Strided, vector_width
+from fuselet.targets.cpu.lanes import LINE_BYTES, Lanes, Strided, vector_width
 
 # So many accesses share one test of whether the vector is whole. More would not find registers.
 _ACCESSES_AT_ONCE = 5
 
 # A longer body has enough independent work as it is, and would take long to compile twice over.
 _MOST_COST_TO_DOUBLE = 300
-
-_LINE_BYTES = 64
 
 Distance = TypeVar("Distance", bound=Value | int)
 
@@ -37,7 +35,8 @@ class Write(NamedTuple):
 
 def vector_lanes(nest: Nest, features: frozenset[str]) -> int:
     """Two registers' worth keeps two chains of instructions in flight. AVX-512 has too few ports to gain."""
-    if nest.kind == "map" and all(step.dtype.compute.bits <= 16 for step in nest.steps if step.axes):
+    in_lanes = [step for step in nest.steps if step.axes] + [nest.steps[each.value] for each in nest.partials]
+    if all(step.dtype.compute.bits <= 16 for step in in_lanes):
         return min(4 * vector_width(features), 32)
     bits = [access.dtype.bits for access in nest.accesses if access.strides[nest.lane_axis] != 0]
     is_single = (
@@ -172,7 +171,7 @@ class Scope:
         if step.op == "index":
             first = self._origin(step.attr)
             positions = first if stride is None else first + self.lanes.ramp(stride)
-            return Run(positions, first) if stride == 1 else positions
+            return Ramp(positions, first, stride) if isinstance(stride, int) else positions
         if step.op == "load":
             return self._next_load(step.attr)
         valid, *offsets = args
@@ -213,7 +212,7 @@ class Scope:
             self.prefetch_at(self.pointer(access) + self.stride(access.strides[axis]) * distance)
 
     def prefetch_at(self, first: Pointer) -> None:
-        for lane in range(0, self.width, _LINE_BYTES // first.dtype.itemsize):
+        for lane in range(0, self.width, LINE_BYTES // first.dtype.itemsize):
             (first + lane).prefetch()
 
     def write(self, writes: Iterable[Write]) -> None:

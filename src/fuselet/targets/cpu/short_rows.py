@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.values import Value
 from fuselet.ir.ops import identity
+from fuselet.schedule.nest import Nest
 from fuselet.targets.cpu.accumulators import combine, fold, order_matters
 from fuselet.targets.cpu.lanes import vector_width
 from fuselet.targets.cpu.passes import Pass, Sum, passes_of, scratches, stores_after_passes
@@ -21,6 +22,15 @@ LONGEST = 28
 def length_classes(features: frozenset[str]) -> list[int]:
     """Past two terms for each lane of a row's accumulator, a fold would add in another order."""
     return [length for length in LENGTH_CLASSES if length <= 4 * vector_width(features)]
+
+
+def longest_that_pays(nest: Nest, features: frozenset[str]) -> int:
+    """A row that fills a vector costs an access an element here, and only a fold a pass in `rows.py`."""
+    longest = min(length_classes(features)[-1], LONGEST)
+    spread = [access for access in nest.accesses if 0 not in access.strides[-2:]]
+    if len(spread) <= len(nest.passes) or any(step.op == "square" for step in nest.steps):
+        return longest  # `rows.py` sums a short row's squares twice
+    return min(longest, 2 * vector_width(features) - 1)
 
 
 def emit_short_rows(scope: Scope, span: Span, kept_values: Sequence[int], longest: int) -> None:

@@ -24,6 +24,7 @@ _FEWEST_LINES = 8
 _FEW = 4
 _MAP_STRIP = 512
 
+_MOST_COST_TO_OVERLAP = 20
 _LEAST_COST_TO_PREFETCH = 14
 _MOST_STREAMS = 6
 
@@ -49,7 +50,7 @@ class _Choice:
         if strips := self._strips_over_short_axes(_FEW if across is None else longest, _MAP_STRIP):
             return Body(nest, strips=strips)
         if across is None:
-            return flat or Body(nest, streams=self._streams())
+            return (self._in_one_register() or flat) if flat else Body(nest, streams=self._streams())
         if self._is_large_with(nest.kept[across], tiles.LARGEST_BLOCK - 1, nest.kept[last]):
             return Body(nest, strips=Strips(last, _MAP_STRIP, (across,)))
         return Body(nest, "transposing")
@@ -78,7 +79,7 @@ class _Choice:
         if (
             len(nest.reduced) == 1
             and not nest.partials
-            and self._is_large_with(length, min(classes[-1], short_rows.LONGEST), nest.kept[-1])
+            and self._is_large_with(length, short_rows.longest_that_pays(nest, self._features), nest.kept[-1])
         ):
             longest = next(
                 bound for bound in classes if self._shapes.at_least(bound, self._part.size(length))
@@ -123,6 +124,13 @@ class _Choice:
         nbytes = rows_at_once * sum(self._nest.steps[number].dtype.compute.itemsize for number in kept)
         fits = kept and self._shapes.at_least(_MOST_KEPT_BYTES // nbytes, self._count(self._nest.reduced))
         return tuple(kept) if fits else ()
+
+    def _in_one_register(self) -> Body | None:
+        """A light map over lines that fill a register, which beats taking them through the stack."""
+        nest, width = self._nest, vector_width(self._features)
+        suits = not nest.overwrites and element_cost(nest) <= _MOST_COST_TO_OVERLAP
+        fills = suits and self._shapes.at_least(self._part.size(nest.kept[-1]), width)
+        return Body(nest, width=width) if fills else None
 
     def _streams(self) -> tuple[Access, ...]:
         """What a map should prefetch. A long body keeps too few loads in flight by itself."""
