@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from fuselet.codegen import halves
 from fuselet.codegen.builder import Variable
@@ -100,10 +99,3 @@ def group_of(index: Value, terms: Value) -> Value:
 
 def group_size(group: Value, terms: Value) -> Value:
     return (group + 1).eq(group_count(terms)).select(terms - group * GROUP, GROUP)
-
-
-@contextmanager
-def each(start: Value, stop: Value, step: Value | int = 1, carry: Sequence[Variable] = ()) -> Iterator[Value]:
-    """A loop that may run no times."""
-    with start.fn.when(start < stop), start.fn.loop(start, stop, step, carry=carry) as index:
-        yield index

@@ -307,10 +307,10 @@ class Pointer:
         """Other threads may not see it until a fence."""
         self.fn.emit(f"store {value}, {self}, align {align}, !nontemporal !{{i32 1}}")
 
-    def prefetch(self) -> None:
-        """Asks for the cache line, as far as the second level. The address need not be valid."""
-        read, second_level, data = (self.fn.constant(number, int32) for number in (0, 2, 1))
-        self.fn.call_void("llvm.prefetch.p0", [self, read, second_level, data])
+    def prefetch(self, level: int = 2) -> None:
+        """Asks for the cache line, as far as that level of cache. The address need not be valid."""
+        read, locality, data = (self.fn.constant(number, int32) for number in (0, 4 - level, 1))
+        self.fn.call_void("llvm.prefetch.p0", [self, read, locality, data])
 
     def masked_load(self, mask: Value) -> Value:
         """Consecutive elements. Lanes outside `mask` touch no memory and are zero."""

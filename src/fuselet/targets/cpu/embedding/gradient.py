@@ -9,9 +9,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Variable
+from fuselet.codegen.builder import Variable, each
 from fuselet.codegen.embedding import (
-    each,
     first_at_least,
     group_count,
     group_of,
@@ -164,7 +163,7 @@ class _Tile(NamedTuple):
         with rows.vectors(self.width) as (lanes, column):
             total = (self.totals + column).load(LANES)
             for row, upcoming in zip(own, later):
-                shares.prefetch(upcoming.at(column))
+                upcoming.at(column).prefetch(level=1)
                 total += widen(row.load(lanes, column), args.grad.dtype, total.dtype)
             (self.totals + column).store(total)
 

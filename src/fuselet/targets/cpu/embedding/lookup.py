@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.embedding import each, is_below, locate, pointer, read_id
+from fuselet.codegen.builder import each
+from fuselet.codegen.embedding import is_below, locate, pointer, read_id
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import bool_, int64, uint8
 from fuselet.ir.sizes import Symbol
@@ -13,7 +14,8 @@ from fuselet.schedule.embedding import Ids, Lookup, Matrix, Planner
 from fuselet.schedule.plan import Plan
 from fuselet.targets.cpu.embedding import rows, shares
 from fuselet.targets.cpu.embedding.rows import Row
-from fuselet.targets.cpu.embedding.shares import LINE_BYTES, Worker
+from fuselet.targets.cpu.embedding.shares import Worker
+from fuselet.targets.cpu.lanes import LINE_BYTES
 
 _BYTES_PER_THREAD = 1 << 17
 
@@ -47,7 +49,7 @@ def _copy_rows(worker: Worker, args: Copy) -> None:
         later, _ = locate(args.ids, read_id(args.ids, (position + _AHEAD).min(stop - 1)))
         upcoming = Row(args.table, is_below(later, args.ids.rows).select(later, 0)).start
         for line in range(_LINES_AHEAD):
-            shares.prefetch(upcoming + line * LINE_BYTES // upcoming.dtype.itemsize)
+            (upcoming + line * LINE_BYTES // upcoming.dtype.itemsize).prefetch(level=1)
         token = read_id(args.ids, position)
         row, found = locate(args.ids, token)
         with fn.when(found):

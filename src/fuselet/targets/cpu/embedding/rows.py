@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fuselet.codegen.embedding import each, row_pointer
+from fuselet.codegen.builder import each
+from fuselet.codegen.embedding import row_pointer
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import bool_, uint8

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Module
-from fuselet.codegen.values import Pointer, Value
-from fuselet.ir.dtypes import int32, int64
+from fuselet.codegen.values import Value
+from fuselet.ir.dtypes import int64
 from fuselet.ir.sizes import Size
 from fuselet.schedule.plan import Kernel, Launch
 from fuselet.targets.cpu.kernels import thread_and_count
-
-LINE_BYTES = 64
 
 
 class Worker(NamedTuple):
@@ -41,8 +39,3 @@ def launch(
         return fn.module
 
     return Launch(Kernel(name, (form, sorted(features)), emit), params, most_threads)
-
-
-def prefetch(place: Pointer) -> None:
-    read, keep, data = (place.fn.constant(number, int32) for number in (0, 3, 1))
-    place.fn.call_void("llvm.prefetch.p0", [place, read, keep, data])
