@@ -30,6 +30,8 @@ VIEWS = """
 {a}.expand({n}, *{a}.shape) ; {a}.movedim({d}, {e}) ; {a}.detach() ; {a}.contiguous() ; {a}.clone()
 {a}.flip({d}) ; {a}.roll({n}, {d}) ; {a}.repeat_interleave({n}, {d}) ; F.pad({a}, ({n}, 1))
 torch.cat([{a}, {b}], {d}) ; torch.cat([{a}, {a} * 2, {a}], {d}) ; torch.stack([{a}, {b}], {d})
+{a}[whole:] ; {a}[..., whole - 3 : whole + {n}] ; {a}[whole - 2] ; {a}[: {b}.shape[{d}]] ; {a}.mT.clone()
+{a}.reshape(whole, -1) ; {a}.split(whole, {d})[-1] ; F.pad({a}, (whole - 2, {n} - whole))
 """
 COMMON = """
 {a} + {b} ; {a} - {b} ; {a} * {b} ; {a} + {b} ; {a} * {b} ; {a} * {k} ; {k} - {a} ; -{a} ; {a}.abs()
@@ -38,6 +40,7 @@ torch.maximum({a}, {b}) + 0 ; {a}.clamp(-1, 2) + 0 ; {a}.amax({d}) + 0 ; {a}.ami
 {a} * {a}.shape[{d}] ; {a} + torch.arange({a}.shape[-1], device={a}.device) ; torch.full_like({a}, {k})
 {a}.mul_({k}) ; {a}.add_({b}) ; {a}.copy_({b}) ; {a}.neg_() ; {a}[0].zero_()
 {a}[..., 1::2].mul_({b}.amax() + 0) ; {a}.masked_fill_({b} > 0, 1) ; {a}.t().sub_(1)
+{a}[whole:].zero_() ; {a}[..., -whole:].copy_({b}[..., :whole]) ; {a}.detach().mul_(2)
 {a}.index_select({d}, torch.tensor([0, 0], device={a}.device)) ; {a}.diagonal() ; {a}.tril()
 """
 EXACT = """

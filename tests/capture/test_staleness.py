@@ -340,6 +340,55 @@ def test_attributes_of_functions_enums_and_the_tensor_class(x, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    "fetch",
+    [
+        lambda root, path: functools.reduce(getattr, path.split("."), root),
+        lambda root, path, get=getattr: get(root.inner, path[6:]),
+    ],
+)
+def test_getattr_as_a_value(x, fetch):
+    root = types.SimpleNamespace(inner=types.SimpleNamespace(scale=2.0))
+    follows(lambda x: x * fetch(root, "inner.scale"), x, lambda: setattr(root.inner, "scale", 3.0))
+
+
+@pytest.mark.parametrize("make", [lambda: type("Options", (), {}), lambda: types.ModuleType("options")])
+def test_a_computed_name_in_a_class_or_a_module(x, make):
+    holder = make()
+    holder.SCALE = 2.0
+    follows(lambda x: x * getattr(holder, "scale".upper()), x, lambda: setattr(holder, "SCALE", 3.0))
+
+
+def test_attributes_in_unusual_places(x):
+    class Kind(type):
+        k = 1
+
+    class Name(str, metaclass=Kind):
+        pass
+
+    name, bound, tensor = Name("a"), functools.partial(max, 2), x.clone()
+    name.j = bound.j = tensor.j = 1
+    choice = enum.Enum("Choice", {"ONLY": [1]}).ONLY
+    changes = [functools.partial(setattr, holder, "j", 2) for holder in (name, bound, tensor)]
+    follows(
+        lambda x: x * (name.j + bound.j + tensor.__dict__["j"] + Name.k + choice.value[0]),
+        x,
+        *changes,
+        lambda: setattr(Kind, "k", 2),
+        lambda: choice.value.insert(0, 2),
+    )
+
+
+def test_the_dtype_of_an_autocast_that_is_off(x):
+    def fn(x):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+
+    fused = fuselet.fuse(fn, strict=True)
+    for dtype in (torch.bfloat16, torch.float16) * 2:
+        with torch.autocast(x.device.type, dtype, enabled=False):
+            assert fused(x).dtype is dtype
+
+
 def test_a_replaced_method_of_tensor(x, monkeypatch):
     patch = functools.partial(functools.partial, monkeypatch.setattr, torch.Tensor, raising=False)
     changes = patch("sin", torch.Tensor.cos), patch("__rsub__", lambda x, other: x + other)

@@ -150,7 +150,7 @@ class Foreach:
         if state.intercepted:
             for index in range(call.length):
                 call.check_item(self._name, index)
-        if state.intercepted or not call.check(self._name, walk) or len(config.disabled_devices()) > 1:
+        if state.intercepted or not call.check(self._name, walk) or config.is_disabled():
             return rows, call, None
         while True:
             try:

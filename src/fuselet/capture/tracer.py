@@ -29,7 +29,7 @@ from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
-from fuselet.runtime.private import frames
+from fuselet.runtime.private import custom_functions, frames
 from fuselet.runtime.private.tensors import (
     has_saved_tensor_hooks,
     without_saved_tensor_hooks,
@@ -348,10 +348,10 @@ class Tracer(KnowsSymbols):
     def on_function_entry(self, frame: types.FrameType) -> None:
         variables = frame.f_locals
         callee, args, kwargs = variables["cls"], variables["args"], variables["kwargs"]
-        if inspect.isclass(callee):
-            function, name, why = callee.apply, f"{callee.__name__}.apply", "it has a gradient of its own"
-        else:
+        if custom_functions.is_script(callee):
             function, name, why = callee, callee.name, "it is TorchScript"
+        else:
+            function, name, why = callee.apply, f"{callee.__name__}.apply", "it has a gradient of its own"
         with without_top_mode(), private.without_function_modes():
             if reason := self._why_unseen(tensors_in((args, kwargs))):
                 self._give_up(reason)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 import types
 from collections.abc import Callable, Iterable
 
@@ -113,9 +114,16 @@ class Attributes:
         value = source.value
         if self._sources.is_exhausted:
             return
-        if isinstance(value, types.ModuleType | enum.Enum):
-            self._read_entries(self._sources.constant(vars(value)), names, optional)
+        if isinstance(value, types.ModuleType):
+            found = self._data_in([value])
+            self._read_entries(self._sources.constant(vars(value)), names | found, optional)
+        elif isinstance(value, enum.Enum):
+            found = {"_value_"} if "value" in names and not objects.is_key(value.value) else set()
+            self._read_entries(self._sources.constant(vars(value)), names | found, optional)
         elif isinstance(value, torch.Tensor):
+            if "__dict__" in names:
+                self._check_keys(self._sources.child(source, "instance_dict", None))
+                names = names | vars(value).keys()
             for name in sorted(names & vars(value).keys() | optional):
                 if not hasattr(type(value), name):
                     self._sources.reach(source, "attribute", name)
@@ -126,8 +134,19 @@ class Attributes:
                 self._check_keys(self._sources.child(source, "instance_dict", None))
         elif isinstance(value, type):
             self._read_class(value, names, optional)
+            self._read_class(type(value), names, _NO_NAMES)
         else:
             self._read_instance(source, names, optional)
+
+    def _data_in(self, holders: Iterable[type | types.ModuleType]) -> set[str]:
+        """The public data that a computed name may find in these. Code is guarded when it runs."""
+        return {
+            name
+            for holder in (holders if self.reads_everything else ())
+            if not (objects.is_torchs(holder) or holder is sys)
+            for name, member in vars(holder).items()
+            if objects.is_data(member) and not name.startswith("_")
+        }
 
     def _read_entries(self, mapping: Source, names: Names, optional: Names) -> None:
         for name in sorted(names & mapping.value.keys() | optional):
@@ -136,6 +155,7 @@ class Attributes:
     def _read_class(self, kind: type, names: Names, optional: Names) -> list[Source]:
         if not objects.is_changeable_class(kind) or issubclass(kind, torch.Tensor):
             return []
+        names = names | self._data_in(kind.__mro__[:-1])
         found: set[str] = set()
         for base in kind.__mro__[:-1]:
             defined = (names & vars(base).keys()) - _NOT_MEMBERS

@@ -37,6 +37,8 @@ class Names(NamedTuple):
     """Modules that it imports, each with the number of leading dots."""
     computes_names: bool
     """Whether it gives `getattr` or `hasattr` a name that is not a literal."""
+    passes_getattr: bool
+    """Whether it uses one of them as a value, as `reduce(getattr, names, x)` does."""
     typed: frozenset[str]
     """The parameters whose exact `type` it tests, with `AN_ATTRIBUTE` and the like for other operands."""
     identified: dict[int, str]
@@ -56,7 +58,7 @@ def names_in(code: CodeType) -> Names:
     imports: list[tuple[int, str]] = []
     typed: set[str] = set()
     identified: dict[int, str] = {}
-    computes_names = False
+    computes_names = passes_getattr = False
     for position, instruction in enumerate(instructions):
         opname, name, before = instruction.opname, instruction.argval, instructions[position - 1]
         if opname in _ATTRIBUTE_LOADS or opname in _ATTRIBUTE_STORES:
@@ -81,6 +83,7 @@ def names_in(code: CodeType) -> Names:
                     owner, literal = instructions[position + 1 : position + 3]
                     uses.add(wanted, uses.parameter(owner, literal, wanted), optional=True)
                 computes_names |= wanted is None
+                passes_getattr |= wanted is None and not _is_called(links, listing)
             elif name == "id":
                 operand, call = instructions[position + 1 : position + 3]
                 if operand.opname in ("LOAD_FAST", "LOAD_DEREF") and call.opname in _CALLS:
@@ -99,6 +102,7 @@ def names_in(code: CodeType) -> Names:
         tuple((parameter, *sets) for parameter, sets in found.items()),
         tuple(imports),
         computes_names,
+        passes_getattr,
         frozenset(typed),
         identified,
         any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(instructions)),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import enum
 import functools
 import logging
 import operator
@@ -49,6 +48,8 @@ class Guards:
         """The first way found to each tensor or other object with an identity."""
         self.hides_a_gradient = False
         """Whether the code can reach an `autograd.Function` by a way that the watcher would not see."""
+        self.reaches_getattr = False
+        """Whether the code can reach `getattr` or `hasattr` under another name."""
         self.reaches_an_array = False
         """Whether the code can reach a NumPy array, whose reads and writes nothing reports."""
         self.tests_identity = False
@@ -139,7 +140,9 @@ class Guards:
             self.attributes.learn({part for path in value.__reduce__()[1] for part in path.split(".")})
         elif objects.is_immutable(value) or objects.is_stateless(value) or custom_functions.is_script(value):
             self._check("is", source, value)
-            if issubclass(kind, enum.Enum):
+            if objects.is_immutable(value) and objects.is_python_class(
+                kind
+            ):  # An enum, or such as a `str` subclass
                 self.attributes.own(self._sources.constant(value))
         elif issubclass(kind, logging.Logger):
             self._check("is", source, value)
@@ -191,8 +194,10 @@ class Guards:
     def _visit_holder(self, source: Source, kind: type) -> None:
         if kind in _PARTS:
             self._reach_parts(source, _PARTS[kind])
-            if kind is functools.partial and not purity.may_run_unwatched(source.value.func):
-                self._refuse(f"{source} calls {source.value.func.__name__} where the trace cannot see")
+            if kind is functools.partial:
+                self.attributes.own(source)
+                if not purity.may_run_unwatched(source.value.func):
+                    self._refuse(f"{source} calls {source.value.func.__name__} where the trace cannot see")
         elif kind is weakref.ref:
             self._sources.reach(source, "result", None)
         else:
@@ -219,6 +224,7 @@ class Guards:
     def _visit_builtin(self, source: Source) -> None:
         value = source.value
         self._check("is", source, value)
+        self.reaches_getattr |= value is getattr or value is hasattr
         if custom_functions.shown_alias(value) and not self._loans.lend(source):
             self.hides_a_gradient = True
         # The watcher is told of a builtin's calls, but not of a wrapper's.

@@ -81,6 +81,15 @@ def is_python_class(kind: type) -> bool:
     )
 
 
-def is_torchs(function: types.FunctionType) -> bool:
+def is_data(value: object) -> bool:
+    """Whether it is the kind of thing that a setting is: a value, a tensor or a plain container."""
+    return is_value(type(value)) or isinstance(value, bool | torch.Tensor | tuple | list | dict | None)
+
+
+def is_torchs(value: types.FunctionType | type | types.ModuleType) -> bool:
     """Whether it is one of torch's own, which nobody edits in place."""
-    return str(function.__globals__.get("__name__")).partition(".")[0] == "torch"
+    if isinstance(value, types.FunctionType):
+        module = value.__globals__.get("__name__")
+    else:
+        module = value.__module__ if isinstance(value, type) else value.__name__
+    return str(module).partition(".")[0] == "torch"

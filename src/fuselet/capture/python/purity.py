@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import contextvars
 import enum
+import functools
 import inspect
 import math
 import re
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,7 +51,7 @@ _PURE_IN_NUMPY = frozenset("array asarray asanyarray arange reduce item tolist a
 _TYPE_TESTS = ("__instancecheck__", "__subclasscheck__")
 _CHECKED_BY_LAUNCHER = frozenset(
     "is_grad_enabled is_inference_mode_enabled is_autocast_enabled is_autocast_cpu_enabled "
-    "get_autocast_dtype get_autocast_gpu_dtype get_autocast_cpu_dtype get_default_dtype "
+    "get_default_dtype "
     "_get_tracing_state _is_tracing _has_torch_function _has_torch_function_unary _set_grad_enabled "
     "_has_torch_function_variadic _log_api_usage_once _are_functorch_transforms_active".split()
 )
@@ -57,8 +59,10 @@ _PURE_BY_PACKAGE = {"builtins": _PURE_BUILTINS, "torch": _CHECKED_BY_LAUNCHER, "
 _GETTER = re.compile(
     r"_get_(deterministic_algorithms\w*|float32_matmul_precision|\w+_sdp_enabled|"
     r"(cudnn|cublas|mkldnn)_(enabled|benchmark|deterministic|allow_tf32))|"
-    r"get_num_(interop_)?threads|is_anomaly_enabled|_cuda_getDevice"
+    r"get_num_(interop_)?threads|is_anomaly_enabled|_cuda_getDevice|_get_warnAlways|get_autocast_(.pu_)?dtype"
 )
+# The launcher checks these only where autocast is on.
+_AUTOCAST_DTYPES = tuple(functools.partial(torch.get_autocast_dtype, kind) for kind in ("cpu", "cuda"))
 _SETTER = re.compile(r"_?set_(?!grad_enabled|autocast)\w+|_cuda_(set\w+|exchangeDevice|synchronize)")
 _FIELD = re.compile(r"\{[^{}:]*\.")
 _SEEDERS = ("manual_seed", "seed", "set_state", "get_state")
@@ -74,7 +78,7 @@ _TOLERANT_CLASSES = (torch.Size, torch.device, torch.finfo, torch.iinfo, torch.a
 class Builtin(enum.Enum):
     PURE = enum.auto()
     SETTING = enum.auto()
-    """It takes no argument, and gives one of torch's settings."""
+    """It gives one of torch's settings."""
     TENSOR_OP = enum.auto()
     """The function mode should be given the call next."""
     UNSEEN = enum.auto()
@@ -118,6 +122,11 @@ def classify(function: Any, *, by_trusted_code: bool = False) -> Builtin:
         return Builtin.UNSEEN if name in _SUBCLASSERS else Builtin.TENSOR_OP
     is_torchs = package == "torch" or name in _SUBCLASSERS
     return Builtin.UNSEEN if is_torchs and name not in _SEEDERS else Builtin.FOREIGN
+
+
+def getters(setting: Callable[..., Any]) -> tuple[Callable[[], Any], ...]:
+    """Functions of no argument that tell all that a `Builtin.SETTING` may give."""
+    return _AUTOCAST_DTYPES if setting.__name__.startswith("get_autocast") else (setting,)
 
 
 def may_run_unwatched(function: Any) -> bool:

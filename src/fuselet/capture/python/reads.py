@@ -50,6 +50,8 @@ class Reads:
         for parameter, attributes, optional in names.direct:
             self._attributes.learn_of(variables.get(parameter), attributes, optional)
         self.guards.add()
+        if names.passes_getattr or self.guards.reaches_getattr:
+            self.read_everything()  # Nothing reports a call of it that C code makes.
         return names
 
     def read_everything(self) -> None:
@@ -132,6 +134,9 @@ class Reads:
                 return None
         while rest and isinstance(source.value, types.ModuleType):
             self.guards.pin(source, "is")
-            source = sources.child(sources.constant(vars(source.value)), "lookup", rest.pop(0))
+            namespace = sources.constant(vars(source.value))
+            source = sources.child(namespace, "lookup", rest.pop(0))
+            if source.value is MISSING:
+                sources.reach(namespace, "lookup", "__getattr__")
         sources.pending.append(source)
         return None if rest else source.value

@@ -129,7 +129,8 @@ class Watcher:
             self._observer.on_computed_name()
         match purity.classify(function, by_trusted_code=names is None):
             case Builtin.SETTING:
-                self._observer.on_setting(function)
+                for getter in purity.getters(function):
+                    self._observer.on_setting(getter)
             case Builtin.TENSOR_OP:
                 self._awaited = function.__name__
             case Builtin.UNSEEN:

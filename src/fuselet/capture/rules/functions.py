@@ -20,13 +20,13 @@ from fuselet.ir.graph import Node, const, where
 from fuselet.passes import derivatives
 from fuselet.passes.autodiff import with_gradient, with_zero_gradient
 
-Formula = Callable[[Node], Node]
+Elementwise = Callable[[Node], Node]
 
 
-def formula(names: str) -> Callable[[Formula], Formula]:
+def formula(names: str) -> Callable[[Elementwise], Elementwise]:
     """Registers a function of one tensor, computed in the result's arithmetic type and rounded once."""
 
-    def register(compute: Formula) -> Formula:
+    def register(compute: Elementwise) -> Elementwise:
         rule(names)(lambda call, x: call.pointwise(compute(call.load(x)), x))
         return compute
 

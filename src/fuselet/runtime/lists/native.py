@@ -18,7 +18,7 @@ from fuselet.runtime import kernels, private
 from fuselet.runtime.lists.walking import KEEP, PLAIN_TYPES, SPAN_WORDS, Lists, Walk, Walker, Words
 from fuselet.runtime.native.writer import Writer
 from fuselet.runtime.private import abi
-from fuselet.runtime.private.tensors import plain_key_bits, version_of
+from fuselet.runtime.private.tensors import plain_key_bits, version
 from fuselet.schedule.plan import Kernel
 
 _ENTRY_POINT = "fuselet_lists"
@@ -37,7 +37,7 @@ _loaded: Walker | None = None
 def walker() -> Walker:
     """As with the launcher, the settings are read only until native code has been loaded."""
     global _loaded
-    if _loaded is None and config.native_launcher() and len(config.disabled_devices()) < 2:
+    if _loaded is None and config.native_launcher() and not config.is_disabled():
         _loaded = _load()
     return _loaded or Walker()
 
@@ -118,9 +118,9 @@ def _tested(native: NativeWalker) -> NativeWalker:
         raise RuntimeError("it misread a tensor")
     if len(set(signatures)) != len(signatures) - 1:
         raise RuntimeError("it did not tell two tensors apart")
-    version = version_of(x)
+    before = version(x)
     native.bump_versions(alike)
-    if version_of(x) != version + 2:
+    if version(x) != before + 2:
         raise RuntimeError("it did not bump a version")
     return native
 

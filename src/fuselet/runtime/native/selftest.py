@@ -47,7 +47,8 @@ def run(bind: Callable[[Table], Callable[..., Any]]) -> None:
         for difference, other in others.items():
             if launch(([other],), {}) is not MISSING:
                 raise RuntimeError(f"it did not notice {difference}")
-        for name, mode in {"grad mode": torch.enable_grad(), "a function mode": torch.device("cpu")}.items():
+        modes: dict[str, Any] = {"grad mode": torch.enable_grad(), "a function mode": torch.device("cpu")}
+        for name, mode in modes.items():
             with mode:
                 if launch(([example],), {}) is not MISSING:
                     raise RuntimeError(f"it did not notice {name}")

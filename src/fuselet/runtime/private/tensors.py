@@ -45,10 +45,6 @@ def mutates(operator: Any) -> bool | None:
     return bool(operator._schema.is_mutable) if isinstance(operator, torch._ops.OpOverload) else None
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(_C._storage_address(tensor))
 
