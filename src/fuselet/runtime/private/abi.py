@@ -100,6 +100,15 @@ def _find(what: str, address: int, nbytes: int, value: int) -> int:
     raise LookupError(f"{what} is not where it is expected")
 
 
+def _find_reference_count() -> int:
+    counted, words = object(), range(object.__basicsize__ // _WORD)
+    address = id(counted)
+    before = [_word(address, index) for index in words]
+    holders = [counted] * 77
+    (found,) = (index for index in words if _word(address, index) == before[index] + len(holders))
+    return found
+
+
 def _c10() -> ctypes.CDLL:
     return ctypes.CDLL("libc10.so", os.RTLD_NOLOAD)
 
@@ -118,7 +127,7 @@ def probe() -> Layout:
     thread_keys = ctypes.cast(_c10()[_THREAD_KEYS.decode()], ctypes.c_void_p).value or 0
     included, excluded = private.thread_dispatch_keys()
     return Layout(
-        reference_count=_find("a reference count", id(marker), header, sys.getrefcount(marker) - 1),
+        reference_count=_find_reference_count(),
         type=_find("an object's type", id(marker), header, id(object)),
         type_flags=_find("a type's flags", id(list), type.__basicsize__, list.__flags__),
         length=_find("a list's length", id(items), list.__basicsize__, len(items)),
