@@ -24,18 +24,22 @@ _GRAIN = 32
 
 
 class Body(NamedTuple):
-    """A nest, with the planner's choices. A `variant` changes the speed, and never the bits."""
+    """A nest, with the planner's choices. They change the speed, and never the bits."""
 
     nest: Nest
     variant: Literal["flat", "transposing", "short_rows", "pieces_in_lanes"] | None = None
     kept_values: tuple[int, ...] = ()
+    """The steps that stay on the stack from one pass to the next."""
     staged: tuple[Access, ...] = ()
+    """What a flat map takes through the stack."""
     longest: int | None = None
     """A bound on the length of short rows."""
     width: int | None = None
     """The lanes of a vector, if not the usual number."""
     strips: Strips | None = None
+    """Where the vectors of a map or of columns run, if not along whole lines of the last kept axis."""
     streams: tuple[Access, ...] = ()
+    """What a plain map prefetches."""
 
 
 def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
@@ -94,7 +98,9 @@ def _work_and_grain(scope: Scope, body: Body) -> tuple[Value, int]:
         return product(kept) * piece_groups(scope), 1
     if nest.kind == "row" and nest.partials:
         return piece_count(kept, scope.param(nest.piece)), 1
-    work = body.strips.count(scope) if body.strips else product(kept[:-1] if body.variant == "flat" else kept)
+    work = (
+        body.strips.number(scope) if body.strips else product(kept[:-1] if body.variant == "flat" else kept)
+    )
     if nest.partials:
         work *= piece_count(scope.extents(nest.reduced), scope.param(nest.piece))
     is_coarse = body.strips or (nest.kind.startswith("row") and not body.variant)

@@ -28,7 +28,7 @@ def emit_map(scope: Scope, span: Span, streams: Sequence[Access]) -> None:
 
 def emit_map_in_strips(scope: Scope, span: Span, strips: Strips) -> None:
     with strips.walk(scope, span) as strip:
-        _emit_line(strip.scope, strips.axis, strip.count)
+        _emit_line(strip.scope, strips.axis, strip.lanes)
 
 
 def _emit_line(line: Scope, axis: int, count: Value, streams: Sequence[Access] = ()) -> None:

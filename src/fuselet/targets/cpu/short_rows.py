@@ -19,14 +19,10 @@ LENGTH_CLASSES = (4, 8, 16, 32)
 LONGEST = 28
 
 
-def length_classes(features: frozenset[str]) -> list[int]:
-    """Past two terms for each lane of a row's accumulator, a fold would add in another order."""
-    return [length for length in LENGTH_CLASSES if length <= 4 * vector_width(features)]
-
-
 def longest_that_pays(nest: Nest, features: frozenset[str]) -> int:
     """A row that fills a vector costs an access an element here, and only a fold a pass in `rows.py`."""
-    longest = min(length_classes(features)[-1], LONGEST)
+    # Past two terms for each lane of a row's accumulator, a fold would add in another order.
+    longest = min(4 * vector_width(features), LONGEST)
     spread = [access for access in nest.accesses if 0 not in access.strides[-2:]]
     if len(spread) <= len(nest.passes) or any(step.op == "square" for step in nest.steps):
         return longest  # `rows.py` sums a short row's squares twice

@@ -16,11 +16,11 @@ from fuselet.targets.cpu.walks import Span, piece_count, product, runs
 
 
 class Strip(NamedTuple):
-    """`count` lanes from the place of `scope`. `index` has its position in the caller's own loops."""
+    """So many `lanes` from the place of `scope`, at this position in the caller's `innermost` loops."""
 
     scope: Scope
-    count: Value
-    index: list[Value]
+    lanes: Value
+    innermost: list[Value]
 
 
 class Strips(NamedTuple):
@@ -30,7 +30,7 @@ class Strips(NamedTuple):
     length: int
     inner: tuple[int, ...] = ()
 
-    def count(self, scope: Scope) -> Value:
+    def number(self, scope: Scope) -> Value:
         return product(list(self._extents(scope).values()))
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fuselet.codegen.terms import MEMORY_READS
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
@@ -24,6 +25,7 @@ _FEWEST_LINES = 8
 _FEW = 4
 _MAP_STRIP = 512
 
+# In the units of `costs`.
 _MOST_COST_TO_OVERLAP = 20
 _LEAST_COST_TO_PREFETCH = 14
 _MOST_STREAMS = 6
@@ -46,7 +48,7 @@ class _Choice:
         across, longest = tiles.transposed_axis(nest), vector_lanes(nest, self._features) - 1
         flat = self._flat() if last and self._is_large_with(nest.kept[last], longest, nest.kept[-2]) else None
         if flat and all(0 in access.strides[-2:] for access in flat.staged):
-            return flat
+            return flat  # only what is broadcast goes through the stack
         if strips := self._strips_over_short_axes(_FEW if across is None else longest, _MAP_STRIP):
             return Body(nest, strips=strips)
         if across is None:
@@ -57,35 +59,24 @@ class _Choice:
 
     def for_columns(self) -> Body:
         nest, last, width = self._nest, self._last, vector_width(self._features)
-        strips = self._strips_over_short_axes(_FEW, width)
-        if (
-            not strips
-            and nest.partials
-            and len(nest.reduced) == 1
-            and self._is_large_with(nest.kept[last], _FEW)
-        ):
-            return Body(nest, "pieces_in_lanes", width=width)
-        if not strips and self._is_stepped() and self._is_large():
-            strips = Strips(last, width)
-        if strips:
+        if strips := self._strips_over_short_axes(_FEW, width):
             return Body(nest, kept_values=self._kept(strips.axis, width), width=width, strips=strips)
+        if nest.partials and len(nest.reduced) == 1 and self._is_large_with(nest.kept[last], _FEW):
+            return Body(nest, "pieces_in_lanes", width=width)
+        if self._is_stepped() and self._is_large():
+            return Body(nest, kept_values=self._kept(last, width), width=width, strips=Strips(last, width))
         kept = self._kept(last, columns.TILE_READ_AGAIN)
         is_narrow = self._is_large_with(nest.kept[last], width, *nest.reduced)
         return Body(nest, kept_values=kept, width=width if is_narrow else None)
 
     def for_rows(self) -> Body:
-        nest = self._nest
-        length, classes = nest.reduced[0], short_rows.length_classes(self._features)
-        if (
-            len(nest.reduced) == 1
-            and not nest.partials
-            and self._is_large_with(length, short_rows.longest_that_pays(nest, self._features), nest.kept[-1])
-        ):
-            longest = next(
-                bound for bound in classes if self._shapes.at_least(bound, self._part.size(length))
-            )
-            return Body(nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=longest)
-        return Body(nest, kept_values=self._kept(nest.lane_axis, 1))
+        nest, longest = self._nest, short_rows.longest_that_pays(self._nest, self._features)
+        is_plain = len(nest.reduced) == 1 and not nest.partials
+        if not (is_plain and self._is_large_with(nest.reduced[0], longest, nest.kept[-1])):
+            return Body(nest, kept_values=self._kept(nest.lane_axis, 1))
+        length = self._part.size(nest.reduced[0])
+        bound = next(each for each in short_rows.LENGTH_CLASSES if self._shapes.at_least(each, length))
+        return Body(nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=bound)
 
     def _strips_over_short_axes(self, longest: int, length: int) -> Strips | None:
         """Along the last kept axis that is long, if the very last has at most `longest` indices."""
@@ -111,13 +102,15 @@ class _Choice:
         return sizes.product(map(self._part.size, extents))
 
     def _is_stepped(self) -> bool:
-        """Whether an access has its rows closer together than its columns, as `x[:, ::2].sum(1)` has."""
+        """Whether every load has its rows closer together than its columns, as `x[:, ::2].sum(1)` has."""
 
         def distance(stride: Stride) -> int:
             return abs(self._shapes.hint(self._part.size(stride)))
 
-        pairs = ((access.strides[-1], access.strides[self._last]) for access in self._nest.accesses)
-        return any(isinstance(along, Param) and 0 < distance(down) < distance(along) for down, along in pairs)
+        loads = [step.attr.strides for step in self._nest.steps if step.op in MEMORY_READS]
+        pairs = [(distance(strides[-1]), distance(strides[self._last])) for strides in loads]
+        is_closer = [down < along for down, along in pairs if down and along]
+        return bool(is_closer) and all(is_closer)
 
     def _kept(self, lane_axis: int, rows_at_once: int) -> tuple[int, ...]:
         kept = values_to_keep(self._nest, lane_axis)
