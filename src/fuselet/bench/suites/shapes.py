@@ -30,6 +30,16 @@ class Permuted:
     shape: Shape
 
 
+@dataclass(frozen=True)
+class Stepped:
+    """The shape of a view of every second element along the last dim."""
+
+    shape: Shape
+
+
+Argument = Shape | Permuted | Stepped
+
+
 def scale_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x * scale + shift
 
@@ -70,6 +80,18 @@ def channel_means(x: Tensor) -> Tensor:
     return x.square().mean([0, *range(2, x.ndim)])
 
 
+def row_energy(x: Tensor) -> Tensor:
+    return x.square().sum(-1)
+
+
+def to_planes(x: Tensor) -> Tensor:
+    return (x / 255).contiguous()
+
+
+def regrouped(x: Tensor) -> Tensor:
+    return x.T.reshape(x.shape).relu()
+
+
 def paired_rotary(x: Tensor, angles: Tensor) -> Tensor:
     even, odd, cos, sin = x[..., ::2], x[..., 1::2], angles.cos(), angles.sin()
     return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
@@ -107,6 +129,9 @@ def _cases(n: int) -> dict[str, tuple[Any, ...]]:
         "transposed/softmax": (softmax, Permuted(rows(1024))),
         "transposed/layer_norm_96": (layer_norm, Permuted(rows(96)), (96,), (96,)),
         "transposed/channel_softmax_21": (channel_softmax, images(21, 128)),
+        "transposed/reshape_1000": (regrouped, rows(1000)),
+        "stepped/row_energy": (row_energy, Stepped(rows(1024))),
+        "channels_last/to_planes_3": (to_planes, Permuted(images(3, 224))),
         "channels_last/batch_norm": (batch_norm, Permuted(images(64, 56)), (64,), (64,)),
         "channels_last/frozen_norm": (frozen_norm, Permuted(images(64, 56)), (64, 1, 1), (64, 1, 1)),
         "channels_last/group_norm": (group_norm, Permuted(images(128, 32)), (128,), (128,)),
@@ -129,14 +154,17 @@ def suites(device: torch.device) -> Iterator[Suite]:
 
 
 def _workload(
-    fn: Function, arguments: Sequence[Shape | Permuted], dtype: torch.dtype, device: torch.device
+    fn: Function, arguments: Sequence[Argument], dtype: torch.dtype, device: torch.device
 ) -> Workload:
     args = [_tensor(argument, dtype, device) for argument in arguments]
     check = close_to(lambda: fn(*(x.float() for x in args)))
     return Workload(three_ways(fn, lambda f: partial(f, *args)), size_in_bytes([args, fn(*args)]), check)
 
 
-def _tensor(argument: Shape | Permuted, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _tensor(argument: Argument, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(argument, Stepped):
+        *others, length = argument.shape
+        return _tensor((*others, 2 * length), dtype, device)[..., ::2]
     if not isinstance(argument, Permuted):
         return torch.randn(argument, dtype=dtype, device=device)
     first, second, *others = argument.shape
