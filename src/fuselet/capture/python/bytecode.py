@@ -151,12 +151,22 @@ def _assigned(code: CodeType, listing: Iterable[dis.Instruction]) -> set[str]:
 
 
 def _is_called(links: list[dis.Instruction], listing: list[dis.Instruction]) -> bool:
-    """Python 3.10 shows this only for attributes. There a bare global counts if an argument may follow."""
-    following = listing[bisect.bisect(listing, links[-1].offset, key=lambda each: each.offset)]
+    after = bisect.bisect(listing, links[-1].offset, key=lambda each: each.offset)
+    following = listing[after]
     if sys.version_info < (3, 11) and len(links) == 1:
-        return following.opname.startswith("LOAD") and following.opname != "LOAD_GLOBAL"
+        return _is_callee(listing[after:])
     is_marked = any("NULL" in each.argrepr or each.opname == "LOAD_METHOD" for each in (links[0], links[-1]))
     return is_marked or (sys.version_info >= (3, 13) and following.opname == "PUSH_NULL")
+
+
+def _is_callee(following: list[dis.Instruction]) -> bool:
+    """Python 3.10 does not mark a global that it will call, so this follows the stack above it."""
+    depth = 1
+    for each in following:
+        depth += dis.stack_effect(each.opcode, each.arg)
+        if depth <= 1 or each.opcode in (*dis.hasjrel, *dis.hasjabs):
+            return depth >= 1 and (each.opname.startswith("CALL_FUNCTION") or "JUMP" in each.opname)
+    return False
 
 
 def _is_compared(instructions: list[dis.Instruction], position: int) -> bool:
