@@ -175,6 +175,17 @@ def test_products_use_what_the_card_has(assemble, card):
         assert " 0 bytes spill stores" in assemble(kernel.assembly, card)
 
 
+@pytest.mark.parametrize("columns", [16, 4096])
+def test_products_only_prefetch_before_they_wait(columns):
+    def calls(x, weight, ids):
+        stack = weight[:16].view(2, 8, 4096)
+        return fuselet.linear(x, weight), fuselet.lora(x, stack, stack.view(2, 4096, 8), adapter_ids=ids)
+
+    for ptx in listings(calls, half(2, 4096), half(columns, 4096), torch.tensor([0, 1])):
+        before, _ = ptx.split("griddepcontrol.wait")
+        assert not re.search(r"(ld|st)\.global", before)
+
+
 @pytest.mark.parametrize("target", ["sm_70", "sm_90"])
 def test_list_kernels_read_their_table_in_place_and_move_whole_vectors(assemble, target):
     def update(p, g, step):

@@ -90,7 +90,7 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
     elif nest.kind == "row":
         assert tier.held and tier.cluster == 1, "a row that carries partials must fit in a block's registers"
         blocks = ceil_div(rows, layout.size(nest.piece))
-        ahead = layout.param(teams) if _prefetches(nest, tier) else None
+        ahead = layout.param(teams)
     else:
         count = layout.named("pieces", ceil_div(length, layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
@@ -183,8 +183,10 @@ class Rows(NamedTuple):
         columns = [partial_totals(body, self.code.lanes) for _ in range(self.points)]
         totals = [total for column in columns for total in column]
 
-        def add_to_columns(passes_ended: int) -> None:
-            """As early as it can be done, which frees the registers that the values are in."""
+        def after_pass(passes_ended: int) -> None:
+            """Adds to the columns as early as it can, which frees the registers that the values are in."""
+            if passes_ended == 1:  # any sooner, and the row would leave the cache again before its turn
+                self._prefetch(body, team.member, row, stop)
             for at, partial in enumerate(nest.partials):
                 if nest.steps[partial.value].stage == passes_ended:
                     values = list(sweep.values(partial.value))
@@ -194,9 +196,8 @@ class Rows(NamedTuple):
 
         with fn.loop(start, stop, slots, carry=[team.turn, *(total.variable for total in totals)]) as first:
             row = first + slot
-            self._prefetch(body, team.member, row, stop)
             sweep = self._sweep(self._home(body, row, (slot < slots) & (row < stop)), team.member, team.size)
-            reduce_whole(sweep, team, add_to_columns)
+            reduce_whole(sweep, team, after_pass)
         teams.combine(totals)
         writer = self._sweep(self._home(body, start, teams.is_first), team.member, team.size)
         for point, column in zip(writer.resident or (), columns, strict=True):

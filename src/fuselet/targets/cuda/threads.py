@@ -22,16 +22,27 @@ SCRATCH = "scratch"
 def entry_point(name: str, features: frozenset[str], most_threads: int, **directives: int) -> Function:
     """A kernel in a module of its own. The driver fits its registers to blocks of `most_threads`.
 
-    `directives` are further attributes of NVVM's, such as `minctasm` and `cluster_dim`. A kernel that starts
-    early first waits for the one before it. What that one may have written is not `invariant`: compilers
-    move such loads ahead of the wait.
+    `directives` are further attributes of NVVM's, such as `minctasm` and `cluster_dim`.
     """
+    fn = early_entry_point(name, features, most_threads, **directives)
+    wait_for_last_kernel(fn)
+    return fn
+
+
+def early_entry_point(name: str, features: frozenset[str], most_threads: int, **directives: int) -> Function:
+    """The same, for a kernel that calls `wait_for_last_kernel` itself."""
     settings = {"maxntid": most_threads, **directives}
     attributes = " ".join(f'"nvvm.{key}"="{value}"' for key, value in settings.items())
-    fn = Module(features, table_space=GLOBAL).function(name, prefix="ptx_kernel", attributes=attributes)
-    if "early_start" in features:
+    return Module(features, table_space=GLOBAL).function(name, prefix="ptx_kernel", attributes=attributes)
+
+
+def wait_for_last_kernel(fn: Function) -> None:
+    """Every thread of a kernel that starts early must do this, and before it only prefetch.
+
+    What the last kernel may have written is not `invariant`: compilers move such loads ahead of the wait.
+    """
+    if "early_start" in fn.module.features:
         ptx(fn, "griddepcontrol.wait;")
-    return fn
 
 
 def thread_index(fn: Function) -> Value:

@@ -81,8 +81,8 @@ def share(layout: Layout) -> Share:
         shortest = tier.longest + 1
     else:
         cluster = _clusters(layout)[-1]
-        team = ROOMY_BLOCK if cluster > 1 else LARGEST_BLOCK
-        return Share(Tier(LONGEST, 0, WARP, team, cluster), team, 0)
+        most = ROOMY_BLOCK if cluster > 1 else LARGEST_BLOCK
+        return Share(Tier(LONGEST, 0, WARP, most, cluster), most, 0)
     if tier.held == tier.longest:
         return Share(tier, 1, shortest)
     holders = layout.named("holders", ceil_div(length, tier.held * tier.cluster))

@@ -30,9 +30,9 @@ class Block(NamedTuple):
     """How many must fit on a multiprocessor. Unless told, the assembler delays loads to save registers."""
     short_strides: bool
 
-    def entry_point(self, name: str, features: frozenset[str]) -> Function:
+    def early_entry_point(self, name: str, features: frozenset[str]) -> Function:
         cluster = {"cluster_dim": self.cluster} if self.cluster > 1 else {}
-        return threads.entry_point(name, features, self.warps * WARP, minctasm=self.resident, **cluster)
+        return threads.early_entry_point(name, features, self.warps * WARP, minctasm=self.resident, **cluster)
 
     def narrowed(self, product: Product) -> Product:
         """A stride that is known to fit 32 bits takes one instruction to multiply, and not four."""

@@ -90,13 +90,14 @@ def _choose_shape(plan: Plan, pair: LowRank, most_rank: int, features: frozenset
 
 
 def _emit(shape: _Shape, form: _Work, features: frozenset[str]) -> Module:
-    fn = shape.block.entry_point("lora", features)
+    fn = shape.block.early_entry_point("lora", features)
     work, thread = blocks.parameters(fn, form), threads.thread_index(fn)
     down, up = shape.block.narrowed(work.down), shape.block.narrowed(work.up)
     group, block = blocks.split_index(threads.block_index(fn), None if shape.one_group else work.blocks)
     first_row, rows = blocks.group_rows(up, group)
     m = (thread // shape.columns).cast(int32)
     own = (block * shape.columns + thread % shape.columns).cast(int32)
+    threads.wait_for_last_kernel(fn)
     choice = products.choose(up, first_row)
     rank, columns = choice.only(up.depth.cast(int32)), (m < rows).select(up.columns.cast(int32), 0)
     inbox = Inbox(fn, ROWS * shape.most_rank, rows * rank) if shape.block.cluster > 1 else None

@@ -32,8 +32,15 @@ _HANDS = CLUSTER
 _PIECE = 16384
 _CLUSTER_WARPS = (4, 8, 16)
 
+# A block asks for this many lines of weights before it waits. More only hold up its loads.
+_EARLY_LINES, _LINE_BYTES = 128, 128
+
 # A large card has about 132 multiprocessors, with room for 256 warps of clustered blocks, 8 times over.
 _FEW_TILES, _MOST_CLUSTER_WARPS = 132, 256
+
+
+# A first index and a count.
+_Span = tuple[Value, Value]
 
 
 class _Work(NamedTuple):
@@ -80,7 +87,7 @@ def _block(
 
 
 def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[str]) -> Module:
-    fn = block.entry_point("matmul", features)
+    fn = block.early_entry_point("matmul", features)
     product, tiles, leaves_pieces = blocks.parameters(fn, form)
     product, thread = block.narrowed(product), threads.thread_index(fn)
     number, rank = threads.block_index(fn) // block.cluster, threads.block_index(fn) % block.cluster
@@ -92,6 +99,9 @@ def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[
     group, column = blocks.split_index(number, tiles)
     (row, rows), column = blocks.group_rows(product, group), column.cast(int32) * tiling.width
     columns = product.columns.cast(int32) - column
+    if "early_start" in features and product.adapters is None and block.cluster == 1:
+        _prefetch_weights(tiling, product, (column, columns), (start, depth))
+    threads.wait_for_last_kernel(fn)
     choice = products.choose(product, row)
     inbox = Inbox(fn, tiling.places, rows * columns.min(tiling.width)) if block.cluster > 1 else None
     inline.prefetch_if(product.bias.address.ne(0) & thread.eq(0), element(product.bias, 0, column))
@@ -118,6 +128,17 @@ def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[
                 finish(inbox.receive(thread))
     fn.finish()
     return fn.module
+
+
+def _prefetch_weights(tiling: Tiling, product: Product, across: _Span, along: _Span) -> None:
+    """Asks for the first lines of a tile, so that the memory works while the last kernel's writes drain."""
+    (column, columns), (start, depth) = across, along
+    line = threads.thread_index(column.fn).cast(int32)
+    n, k = line.like(0), line.cast(int64)
+    if tiling.along_depth:
+        n, k = line % tiling.width, k // tiling.width * (_LINE_BYTES // product.w.dtype.itemsize)
+    is_wanted = (line < _EARLY_LINES) & (n < columns) & (k < depth)
+    inline.prefetch_if(is_wanted, element(product.w, start + k, column + n))
 
 
 def _add_pieces(total: Product, features: frozenset[str]) -> Launch:
