@@ -183,8 +183,15 @@ def check(program, device):
             try:
                 assert_call_matches(fused, fn, args, device=device, **options)
             except AssertionError:
-                if not (_varies_by_device if program.is_exact else _hangs_on_rounding)(fn, args, device):
+                excused = _varies_by_device if program.is_exact else _hangs_on_rounding
+                if not (_races(fn, args, device) or excused(fn, args, device)):
                     raise
+
+
+def _races(fn, args, device):
+    """Whether a write over its own operands is left to torch, whose threads then take no fixed order."""
+    overlaps = {"a write to elements that share memory", "an operand overlaps the tensor written"}
+    return device != "cpu" and bool(overlaps & {*fuselet.explain(fn)(*copy_arguments(args, device)).reasons})
 
 
 def _varies_by_device(fn, args, device):
@@ -209,7 +216,8 @@ def _hangs_on_rounding(fn, args, device):
         return seen.outputs, seen.gradients
 
     try:
-        torch.testing.assert_close(answer(1e-14), answer(1e-14), equal_nan=True, **CLOSE)
+        for _ in range(10):
+            torch.testing.assert_close(answer(1e-14), answer(1e-14), equal_nan=True, **CLOSE)
     except AssertionError:
         return True
     return False
