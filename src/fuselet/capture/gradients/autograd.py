@@ -6,8 +6,7 @@ It saves its inputs and the results of its reductions, and recomputes the rest.
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,7 +59,6 @@ class Differentiable:
         self.statistics = [n for n in graph.in_order(roots, reductions.__contains__) if n in reductions]
         needed = set(graph.in_order(roots))
         self.saved = [position for position, node in enumerate(inputs) if node in needed]
-        self.pick_saved = _picker([*self.saved, *range(-len(self.statistics), 0)])
         self.backward = Launcher(self._miss_backward)
         """Takes the numbers, the saved tensors and the cotangents, and gives what autograd wants back."""
         self._forward = Launcher(lambda args, _: _run(self._forward_formula, args, self._forward))
@@ -72,7 +70,12 @@ class Differentiable:
         if not self._forward_formula.accepts_all(args):
             return _through_torch(self._forward_formula, args)[: self.count]
         results = self._forward.call(args, NO_KEYWORDS)
-        return attach((self, numbers, results), *inputs)  # type: ignore[no-any-return]
+        return attach(*self.arguments(numbers, inputs, results))  # type: ignore[no-any-return]
+
+    def arguments(self, numbers: Shape, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """What `attach` takes. Given a trace's slots in place of tensors, it is what a replay builds."""
+        saved = (*(inputs[position] for position in self.saved), *results[self.count :])
+        return [(self, numbers, saved, tuple(results[: self.count])), *inputs]
 
     def differentiable_backward(
         self, numbers: tuple[int, ...], saved: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None]
@@ -189,17 +192,17 @@ class Fused(torch.autograd.Function):
     """Autograd shows its nodes as `FusedBackward`."""
 
     @staticmethod
-    def forward(ctx: Any, computed: tuple[Differentiable, Any, Any], *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, computed: tuple[Differentiable, Any, Any, Any], *inputs: torch.Tensor) -> Any:
         # Every line here counts on tiny inputs, so it sets what `ctx`'s methods would.
-        function, numbers, results = computed
-        ctx.to_save = saved = function.pick_saved(inputs + results)
+        function, numbers, saved, outputs = computed
+        ctx.to_save = saved
         ctx.materialize_grads = False
         # Autograd does not check the versions of tensors that hooks have packed, as checkpointing's do.
         hooked = private.has_saved_tensor_hooks()
         ctx.state = function, numbers, hooked and list(map(private.version, saved[: len(function.saved)]))
         if function.constant:
-            ctx.mark_non_differentiable(*[results[position] for position in function.constant])
-        return results[: function.count]
+            ctx.mark_non_differentiable(*[outputs[position] for position in function.constant])
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
@@ -217,17 +220,10 @@ class Fused(torch.autograd.Function):
         return function.backward.call((numbers, *saved, *grads), NO_KEYWORDS)
 
 
-def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """Like `itemgetter`, but it always gives a tuple."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
-
-
 def _is_newer(tensor: torch.Tensor, version: int) -> bool:
     """Offloading fills pinned memory with `copy_`, which counts as a change."""
     return private.version(tensor) > version and not tensor.is_pinned()
 
 
 attach = private.direct_apply(Fused)
-"""`attach((function, numbers, results), *inputs)` gives the outputs among `results` their `grad_fn`."""
+"""Gives a region's outputs their `grad_fn`. It takes `Differentiable.arguments`."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuselet import compiler
+from fuselet.capture import trees
 from fuselet.capture.gradients import autograd
 from fuselet.capture.gradients.formula import Output
 from fuselet.capture.python.loans import History
@@ -149,14 +150,14 @@ class Regions:
         knowns = [memory.known for memory in given]
         # Saved-tensor hooks allow no copy afterwards, so those that can be foreseen are made now.
         copied = {k for k, x in enumerate(inputs) if k in function.saved and self._needs_copy(x, k, staged)}
-        operands = (_tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs))
+        operands = [_tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs)]
         numbers = tuple(self._shapes.hint_all(symbols))
         tensors = modes.call(
-            autograd.attach, (function, numbers, tuple(x.tensor for x in results)), *operands
+            autograd.attach, *function.arguments(numbers, operands, [x.tensor for x in results])
         )
         memories = self._adopt(tensors, outputs)
-        slots = (Construct(_tracked_copy, (x,)) if k in copied else x for k, x in enumerate(knowns))
-        arguments = [(function, symbols, tuple(x.known for x in results)), *slots]
+        slots = [Construct(_tracked_copy, (x,)) if k in copied else x for k, x in enumerate(knowns)]
+        arguments = function.arguments(symbols, slots, [x.known for x in results])
         step = CallStep(autograd.attach, arguments, {}, tuple(memory.known for memory in memories), modes)
         self._tape.add(step)
 
@@ -211,8 +212,9 @@ class Regions:
 
     def _copy(self, chosen: Sequence[_Saved]) -> None:
         for saved in chosen:
-            assert isinstance(saved.step.args, list)
-            saved.step.args[1 + saved.argument] = Construct(_tracked_copy, (saved.known,))
+            saved.step.args = _replaced(
+                saved.step.args, saved.known, Construct(_tracked_copy, (saved.known,))
+            )
             if not private.copy_saved_tensor(saved.grad_fn, saved.position):
                 self._history.copied.add((saved.region, saved.argument))
             self._saved.remove(saved)
@@ -222,6 +224,10 @@ class Regions:
             self._ledger.add_computed(tensor, Family(private=True), node.shape, strides)
             for tensor, (node, strides) in zip(tensors, outputs, strict=True)
         ]
+
+
+def _replaced(template: Any, old: Known, new: Construct) -> Any:
+    return trees.map_leaves(lambda leaf: new if leaf is old else leaf, template)
 
 
 def _tracked_copy(tensor: torch.Tensor) -> torch.Tensor:
