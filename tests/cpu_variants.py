@@ -18,6 +18,7 @@ AS_IF_LARGE = SPECIAL_KERNELS | {
         longest_column=4,
         elements_for_reuse=0,
         elements_to_untangle=100,
+        short_row=2,
         column_piece=lambda length, shapes: 3,
         row_partial_piece=lambda length, shapes: 3,
     )

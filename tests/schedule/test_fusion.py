@@ -111,6 +111,25 @@ def test_a_large_reshape_that_would_divide_copies_its_source(rows, is_transposed
     example.check(graph, tolerance=0)
 
 
+@pytest.mark.parametrize(("rows", "kinds"), [(9, [["row"]]), (4096, [["row"], ["map"]])])
+def test_a_large_result_that_reads_across_its_rows_is_a_map_of_its_own(rows, kinds, device):
+    example = Example()
+    shape = example.sizes(rows, 40)
+    x, other = example.input(shape), example.input(shape[::-1]).permute((1, 0))
+    graph = outputs((x - x.sum([1])) * other)
+    assert example.kinds(graph) == kinds
+    example.check(graph, device, tolerance=0)
+
+
+@pytest.mark.parametrize(("width", "first"), [(3, ["column_pieces", "row"]), (40, ["row"])])
+def test_many_short_rows_leave_their_column_sums_to_another_nest(width, first):
+    example = Example()
+    x = example.input(example.sizes(2**16, width))
+    graph = outputs(x - x.sum([1]), x.sum([0]))
+    assert example.kinds(graph)[0] == first
+    example.check(graph, tolerance=0)
+
+
 @pytest.mark.parametrize("shape", [(40, 5, 7), (600, 3, 2), (33, 2, 64)], ids=str)
 def test_many_short_runs_are_added_up_as_columns(shape, device):
     example = Example()

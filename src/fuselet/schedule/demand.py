@@ -82,10 +82,13 @@ class Route(NamedTuple):
 
 
 class Demand:
-    """`routes[node][place]` is None where the node is loaded from its temporary."""
+    """`routes[node][place]` is None where the node is loaded from its temporary.
 
-    def __init__(self, program: Program, loops: Loops) -> None:
-        self._program, self._loops = program, loops
+    A root of `large` elements or more that reads across rows is not computed in their reduction's nest.
+    """
+
+    def __init__(self, program: Program, loops: Loops, large: int) -> None:
+        self._program, self._loops, self._large = program, loops, large
         self._cells: dict[tuple[Node, int | None], list[Cell]] = {}
         self._places: dict[tuple[Index, tuple[Size, ...], int], Place] = {}
         self._edges: dict[Node, list[Size]] = {}
@@ -218,7 +221,17 @@ class Demand:
             return root.reduction == reduction
         if root.partials:
             return reduction.carries(root.partials)
-        return frozenset(root.cell.loops) in (reduction.kept, reduction.kept | reduction.reduced)
+        loops = frozenset(root.cell.loops)
+        if loops == reduction.kept | reduction.reduced:
+            return not self._reads_across(root, reduction)
+        return loops == reduction.kept
+
+    def _reads_across(self, root: Root, reduction: Reduction) -> bool:
+        """Whether `root` would take a cache line for each element of a row. As a map it can be tiled."""
+        dims = zip(self._program.paces[root.node], root.cell.index, strict=True)
+        along = [pace for pace, at in dims if pace and self._loops.variables(at) & reduction.reduced]
+        is_across = reduction.order == "row" and min(along, default=1) > 1
+        return is_across and self._loops.shapes.at_least(sizes.product(root.node.shape), self._large)
 
     # Operands
 

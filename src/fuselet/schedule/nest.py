@@ -202,6 +202,7 @@ class Limits(NamedTuple):
     """How a target wants reductions cut. The piece sizes must follow from the length alone.
 
     Rows up to `partials_in_rows` long may carry column partials, in pieces of `row_partial_piece` rows.
+    Those up to `short_row` long do not, from `elements_for_reuse` on, and get a kernel that suits them.
     From `elements_for_reuse` on, a result pays for a launch that computes its costly broadcast operands.
     From `elements_to_untangle` on, a reshape's source is copied, if that saves a division for each element.
     """
@@ -214,3 +215,4 @@ class Limits(NamedTuple):
     row_partial_piece: Callable[[Size, Shapes], Size]
     elements_for_reuse: int = 1 << 22
     elements_to_untangle: int | None = None
+    short_row: int = 0

@@ -50,11 +50,7 @@ def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> Program:
     outputs, paces, first_halves = _split_short_runs(graph, shapes)
     nodes = list(paces)
     orders = {node: _order(node, paces) for node in nodes if node.op == "reduce"}
-    riders = {
-        node
-        for node in _column_sums_beside_rows(nodes, orders)
-        if shapes.at_least(limits.partials_in_rows, sizes.product(node.shape))
-    }
+    riders = {node for node in _column_sums_beside_rows(nodes, orders) if _can_ride(node, shapes, limits)}
 
     rewriter = _Rewriter(shapes, limits)
     rewritten: dict[Node, Node] = {}
@@ -128,6 +124,12 @@ def _column_sums_beside_rows(nodes: list[Node], orders: dict[Node, Order]) -> se
             )
         riders -= spread_again
     return riders
+
+
+def _can_ride(node: Node, shapes: Shapes, limits: Limits) -> bool:
+    length, count = sizes.product(node.shape), sizes.product(node.args[0].shape)
+    is_short = shapes.at_least(limits.short_row, length) and shapes.at_least(count, limits.elements_for_reuse)
+    return not is_short and shapes.at_least(limits.partials_in_rows, length)
 
 
 class _Rewriter:

@@ -54,7 +54,7 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
         outputs = [_placed(buffer, plan) for _, buffer in graph.outputs]
         if resolve:
             outputs = [resolve_buffer(buffer, resolve) for buffer in outputs]
-        demand, terms = Demand(program, loops), Terms(loops)
+        demand, terms = Demand(program, loops, limits.elements_for_reuse), Terms(loops)
         temporaries = _temporaries(program, demand, plan)
         lowered = terms.lower(program.nodes, demand, temporaries)
         if untangle(program, demand, lowered, terms.gathers, loops, limits.elements_to_untangle):

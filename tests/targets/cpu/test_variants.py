@@ -33,6 +33,7 @@ CASES = {
     "small matrices": ((2001, 3, 3), None, lambda x: x.permute([0, 2, 1]) + x, "strips"),
     "a middle dim": ((101, 70, 3), None, softmax, "strips"),
     "a long middle dim": ((11, 1001, 3), None, squares, "strips"),
+    "crossed operands": ((1, 150, 150), None, lambda x: softmax(x * x.permute([0, 2, 1])), "strips"),
     "stepped rows": ((101, 400), stepped, softmax, "strips"),
     "long stepped rows": ((21, 2002), stepped, softmax, "strips"),
     "one stepped row": ((1, 40_002), stepped, softmax, "pieces_in_lanes"),

@@ -33,6 +33,7 @@ LIMITS = Limits(
     row_partial_piece=_column_piece,
     elements_for_reuse=1 << 17,
     elements_to_untangle=variants.LARGE,
+    short_row=12,
 )
 
 

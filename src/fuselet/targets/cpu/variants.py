@@ -63,8 +63,10 @@ class _Choice:
             return Body(nest, kept_values=self._kept(strips.axis, width), width=width, strips=strips)
         if nest.partials and len(nest.reduced) == 1 and self._is_large_with(nest.kept[last], _FEW):
             return Body(nest, "pieces_in_lanes", width=width)
-        if self._is_stepped() and self._is_large():
-            return Body(nest, kept_values=self._kept(last, width), width=width, strips=Strips(last, width))
+        if any(stepped := self._stepped_loads()) and self._is_large():
+            # What is dense along the lanes wants a whole cache line of them.
+            lanes = width if all(stepped) else vector_lanes(nest, self._features)
+            return Body(nest, kept_values=self._kept(last, lanes), width=lanes, strips=Strips(last, lanes))
         kept = self._kept(last, columns.TILE_READ_AGAIN)
         is_narrow = self._is_large_with(nest.kept[last], width, *nest.reduced)
         return Body(nest, kept_values=kept, width=width if is_narrow else None)
@@ -101,16 +103,15 @@ class _Choice:
     def _count(self, extents: tuple[Param, ...]) -> Size:
         return sizes.product(map(self._part.size, extents))
 
-    def _is_stepped(self) -> bool:
-        """Whether every load has its rows closer together than its columns, as `x[:, ::2].sum(1)` has."""
+    def _stepped_loads(self) -> list[bool]:
+        """Whether each load has its rows closer together than its columns, as `x[:, ::2].sum(1)` has."""
 
         def distance(stride: Stride) -> int:
             return abs(self._shapes.hint(self._part.size(stride)))
 
         loads = [step.attr.strides for step in self._nest.steps if step.op in MEMORY_READS]
         pairs = [(distance(strides[-1]), distance(strides[self._last])) for strides in loads]
-        is_closer = [down < along for down, along in pairs if down and along]
-        return bool(is_closer) and all(is_closer)
+        return [down < along for down, along in pairs if down and along]
 
     def _kept(self, lane_axis: int, rows_at_once: int) -> tuple[int, ...]:
         kept = values_to_keep(self._nest, lane_axis)
