@@ -133,3 +133,9 @@ def test_long_columns_of_squares_keep_their_range(width, device):
     (got,), (before,) = run(squares, x), run(squares, plain)
     torch.testing.assert_close(got, x.double().square().sum(0, keepdim=True), rtol=3e-7, atol=0)
     assert got[0, 1] == before[0, 1]
+
+
+def test_column_sums_have_the_same_bits_whether_or_not_rows_carry_them():
+    x = torch.randn(20_000, 16)
+    (_, carried), (_, apart) = (run(lambda x: [x.sum([1]), x.sum([0])], each) for each in (x, x[:, :7]))
+    assert torch.equal(carried[:, :7], apart)
