@@ -63,7 +63,7 @@ def prepare_cuda(index: int) -> int:
     from fuselet.targets.cuda import driver
 
     for position, name in enumerate(CUDA_FUNCTIONS):
-        cuda_functions[position] = ctypes.cast(getattr(driver.library(), name, None), _pointer)
+        cuda_functions[position] = ctypes.cast(getattr(driver.library(), name, 0), _pointer)
     return driver.primary_context(index)
 
 
