@@ -17,6 +17,7 @@ from fuselet.schedule.nest import Access, Nest
 from fuselet.schedule.plan import Kernel
 from fuselet.targets.cpu.costs import element_cost
 from fuselet.targets.cpu.kernels import Body, emit_body
+from fuselet.targets.cpu.lanes import LINE_BYTES
 from fuselet.targets.cpu.scope import Scope, Write
 from fuselet.targets.cpu.walks import Span, divide
 from fuselet.targets.table import ListKernel, TableReader, kernel_name
@@ -27,7 +28,6 @@ _WORK_PER_THREAD = 100_000
 _ITEMS_PER_THREAD = 2000
 _CLAIMS_PER_THREAD = 16
 _BYTES_AHEAD = 4096
-_LINE_BYTES = 64
 
 # Lists of so many elements would not stay in a cache anyway.
 _UNCACHED_ELEMENTS = 1 << 24
@@ -115,7 +115,7 @@ class _Streaming(Scope):
 
     def _write_unread(self, write: Write) -> None:
         pointer, vector = self.pointer(write.access, write.extra), write.raw.splat(self.width)
-        align = min(self.width * write.access.dtype.itemsize, _LINE_BYTES)
+        align = min(self.width * write.access.dtype.itemsize, LINE_BYTES)
         fits = self.lanes.count.eq(self.width) & (pointer.address() & (align - 1)).eq(0)
         self.fn.either(
             self._is_huge & fits,

@@ -16,7 +16,7 @@ from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import float32, int32
 from fuselet.schedule import product
 from fuselet.schedule.product import Matrix
-from fuselet.targets.cpu.lanes import vector_width
+from fuselet.targets.cpu.lanes import LINE_BYTES, vector_width
 
 TILE_ROWS = (1, 3, 4)
 """The heights of tiles. The tallest takes several turns if there are more rows."""
@@ -27,8 +27,7 @@ DEPTH_PIECE, COLUMN_PIECE = 4096, 1024
 # How many sums wait on the stack at once. Where rows are contiguous, long runs of columns stream best.
 _MOST_SUMS = 36864
 
-_LINE_BYTES = 64
-_LINE = _LINE_BYTES // float32.itemsize
+_LINE = LINE_BYTES // float32.itemsize
 _SLICE = 8
 
 # How far ahead weights are asked for: at least so far between columns, and so far along each row of a slice.
@@ -170,7 +169,7 @@ class AlongColumns(_Tiler):
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, w = self.fn, self.w
-        lead, line = _ROW_BYTES_AHEAD // w.dtype.itemsize, _LINE_BYTES // w.dtype.itemsize
+        lead, line = _ROW_BYTES_AHEAD // w.dtype.itemsize, LINE_BYTES // w.dtype.itemsize
         self._pad_x(rows, depth)
         with fn.loop(0, _round_up(rows, self.rows)) as row:
             with fn.loop(0, _round_up(columns, self.grain), self.width) as n:
