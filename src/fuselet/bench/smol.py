@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from fuselet.bench.caches import empty_caches
 
 SHAPE = {
     "vocab_size": 49152,
@@ -22,8 +22,6 @@ SHAPE = {
     "tie_word_embeddings": True,
 }
 ADAPTERS = ("plain", "lora", "dora")
-
-_CACHES = ("FUSELET_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def build(adapter: str, dtype: torch.dtype, device: torch.device) -> Any:
@@ -62,8 +60,7 @@ def decoder(model: Any, device: torch.device, length: int = 32) -> Callable[[], 
 
 
 def added_seconds(contender: str, device: torch.device) -> float:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-        settings = {**os.environ, **dict.fromkeys(_CACHES, directory)}
+    with empty_caches() as settings:
         command = [sys.executable, "-m", __name__, contender, str(device)]
         done = subprocess.run(command, env=settings, capture_output=True, text=True, check=True)
     return float(done.stdout.splitlines()[-1])

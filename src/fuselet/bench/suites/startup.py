@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -16,19 +15,13 @@ from statistics import fmean, median
 
 import torch
 
+from fuselet.bench.caches import empty_caches
 from fuselet.bench.meters import SELF_TIMED, Call
 from fuselet.bench.suite import COMPILE, FUSELET, Suite, Workload
 from fuselet.bench.targets import at_most, faster
 
 _BENCH = Path(__file__).parents[1]
 _EMPTY = "empty cache"
-_CACHE_SETTINGS = (
-    "FUSELET_CACHE_DIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-    "CUDA_CACHE_PATH",
-    "TMPDIR",
-)
 _REPEATS = {FUSELET: 3, COMPILE: 1}  # a time of many seconds varies little
 
 Times = Sequence[float]
@@ -83,8 +76,7 @@ def _runs(contender: str, device: torch.device) -> list[tuple[Times, Times]] | s
 
 
 def _cold_then_warm(contender: str, device: torch.device) -> tuple[Times, Times]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-        settings = {**os.environ, **dict.fromkeys(_CACHE_SETTINGS, directory)}
+    with empty_caches() as settings:
         command = [sys.executable, str(_BENCH / "probe.py"), contender, str(device)]
 
         def probe() -> Times:
