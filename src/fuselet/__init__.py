@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fuselet import collector
+from fuselet import collector, forks  # noqa: F401 (forks registers its hook)
 from fuselet.counters import stats
 from fuselet.errors import FallbackWarning, NotFusable
 

@@ -139,3 +139,29 @@ def test_a_fork_while_another_thread_compiles():
     process.kill()
     thread.join()
     assert process.exitcode == 0
+
+
+_FORK_IN_AN_IMPORT = """if True:
+    import os, signal, sys, threading, torch, fuselet
+    importing, forked, parent = threading.Event(), threading.Event(), os.getpid()
+    def stall(event, args):
+        if event == "exec" and os.getpid() == parent and "{module}" in getattr(args[0], "co_filename", ""):
+            importing.set()
+            forked.wait()
+    def use():
+        assert fuselet.fuse(lambda x: x * 3, strict=True)(torch.ones(2)).tolist() == [3, 3]
+    sys.addaudithook(stall)
+    threading.Thread(target=use).start()
+    assert importing.wait(120)
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        use()
+        os._exit(0)
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.parametrize("module", ["capture/tracer.py", "cpu/planning.py"])
+def test_a_fork_while_another_thread_imports_the_compiler(module):
+    subprocess.run([sys.executable, "-c", _FORK_IN_AN_IMPORT.format(module=module)], check=True, timeout=300)

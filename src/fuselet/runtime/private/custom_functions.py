@@ -6,6 +6,7 @@ places while any trace runs.
 
 from __future__ import annotations
 
+import os
 import threading
 import types
 from typing import Any
@@ -32,6 +33,8 @@ _SWAPS = [(kind, "__call__", own, _call_script) for kind, own in _OWN_CALLS.item
 _SWAPS += [(Function, "apply", _OWN_APPLY, _STAND_IN)] * _IS_C
 _watchers: set[int] = set()
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 SHOWN_CODE = (_apply if _IS_C else _OWN_APPLY.__func__).__code__, _call_script.__code__
 """Each has the parameters `cls`, `args` and `kwargs`."""

@@ -1,0 +1,18 @@
+"""The compiler is imported on first use, so a process may fork while another thread is halfway through it."""
+
+import importlib
+import os
+import sys
+
+
+def _abandon_imports() -> None:
+    """The child lacks that thread, and would wait for it forever. It starts those modules again instead."""
+    locks = getattr(getattr(importlib, "_bootstrap", None), "_module_locks", {})
+    for name in [name for name in locks if name.startswith(("fuselet.", "llvmlite"))]:
+        locks.pop(name, None)
+        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            del sys.modules[name]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_imports)
