@@ -195,3 +195,19 @@ def test_a_type_in_a_message_pins_nothing(device):
         return x * n
 
     assert count_traces(fn, [(torch.randn(n), n) for n in (2, 3, 4)], device, strict=True) == 1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda n, k: n // 2 + k, lambda n, k: n // 2 + n % 3 + k, lambda n, k: (n - k) * (n - k) % 7 + k],
+    ids=["deep", "branching", "squaring"],
+)
+def test_a_long_loop_over_ints_stays_quick(step, device):
+    def fn(x, n, k):
+        for _ in range(400):
+            n = step(n, k)
+        return x * n
+
+    fused, x = fuselet.fuse(fn, strict=True), torch.ones(2, device=device)
+    for numbers in [(7, 5), (9, 5), (11, 4), (11, 4)]:
+        assert torch.equal(fused(x, *numbers), fn(x, *numbers))

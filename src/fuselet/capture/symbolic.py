@@ -17,15 +17,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fuselet.capture import trees
-from fuselet.ir import reals
+from fuselet.ir import reals, sizes
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Polynomial, Symbol
+from fuselet.ir.sizes import Polynomial, Size, Symbol
 from fuselet.runtime import private
 
 # Past these, the launcher's 64-bit arithmetic would not be Python's, or an expression is a loop unrolled.
 _LARGEST_INT = 1 << 53
 _DEEPEST = 64
+_MOST_ATOMS = 1024
 
 
 class Numbers:
@@ -179,11 +180,13 @@ def _calculate(op: str, left: Any, right: Any) -> Any:
 
 def _on_ints(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
     match op:
-        case "add" | "sub" | "mul":
+        case "add" | "sub":
             return getattr(operator, op)(a, b)
-        case "floordiv" | "mod" if shapes.at_least(b, 1):
+        case "mul" if _bulk(a) * _bulk(b) <= _MOST_ATOMS:
+            return a * b
+        case "floordiv" | "mod" if _bulk(a) + _bulk(b) <= _MOST_ATOMS and shapes.at_least(b, 1):
             return getattr(operator, op)(shapes.resolve(a), shapes.resolve(b))
-        case "pow" if isinstance(b, int) and 0 <= b <= 4:
+        case "pow" if isinstance(b, int) and 0 <= b <= 4 and _bulk(a) ** b <= _MOST_ATOMS:
             return math.prod([a] * b)
         case "eq":
             return shapes.equal(a, b)
@@ -192,6 +195,13 @@ def _on_ints(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
         case "le":
             return shapes.at_least(b, a)
     return None
+
+
+def _bulk(size: Size) -> int:
+    """How many atoms it has when written out. A quotient counts for so many that their depth is bounded."""
+    own = sum(map(len, sizes.terms_of(size)))
+    inner = (_bulk(each.numerator) + _bulk(each.denominator) for each in sizes.quotients(size))
+    return own + sum(count + _MOST_ATOMS // _DEEPEST for count in inner)
 
 
 def _on_floats(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
