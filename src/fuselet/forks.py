@@ -1,8 +1,10 @@
-"""The compiler is imported on first use, so a process may fork while another thread is halfway through it."""
+"""Mends the child of a fork that came while another thread was importing the compiler or tracing."""
 
 import importlib
 import os
 import sys
+
+from fuselet import collector
 
 
 def _abandon_imports() -> None:
@@ -16,3 +18,4 @@ def _abandon_imports() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_imports)
+    os.register_at_fork(after_in_child=collector.end_inherited_pause)

@@ -142,7 +142,7 @@ def test_a_fork_while_another_thread_compiles():
 
 
 _FORK_IN_AN_IMPORT = """if True:
-    import os, signal, sys, threading, torch, fuselet
+    import gc, os, signal, sys, threading, torch, fuselet
     importing, forked, parent = threading.Event(), threading.Event(), os.getpid()
     def stall(event, args):
         if event == "exec" and os.getpid() == parent and "{module}" in getattr(args[0], "co_filename", ""):
@@ -156,7 +156,7 @@ _FORK_IN_AN_IMPORT = """if True:
     if (child := os.fork()) == 0:
         signal.alarm(60)
         use()
-        os._exit(0)
+        os._exit(0 if gc.isenabled() else 1)
     forked.set()
     assert os.waitpid(child, 0)[1] == 0
 """
