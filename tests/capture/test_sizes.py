@@ -211,3 +211,15 @@ def test_a_long_loop_over_ints_stays_quick(step, device):
     fused, x = fuselet.fuse(fn, strict=True), torch.ones(2, device=device)
     for numbers in [(7, 5), (9, 5), (11, 4), (11, 4)]:
         assert torch.equal(fused(x, *numbers), fn(x, *numbers))
+
+
+def test_very_many_lengths_are_joined_by_torch(device):
+    def joined(pieces):
+        return torch.cat(pieces) * 2
+
+    pieces = [torch.randn(3, device=device) for _ in range(300)]
+    assert torch.equal(fuselet.fuse(joined)(pieces), joined(pieces))
+    with pytest.raises(fuselet.NotFusable, match="more than 256 tensors whose lengths may differ"):
+        fuselet.fuse(joined, strict=True)(pieces)
+    stacked = fuselet.fuse(lambda pieces: torch.stack(pieces) * 2, strict=True)(pieces)
+    assert torch.equal(stacked.flatten(), joined(pieces))

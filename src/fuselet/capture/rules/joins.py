@@ -27,6 +27,9 @@ from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Size, product
 from fuselet.passes.autodiff import with_zero_gradient
 
+# Each piece starts at the sum of the lengths before it, so the time to compile grows with their square.
+_MOST_LENGTHS = 256
+
 
 @rule("cat concat concatenate", probed=False)
 def cat(call: Call, tensors: Sequence[Traced], dim: Any = 0) -> Traced:
@@ -36,6 +39,9 @@ def cat(call: Call, tensors: Sequence[Traced], dim: Any = 0) -> Traced:
     require(first.ndim > 0, "tensors with no dims")
     at = call.dim(dim, first.ndim)
     call.probe(torch.cat, tensors, at)
+    lengths = {call.shapes.resolve(x.shape[at]) for x in joined}
+    unknown = sum(not isinstance(length, int) for length in lengths)
+    require(unknown <= _MOST_LENGTHS, f"more than {_MOST_LENGTHS} tensors whose lengths may differ")
     pieces = []
     for x in joined:
         shape = resized(first.shape, at, x.shape[at])
