@@ -1,4 +1,5 @@
 import ctypes
+import errno
 import os
 import signal
 import subprocess
@@ -97,6 +98,22 @@ def test_a_failed_write_leaves_nothing(directory, monkeypatch, error):
     except KeyboardInterrupt as raised:
         assert raised is error
     assert list(directory.iterdir()) == []
+
+
+def test_a_read_only_file_system_still_gives_its_entries(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    def open_to_read(path, flags, *args, usual=os.open, **kwargs):
+        return refuse() if flags & os.O_CREAT else usual(path, flags, *args, **kwargs)
+
+    cache.write("a", b"code")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", open_to_read)
+        patch.setattr(os, "utime", refuse)
+        patch.setattr(os, "unlink", refuse)
+        cache.write("b", b"code")
+        assert (cache.read("a"), cache.read("b"), cache.clear()) == (b"code", None, 0)
 
 
 def test_the_size_is_capped_and_used_entries_stay(directory, monkeypatch):
