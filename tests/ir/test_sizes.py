@@ -58,3 +58,20 @@ def test_an_answer_holds_wherever_its_guards_do(question, answer):
 def test_the_index_of_a_contiguous_reshape_cancels():
     index, width = (symbol.size for symbol in SYMBOLS[:2])
     assert index // width * width + index % width == index
+
+
+def test_a_product_of_many_sizes_is_bounded_without_expanding_it():
+    many = sizes.product(Symbol(f"s{index}", 2).size for index in range(64))
+    assert sizes.lower_bound(many - 1) == 2**64 - 1
+    assert sizes.lower_bound(1 - many) is None
+
+
+def test_equal_sizes_take_work_in_proportion_to_their_number(monkeypatch):
+    calls, substitute = [], sizes.substitute
+    monkeypatch.setattr(sizes, "substitute", lambda *args: calls.append(args) or substitute(*args))
+    shapes = Shapes()
+    oldest, first, *others = (shapes.symbol("s", 4, 2).size for _ in range(1000))
+    assert all(shapes.equal(first, other) for other in others)
+    assert len(calls) < 3000
+    assert shapes.equal(oldest, first)
+    assert {shapes.resolve(other) for other in others} == {oldest}

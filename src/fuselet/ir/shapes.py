@@ -24,6 +24,7 @@ class Shapes:
         self.hints: dict[Symbol, int] = hints or {}
         self.guards: dict[Guard, None] = {}
         self.replacements: dict[Symbol, Size] = {}
+        self._in_replacements: set[Symbol] = set()
         self._equal: dict[tuple[Size, Size], bool] = {}
         self._at_least: dict[tuple[Size, Size], bool] = {}
         """The answers given so far, whose guards stand."""
@@ -111,9 +112,11 @@ class Shapes:
         return size
 
     def replace(self, symbol: Symbol, value: Size) -> None:
-        change = {symbol: value}
-        self.replacements = {old: sizes.substitute(new, change) for old, new in self.replacements.items()}
+        if symbol in self._in_replacements:
+            change = {symbol: value}
+            self.replacements = {old: sizes.substitute(new, change) for old, new in self.replacements.items()}
         self.replacements[symbol] = value
+        self._in_replacements |= sizes.symbols(value)
 
     def _solve(self, zero: Size) -> None:
         """Eliminates the newest symbol of `zero == 0`, if that symbol stands alone in it."""

@@ -13,6 +13,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 _serials = itertools.count()
 
+# Expanding a product doubles its terms with each atom.
+_MOST_EXPANDED = 6
+
 
 class Symbol:
     """An unknown, at least `lowest` if that is given. `definition` computes it from older symbols."""
@@ -284,16 +287,26 @@ def lower_bound(size: Size) -> int | None:
     # Around the point where every atom is lowest, a polynomial without negative terms only grows.
     shifted: dict[Monomial, int] = {}
     for monomial, factor in size.terms.items():
-        expansion: list[tuple[Monomial, int]] = [((), factor)]
-        for atom in monomial:
-            lowest = _atom_lower_bound(atom)
-            if lowest is None:
-                return None
-            expansion = [((*m, atom), f) for m, f in expansion] + [(m, f * lowest) for m, f in expansion]
+        expansion = _around_lowest(monomial, factor)
+        if expansion is None:
+            return None
         for atoms, part in expansion:
             shifted[atoms] = shifted.get(atoms, 0) + part
     constant = shifted.pop((), 0)
     return constant if all(factor >= 0 for factor in shifted.values()) else None
+
+
+def _around_lowest(monomial: Monomial, factor: int) -> list[tuple[Monomial, int]] | None:
+    """Terms, in each atom's excess over its lowest value, whose sum the product is never below."""
+    lows = [low for low in map(_atom_lower_bound, monomial) if low is not None]
+    if len(lows) < len(monomial):
+        return None
+    if len(monomial) > _MOST_EXPANDED:
+        return [((), factor * math.prod(lows))] if min(factor, *lows) >= 0 else None
+    expansion: list[tuple[Monomial, int]] = [((), factor)]
+    for atom, low in zip(monomial, lows, strict=True):
+        expansion = [((*m, atom), f) for m, f in expansion] + [(m, f * low) for m, f in expansion]
+    return expansion
 
 
 def _atom_lower_bound(atom: Atom) -> int | None:
