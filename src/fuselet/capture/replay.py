@@ -13,12 +13,13 @@ from fuselet.capture import trees
 from fuselet.capture.python import objects
 from fuselet.capture.python.sources import Check, Source
 from fuselet.capture.tape import CallStep, Construct, Effect, RecheckStep, RegionStep, Slot, Step
-from fuselet.capture.tensors.known import Known, meet
+from fuselet.capture.tensors.known import Known
 from fuselet.capture.trace import Trace
 from fuselet.ir import reals
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Polynomial, Symbol
 from fuselet.runtime.program import Handle, Program, ProgramBuilder
+from fuselet.runtime.spans import clash
 from fuselet.runtime.state import State
 
 Handler = Callable[..., Any]
@@ -201,7 +202,7 @@ class _Replay:
         written = dict.fromkeys(pair[0] for pair in overlaps.apart)
         read = dict.fromkeys(pair[1] for pair in overlaps.apart if pair[1] not in written)
         extents = overlaps.extents
-        if any(meet(extents[a], extents[b]) for a in written for b in (*written, *read) if a is not b):
+        if clash((extents[x].start, extents[x].stop, x in written) for x in (*written, *read)):
             for a, b in overlaps.apart:
                 self._b.check_apart([a.bounds(shapes)], [b.bounds(shapes)])
         elif written:

@@ -13,6 +13,7 @@ import torch
 from fuselet.ir import reals
 from fuselet.runtime import effects, private
 from fuselet.runtime.instructions import INT_MAX, INT_MIN, MISSING, REAL_OPERATORS, Op, Program
+from fuselet.runtime.spans import clash
 from fuselet.runtime.table import Table
 
 Frame = list[Any]
@@ -151,13 +152,7 @@ def _check_same(frame: Frame, a: int, b: int) -> bool:
 
 def _check_apart(frame: Frame, *spans: int) -> bool:
     starts, stops = ([frame[register] for register in spans[first::3]] for first in range(2))
-    any_end = written_end = INT_MIN
-    for start, stop, written in sorted(zip(starts, stops, spans[2::3])):
-        if start < stop:
-            if start < (any_end if written else written_end):
-                return True
-            any_end, written_end = max(any_end, stop), max(written_end, stop if written else INT_MIN)
-    return False
+    return clash(zip(starts, stops, spans[2::3]))
 
 
 def _check_modes(frame: Frame, included: int, excluded: int, grad: int, count: int, dtype: int) -> bool:

@@ -165,7 +165,7 @@ class Overlaps:
             return written is other
         if written.root is None or other.root is None:
             return True
-        if meet(self._extent(written.root), self._extent(other.root)):
+        if _meet(self._extent(written.root), self._extent(other.root)):
             return True
         self.apart[written.root, other.root] = None
         return False
@@ -176,7 +176,7 @@ class Overlaps:
         return self.extents[known]
 
 
-def meet(a: range, b: range) -> bool:
+def _meet(a: range, b: range) -> bool:
     return max(a.start, b.start) < min(a.stop, b.stop)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from fuselet.runtime import effects, private
 from fuselet.runtime.private.tensors import bump_versions, is_plain
+from fuselet.runtime.spans import clash
 
 if TYPE_CHECKING:
     Words = array[int]
@@ -90,12 +91,8 @@ class Walker:
         A span is a word for the walker's use, its start's index in `pool`, its bytes, and 1 if it is written.
         """
         starts = map(pool.__getitem__, spans[1::SPAN_WORDS])
-        reach = [0, 0]  # where the written spans so far end, and where all do
-        for start, size, written in sorted(zip(starts, spans[2::SPAN_WORDS], spans[3::SPAN_WORDS])):
-            if start < reach[written]:
-                return False
-            reach = [max(reach[0], (start + size) * written), max(reach[1], start + size)]
-        return True
+        found = zip(starts, spans[2::SPAN_WORDS], spans[3::SPAN_WORDS])
+        return not clash((start, start + size, written) for start, size, written in found)
 
 
 def _describe(x: torch.Tensor) -> Sequence[int]:
