@@ -44,3 +44,22 @@ def test_a_result_that_is_nested_past_pythons_recursion_limit(device):
         for _ in range(2000):
             (result,) = result
         assert (type(result), result.tolist()) == (torch.Tensor, [value + 1] * 2)
+
+
+def test_as_many_dims_as_torch_takes(device):
+    most = 64 if device == "cpu" else 25
+    order = [(7 * dim + 3) % most for dim in range(most)]
+
+    def shuffled(x, y):
+        return (x.permute(order) * y).sum(list(range(0, most, 2)))
+
+    x = torch.randint(9, [2] * 18 + [1] * (most - 18), device=device)
+    y = torch.randint(9, x.permute(order).shape, device=device)
+    assert torch.equal(fuselet.fuse(shuffled, strict=True)(x, y), shuffled(x, y))
+
+
+def test_a_thousand_arguments(device):
+    fused = fuselet.fuse(lambda *terms: sum(terms), strict=True)
+    for _ in range(2):
+        terms = torch.randint(9, (1000, 4), device=device)
+        assert torch.equal(fused(*terms), terms.sum(0))

@@ -165,7 +165,7 @@ class Tracer(KnowsSymbols):
                 return answer
             elif rule := rules.find(func):
                 try:
-                    result = self._lazy.call(rule, func, args, kwargs)
+                    result = self._lazy.call(rule, func, args, kwargs, strict=self.strict)
                 except Unsupported as error:
                     why = str(error)
                 else:

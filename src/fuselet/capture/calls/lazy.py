@@ -42,12 +42,19 @@ class LazyCalls:
         self._trace, self.shapes, self.default_device = trace, trace.tape.shapes, default_device
         self._seeds: dict[torch.device, Node] = {}
         self._keys = self._calls = 0
+        self.strict = False
 
     def call(
-        self, rule: rules.Rule, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        rule: rules.Rule,
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        strict: bool,
     ) -> Any:
         """Raises `Unsupported` if torch must run it."""
-        flusher = self._trace.flusher
+        flusher, self.strict = self._trace.flusher, strict
         if rule.name in _KEEP_NUMPY_TYPES and kwargs.get("dtype") is None:
             kinds = (leaf.__class__ for leaf in trees.leaves((args, kwargs)))
             require(all(kind.__module__ != "numpy" for kind in kinds), "a NumPy number brings its own dtype")
