@@ -99,12 +99,16 @@ def test_a_costly_value_is_computed_ahead_only_for_a_large_broadcast(rows, level
     example.check(graph)
 
 
-@pytest.mark.parametrize(("rows", "is_transposed", "levels"), [(7, True, 1), (700, True, 2), (700, False, 1)])
-def test_a_large_reshape_that_would_divide_copies_its_source(rows, is_transposed, levels):
+@pytest.mark.parametrize(
+    ("rows", "other", "levels"),
+    [(7, "number", 1), (700, "number", 1), (700, "alike", 1), (700, "contiguous", 1), (700, "row", 2)],
+)
+def test_only_a_small_reshape_divides(rows, other, levels):
     example = Example()
     shape = example.sizes(rows, 31)
-    x = example.input(shape) + 1
-    graph = outputs((x.permute((1, 0)).reshape(shape) if is_transposed else x.reshape(shape[::-1])) * 2)
+    x, y = example.input(shape) + 1, example.input(shape)
+    others = {"number": 2, "alike": y.permute((1, 0)).reshape(shape), "contiguous": y}
+    graph = outputs(x.permute((1, 0)).reshape(shape) * others.get(other, example.input(shape[1:])))
     nests = example.nests(graph)
     assert len(nests) == levels
     assert any(step.op == "gather" for step in nests[-1][0].steps) == (rows == 7)

@@ -204,7 +204,7 @@ class Limits(NamedTuple):
     Rows up to `partials_in_rows` long may carry column partials, in pieces of `row_partial_piece` rows.
     Those up to `short_row` long do not, from `elements_for_reuse` on, and get a kernel that suits them.
     From `elements_for_reuse` on, a result pays for a launch that computes its costly broadcast operands.
-    From `elements_to_untangle` on, a reshape's source is copied, if that saves a division for each element.
+    From `elements_to_untangle` on, a reshape that would divide for each element is worth untangling.
     """
 
     longest_row: int

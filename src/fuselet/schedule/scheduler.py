@@ -5,7 +5,7 @@
 3. `reuse` and `budget`: values to compute ahead, because they are broadcast or the graph is huge.
 4. `demand`: what is fused, what is stored, and which loops a `cat` splits.
 5. `lowering`: scalar terms over loop variables.
-6. `untangling`: if a reshape's terms divide, its source is stored, and stages 4 and 5 run again.
+6. `untangling`: if a reshape's terms divide, they are made to cancel, and stages 4 and 5 run again.
 7. `grouping`: levels, and the writes that share a nest.
 8. `binding`: loop order and parameters.
 """
@@ -30,7 +30,7 @@ from fuselet.schedule.nest import Limits, Part
 from fuselet.schedule.plan import Plan
 from fuselet.schedule.reductions import Program, order_reductions
 from fuselet.schedule.reuse import fill_short_runs, reused_values
-from fuselet.schedule.untangling import untangle
+from fuselet.schedule.untangling import reshape_outputs, store_sources, tangled_reshapes, viewed
 
 
 def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:
@@ -49,15 +49,23 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
         if node.op == "reshape" and 0 not in node.shape:
             loops.expect_reshape(node.args[0].shape, node.shape)
 
+    fresh = {number for number, (_, buffer) in enumerate(graph.outputs) if buffer.address is None}
+    reshaped: set[int] = set()
     while True:
         plan = Plan(shapes)
         outputs = [_placed(buffer, plan) for _, buffer in graph.outputs]
         if resolve:
             outputs = [resolve_buffer(buffer, resolve) for buffer in outputs]
+        for number in reshaped:
+            outputs[number] = viewed(outputs[number], program.outputs[number].shape)
         demand, terms = Demand(program, loops, limits.elements_for_reuse), Terms(loops)
         temporaries = _temporaries(program, demand, plan)
         lowered = terms.lower(program.nodes, demand, temporaries)
-        if untangle(program, demand, lowered, terms.gathers, loops, limits.elements_to_untangle):
+        if tangled := tangled_reshapes(demand, lowered, terms.gathers, loops, limits.elements_to_untangle):
+            if more := reshape_outputs(program, tangled, {n: outputs[n] for n in sorted(fresh - reshaped)}):
+                reshaped.update(more)
+            else:
+                store_sources(program, tangled)
             continue
         writes = []
         for root in demand.roots:
