@@ -104,6 +104,18 @@ def test_rows(dtype, lengths, check):
         check(fn, whole_numbers(3 if length > 2000 else 131, length, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64, torch.int8])
+@pytest.mark.parametrize("length", [2, 3, 7, 15])
+def test_short_rows_that_go_through_shared_memory(dtype, length, check):
+    def fn(x):
+        shifted = x - x.amax(-1, keepdim=True)
+        return shifted, shifted < 0, shifted.double(), shifted.float(), torch.cat([shifted, x], -1)
+
+    for rows in [(2,), (256,), (3, 187)]:
+        check(fn, whole_numbers(*rows, length + 1, dtype=dtype)[..., 1:])
+    check(lambda x: x - x.amax((1, 2), keepdim=True), whole_numbers(301, 3, 4, dtype=dtype)[..., 1:])
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 def test_short_columns(dtype, check, either_size):
     fn = centred(0)

@@ -172,7 +172,8 @@ class Layout:
         strides: list[Stride] = list(access.strides)
         if lanes == 1 or strides.pop(self.nest.lane_axis if axis is None else axis) != 1:
             return False
-        if flat and any(self.size(s) != self.count(self.nest.kept[a + 1 :]) for a, s in enumerate(strides)):
+        extents = self.nest.kept + self.nest.reduced
+        if flat and any(self.size(s) != self.count(extents[a + 1 :]) for a, s in enumerate(strides)):
             return False
         strides += [partial.piece_stride for partial in self.nest.partials if partial.access == access]
         unit = access.dtype.itemsize

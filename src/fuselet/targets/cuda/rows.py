@@ -13,7 +13,7 @@ from fuselet.codegen.values import Value
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.schedule.nest import Nest, Param
-from fuselet.targets.cuda import threads, tiers
+from fuselet.targets.cuda import staging, threads, tiers
 from fuselet.targets.cuda.body import Body, Point
 from fuselet.targets.cuda.layout import (
     BlockSize,
@@ -70,7 +70,7 @@ def _loads_little(nest: Nest, tier: tiers.Tier) -> bool:
 
 def _prefetches(nest: Nest, tier: tiers.Tier) -> bool:
     writes_rows = any(store.access.axes & nest.reduced_axes for store in nest.stores)
-    return writes_rows and tier.group > 1 and _loads_little(nest, tier)
+    return writes_rows and _loads_little(nest, tier)
 
 
 def lay_out(layout: Layout, block_threads: Size) -> Task:
@@ -95,7 +95,9 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
         count = layout.named("pieces", ceil_div(length, layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
     shape = layout.space(nest.kept), layout.space(nest.reduced), tier, layout.divisor(team)
-    work = Rows(layout.code(lanes), *shape, layout.param(teams), pieces, ahead, points, sure // lanes)
+    code = layout.code(lanes)
+    stage = staging.choose(layout, code, tier)
+    work = Rows(code, *shape, layout.param(teams), pieces, ahead, points, sure // lanes, stage)
     return Task(work, layout.params, blocks)
 
 
@@ -115,6 +117,7 @@ class Rows(NamedTuple):
     ahead: Param | None
     points: int
     sure: int
+    stage: staging.Stage | None
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body = Body(fn, self.code, params)
@@ -131,10 +134,13 @@ class Rows(NamedTuple):
         if body.nest.kind == "row" and body.nest.partials:
             self._with_partials(body, team, ColumnTeam(slots, slot, team.size), block)
             return
-        row, piece = block * slots.cast(body.index_type) + slot.cast(body.index_type), None
+        rows, taken = body.count(self.kept.length), slots.cast(body.index_type)
+        row, piece = block * taken + slot.cast(body.index_type), None
         if self.pieces is not None:
             row, piece = body.divmod(row, self.pieces)
-        rows = body.count(self.kept.length)
+        if self.stage:
+            ends = block * taken, (block * taken + taken).min(rows)
+            body = staging.StagingBody(body, self.stage, *(n * body.count(self.reduced.length) for n in ends))
         self._prefetch(body, team.member, row, rows)
         sweep = self._sweep(
             self._home(body, row, (slot < slots) & (row < rows)), team.member, team.size, piece
@@ -143,6 +149,8 @@ class Rows(NamedTuple):
             reduce_whole(sweep, team)
         else:
             reduce_piece(sweep, team, piece)
+        if isinstance(body, staging.StagingBody):
+            body.write_out()
 
     def _home(self, body: Body, row: Value, valid: Value) -> Point:
         return Point(body, body.unflatten(valid.select(row, 0), self.kept), 1, valid)
