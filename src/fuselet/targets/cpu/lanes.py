@@ -1,7 +1,7 @@
 """A vector's worth of consecutive indices, and the memory accesses that respect where they end.
 
-A loop has one copy of its body, in which the last vector may be short. AVX-512 masks every access. Elsewhere
-masks are slow or missing, so a group of accesses first tests whether the vector is whole.
+A loop has one copy of its body, in which the last vector may be short. A group of accesses first tests
+whether the vector is whole: masks are slow or missing, and even AVX-512's take a light loop a fifth longer.
 """
 
 from __future__ import annotations
@@ -121,7 +121,7 @@ class Lanes:
         return (pointer + low).load(length).shuffle(picks, (pointer + high).load(length))
 
     def _load_short(self, places: Sequence[Strided]) -> list[Value]:
-        count = self._short_count
+        count = self._remaining
         stages = {n: self._stage(p.origin.dtype) for n, p in enumerate(places) if not self._can_mask(p)}
         if stages:
             with self.fn.loop(0, count) as lane:
@@ -182,7 +182,7 @@ class Lanes:
                 element.store(value.lane(lane))
 
     def _store_short(self, writes: Sequence[tuple[Strided, Value]]) -> None:
-        count, strided = self._short_count, []
+        count, strided = self._remaining, []
         for place, value in writes:
             place = self._for_short(place)
             if not place.is_dense:
@@ -214,13 +214,7 @@ class Lanes:
 
     def _for_short(self, place: Strided) -> Strided:
         """Hides a rare path's offset, or LLVM would keep counters for its addresses in the loop."""
-        if place.offset is None or (self._has_masks and place.is_dense):
-            return place
-        return place._replace(offset=place.offset.opaque())
-
-    @property
-    def _short_count(self) -> Value:
-        return self.count if self._has_masks else self._remaining
+        return place if place.offset is None else place._replace(offset=place.offset.opaque())
 
     def _stage(self, dtype: DType, contents: Value | None = None) -> Pointer:
         stage = self.fn.stack_array(dtype, self.width)
@@ -233,6 +227,6 @@ class Lanes:
         whole: Callable[[], list[Value] | None],
         short: Callable[[], list[Value] | None],
     ) -> list[Value]:
-        if not places or (self._has_masks and all(place.is_dense for place in places)):
-            return short() or []
+        if not places:
+            return []
         return self.fn.either(self._remaining < self.width, short, whole, rarely=True)

@@ -33,14 +33,17 @@ class Write(NamedTuple):
     extra: Value | None = None
 
 
-def vector_lanes(nest: Nest, features: frozenset[str]) -> int:
-    """Two registers' worth keeps two chains of instructions in flight. AVX-512 has too few ports to gain."""
+def vector_lanes(nest: Nest, features: frozenset[str], *, lanes_reduce: bool = False) -> int:
+    """Two registers' worth keeps two chains of instructions in flight.
+
+    AVX-512 has so few ports that it gains only where each lane waits for a whole reduction of its own.
+    """
     in_lanes = [step for step in nest.steps if step.axes] + [nest.steps[each.value] for each in nest.partials]
     if all(step.dtype.compute.bits <= 16 for step in in_lanes):
         return min(4 * vector_width(features), 32)
     bits = [access.dtype.bits for access in nest.accesses if access.strides[nest.lane_axis] != 0]
     is_single = (
-        "avx512" in features
+        ("avx512" in features and not lanes_reduce)
         or min(bits, default=0) == 64
         or element_cost(nest, nest.lane_axis) > _MOST_COST_TO_DOUBLE
     )

@@ -25,6 +25,9 @@ _FEWEST_LINES = 8
 _FEW = 4
 _MAP_STRIP = 512
 
+# Rows that are a power of two apart all fall in one set of the cache, which holds only so many.
+_CACHE_WAYS = 8
+
 # In the units of `costs`.
 _MOST_COST_TO_OVERLAP = 20
 _LEAST_COST_TO_PREFETCH = 14
@@ -65,11 +68,12 @@ class _Choice:
             return Body(nest, "pieces_in_lanes", width=width)
         if any(stepped := self._stepped_loads()) and self._is_large():
             # What is dense along the lanes wants a whole cache line of them.
-            lanes = width if all(stepped) else vector_lanes(nest, self._features)
+            lanes = min(width, _CACHE_WAYS) if all(stepped) else vector_lanes(nest, self._features)
             return Body(nest, kept_values=self._kept(last, lanes), width=lanes, strips=Strips(last, lanes))
         kept = self._kept(last, columns.TILE_READ_AGAIN)
         is_narrow = self._is_large_with(nest.kept[last], width, *nest.reduced)
-        return Body(nest, kept_values=kept, width=width if is_narrow else None)
+        lanes = width if is_narrow else vector_lanes(nest, self._features, lanes_reduce=not nest.partials)
+        return Body(nest, kept_values=kept, width=lanes)
 
     def for_rows(self) -> Body:
         nest, longest = self._nest, short_rows.longest_that_pays(self._nest, self._features)
@@ -78,7 +82,8 @@ class _Choice:
             return Body(nest, kept_values=self._kept(nest.lane_axis, 1))
         length = self._part.size(nest.reduced[0])
         bound = next(each for each in short_rows.LENGTH_CLASSES if self._shapes.at_least(each, length))
-        return Body(nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=bound)
+        lanes = vector_lanes(nest, self._features, lanes_reduce=True)
+        return Body(nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=bound, width=lanes)
 
     def _strips_over_short_axes(self, longest: int, length: int) -> Strips | None:
         """Along the last kept axis that is long, if the very last has at most `longest` indices."""
