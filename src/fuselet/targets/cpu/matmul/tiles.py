@@ -32,6 +32,7 @@ _SLICE = 8
 
 # How far ahead weights are asked for: at least so far between columns, and so far along each row of a slice.
 _COLUMN_BYTES_AHEAD, _ROW_BYTES_AHEAD = 1024, 256
+_VECTORS_AHEAD = 16  # wide vectors get through a row sooner
 
 
 class _Tiler:
@@ -169,7 +170,8 @@ class AlongColumns(_Tiler):
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, w = self.fn, self.w
-        lead, line = _ROW_BYTES_AHEAD // w.dtype.itemsize, LINE_BYTES // w.dtype.itemsize
+        line = LINE_BYTES // w.dtype.itemsize
+        lead = max(_ROW_BYTES_AHEAD // w.dtype.itemsize, _VECTORS_AHEAD * self.width)
         self._pad_x(rows, depth)
         with fn.loop(0, _round_up(rows, self.rows)) as row:
             with fn.loop(0, _round_up(columns, self.grain), self.width) as n:
