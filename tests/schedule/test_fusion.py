@@ -11,6 +11,7 @@ from fuselet.ir.dtypes import bfloat16, float32
 from fuselet.ir.graph import cat, scalar
 from fuselet.ir.reals import real, to_bits
 from fuselet.passes.autodiff import gradients
+from checks import assert_matches_eager
 from graph_checks import Example, outputs
 
 
@@ -97,6 +98,26 @@ def test_a_costly_value_is_computed_ahead_only_for_a_large_broadcast(rows, level
     graph = outputs(example.input(shape) * example.input(shape[1:]).apply("cos"))
     assert len(example.nests(graph)) == levels
     example.check(graph)
+
+
+def regrouped(x):
+    return x.T.reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: (regrouped(x), regrouped(x) * y, regrouped(x) > 0),
+        lambda x, y: (regrouped(x) + y, regrouped(x) + y[0], regrouped(x).amax(1)),
+        lambda x, y: regrouped(regrouped(x) + y),
+        lambda x, y: regrouped(x - x.amax(1, keepdim=True)) - y.amin(),
+        lambda x, y: regrouped(torch.cat([x[1:], y[:1]])).T * 2,
+        lambda x, y: (regrouped(x) + y, x.add_(1), y.add_(regrouped(x))),
+    ],
+    ids=["several", "other users", "twice", "reduced", "joined and turned", "in place"],
+)
+def test_results_of_a_large_reshape_that_would_divide(fn, device):
+    assert_matches_eager(fn, *map(torch.clone, torch.randn(2, 1030, 1021)), device=device, exact=True)
 
 
 @pytest.mark.parametrize(
