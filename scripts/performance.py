@@ -1,16 +1,17 @@
 """Writes the tables of docs/performance.md from `fuselet bench --json` files, of any machines.
 
-A later file's cases replace an earlier one's of the same machine.
+Where several runs on one machine have a case, the run with the median gain over the fastest peer is shown.
 """
 
 import argparse
 import json
+import math
 import re
 from pathlib import Path
 
 from fuselet.bench import report
 from fuselet.bench.suite import FLOOR, FUSELET
-from fuselet.bench.targets import Target
+from fuselet.bench.targets import Target, ratio
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
@@ -24,8 +25,21 @@ def merged(paths):
     for run in (json.loads(path.read_text()) for path in paths):
         for suite in run["suites"]:
             kept = machines.setdefault(run["machine"], {}).setdefault(suite["name"], {**suite, "values": {}})
-            kept["values"].update({row["case"]: row["values"] for row in suite["rows"]})
+            for row in suite["rows"]:
+                kept["values"].setdefault(row["case"], []).append(row["values"])
+    for suite in (suite for suites in machines.values() for suite in suites.values()):
+        suite["values"] = {case: median_run(runs, suite["peers"]) for case, runs in suite["values"].items()}
     return machines
+
+
+def median_run(runs, peers):
+    """A whole run, since only figures that were measured by turns compare well. Of two, the worse."""
+
+    def gain(values):
+        fastest = min((values[peer] for peer in peers if peer in values), default=1)
+        return ratio(fastest, values.get(FUSELET, math.inf))
+
+    return sorted(runs, key=gain)[(len(runs) - 1) // 2]
 
 
 def table(header, rows):
