@@ -183,8 +183,10 @@ def check(program, device):
             try:
                 assert_call_matches(fused, fn, args, device=device, **options)
             except AssertionError:
-                excused = _varies_by_device if program.is_exact else _hangs_on_rounding
-                if not (_races(fn, args, device) or excused(fn, args, device)):
+                excuses = (
+                    [_varies_by_device] if program.is_exact else [_spreads_gradients, _hangs_on_rounding]
+                )
+                if not any(excuse(fn, args, device) for excuse in (_races, *excuses)):
                     raise
 
 
@@ -202,6 +204,28 @@ def _varies_by_device(fn, args, device):
     for got, values, layout in zip(fuselet.fuse(fn)(*copy_arguments(args, device)), here, there):
         torch.testing.assert_close(got.cpu(), values, rtol=0, atol=0, equal_nan=True)
         assert strides_in_use(got) == strides_in_use(layout)
+    return True
+
+
+def _spreads_gradients(fn, args, device):
+    """Whether eager, after a write to a leaf whose elements share memory, shares their gradient out."""
+    copies = copy_arguments(args)
+    shared = {
+        k: x for k, x in enumerate(copies) if torch.is_tensor(x) and x.requires_grad and 0 in x.stride()
+    }
+    versions = [x._version for x in shared.values()]
+    fn(*copies)
+    if versions == [x._version for x in shared.values()]:
+        return False
+
+    def expanding(f):
+        return lambda *xs: f(*(x.expand(shared[k].shape) if k in shared else x for k, x in enumerate(xs)))
+
+    once = [
+        x[tuple(slice(None if step else 1) for step in x.stride())] if k in shared else x
+        for k, x in enumerate(args)
+    ]
+    assert_call_matches(expanding(fuselet.fuse(fn)), expanding(fn), once, device=device, **CLOSE)
     return True
 
 

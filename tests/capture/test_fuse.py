@@ -340,6 +340,21 @@ def test_explain_for_a_gpu_that_is_not_there():
         fuselet.explain(torch.exp, target="z80")
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.ge,
+        torch.mul,
+        lambda x, mask: torch.where(mask, x, 0),
+        lambda x, mask: torch.where(x > 0, x, mask),
+    ],
+    ids=["ge", "mul", "condition", "choice"],
+)
+def test_a_broadcast_mask_that_is_converted_orders_the_result_as_in_eager(fn, device):
+    mask = (torch.randn(4, 1, 7, 8, device=device) > 0).movedim(-1, 1).expand(4, 8, 15, 7)
+    assert_matches_eager(fn, torch.randn(4, 8, 1, 7, device=device).expand_as(mask), mask, exact=True)
+
+
 def test_the_first_operand_of_a_comparison_decides_the_strides(device):
     def fn(a, b):
         c = b + 1

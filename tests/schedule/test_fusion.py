@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 import fuselet
+from checks import assert_matches_eager
 from fuselet import compiler
 from fuselet.bench import functions
 from fuselet.ir.dtypes import bfloat16, float32
 from fuselet.ir.graph import cat, scalar
 from fuselet.ir.reals import real, to_bits
 from fuselet.passes.autodiff import gradients
-from checks import assert_matches_eager
 from graph_checks import Example, outputs
 
 

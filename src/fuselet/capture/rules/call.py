@@ -115,10 +115,16 @@ class Call:
         steps = strides.contiguous(node.shape) if steps is None else steps
         return Traced.fresh(node, steps, device or self.device)
 
-    def pointwise(self, node: Node, *operands: Any, common: DType | None = None) -> Traced:
-        """The result of an elementwise op, rounded to its dtype and laid out after its `operands`."""
+    def pointwise(
+        self, node: Node, *operands: Any, common: DType | None = None, has_condition: bool = False
+    ) -> Traced:
+        """The result of an elementwise op, rounded to its dtype and laid out after its `operands`.
+
+        If it `has_condition`, that is the first of them, and is not converted to the `common` dtype.
+        """
         shape = arguments.broadcast(self.shapes, [node.shape, *(x.shape for x in _traced_in(operands))])
-        layouts = [self._layout(operand, common or self.dtype) for operand in operands]
+        layouts = [layout(x) for x in operands[:has_condition]]
+        layouts += [self._layout(x, common or self.dtype) for x in operands[has_condition:]]
         placed = [x for x in self.tensors if x.device.type != "cpu"]
         if not placed or not all(_is_made_of_numbers(x) for x in self.tensors if x not in placed):
             placed = list(self.tensors)
@@ -133,7 +139,7 @@ class Call:
         if not isinstance(operand, Traced):
             return Layout((), ())
         # The CPU converts operands first, into dense copies.
-        if operand.device.type == "cpu" and operand.dtype is not common and operand.dtype.kind != "bool":
+        if operand.device.type == "cpu" and operand.dtype is not common:
             return Layout(operand.shape, strides.like(self.shapes, layout(operand)))
         return layout(operand)
 

@@ -31,7 +31,7 @@ def _choice(call: Call, operand: Any) -> Node:
 def select(call: Call, condition: Traced, x: Any, other: Any) -> Traced:
     require(condition.dtype is bool_, "a condition that is not boolean")
     chosen = where(*call.align(condition.node, _choice(call, x), _choice(call, other)))
-    return call.pointwise(chosen, condition, x, other)
+    return call.pointwise(chosen, condition, x, other, has_condition=True)
 
 
 @rule("Tensor.where")
