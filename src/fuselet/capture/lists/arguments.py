@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fuselet.capture import trees
-from fuselet.runtime.lists.walking import PLAIN_TYPES, Lists, Walk, is_usable, lacks_memory
+from fuselet.runtime.lists.walking import Lists, Walk, is_usable, lacks_memory
 
 Place = int | str
 """An argument's position or keyword."""
@@ -18,7 +18,7 @@ Item = tuple[tuple[Any, ...], dict[str, Any]]
 
 _MAY_BE_LISTS: tuple[type[Any], ...] = (list, tuple, type({}.values()), torch.nn.ParameterList, Iterator)
 # The usual types are told first, because a test against an abstract class is slow.
-_NEVER_LISTS = frozenset({float, int, bool, type(None), *PLAIN_TYPES})
+_NEVER_LISTS = (float, int, type(None), torch.Tensor)
 
 
 class ListCall:
@@ -35,7 +35,7 @@ class ListCall:
         found: dict[Place, tuple[Any, ...]] = {}
         given: Iterator[tuple[Place, Any]] = itertools.chain(enumerate(args), kwargs.items())
         for place, value in given:
-            if type(value) in _NEVER_LISTS or not isinstance(value, _MAY_BE_LISTS):
+            if isinstance(value, _NEVER_LISTS) or not isinstance(value, _MAY_BE_LISTS):
                 continue
             # Other tuples are dims, betas and the like.
             if not isinstance(value, tuple) or (isinstance(value[0], torch.Tensor) if value else not found):
