@@ -1,5 +1,6 @@
 """Compares a fused function with eager in everything that a caller can observe."""
 
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import fuselet
+from fuselet import collector
 
 
 def assert_matches_eager(fn, *args, device=None, exact=False, strict=True, kernels=None, **tolerance):
@@ -55,6 +57,18 @@ def traces():
     """Gives a function that counts the traces since the block began."""
     before = fuselet.stats().traces
     yield lambda: fuselet.stats().traces - before
+
+
+def with_python_calls(fn):
+    """What `fn` returns, and the Python functions that it enters. A collection would add its callbacks."""
+    names = []
+    with collector.paused():
+        sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+        try:
+            result = fn()
+        finally:
+            sys.setprofile(None)
+    return result, names[1:]
 
 
 def assert_same_tensor(actual, expected, *, exact=False, label="tensor", signed_zeros=True, **tolerance):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fuselet
+from checks import with_python_calls
 from fuselet.runtime import launcher as launcher_module
 from fuselet.runtime import native
 from fuselet.runtime.info import describe
@@ -148,12 +149,10 @@ def with_a_graph_break(x, scale=2):
 def test_a_native_call_enters_no_python_but_dynamo_still_sees_the_body():
     if not native.load():
         pytest.skip(native.refusal)
-    fused, x, events = fuselet.fuse(lambda x, scale=2: x * scale, strict=True), torch.ones(3), []
+    fused, x = fuselet.fuse(lambda x, scale=2: x * scale, strict=True), torch.ones(3)
     fused(x), fused(x, scale=3)
-    sys.setprofile(lambda frame, event, value: events.append(event))
-    results = fused(x), fused(x, scale=4)
-    sys.setprofile(None)
-    assert ("call" in events, [y.tolist() for y in results]) == (False, [[2] * 3, [4] * 3])
+    results, calls = with_python_calls(lambda: (fused(x), fused(x, scale=4)))
+    assert (calls, [y.tolist() for y in results]) == ([], [[2] * 3, [4] * 3])
 
     broken, graphs, before = fuselet.fuse(with_a_graph_break, strict=True), [], fuselet.stats()
     compiled = torch.compile(lambda x: broken(x) - 1, backend=lambda graph, _: graphs.append(graph) or graph)

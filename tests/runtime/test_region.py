@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from checks import with_python_calls
 from fuselet import compiler, counters
 from fuselet.ir import graph, reals
 from fuselet.ir.dtypes import float32
@@ -91,14 +91,10 @@ def test_run_takes_the_values_of_symbols(device):
 
 @pytest.mark.parametrize("engine", ["native"], indirect=True)
 def test_a_new_size_runs_no_python(fuse, device):
-    run, calls = fuse(scaled, device), []
+    run = fuse(scaled, device)
     first, second = whole_numbers(8, 64, device=device), whole_numbers(11, 64, device=device)
     run(first, 1.0)
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-    try:
-        y = run(second, 2.0)
-    finally:
-        sys.setprofile(None)
+    y, calls = with_python_calls(lambda: run(second, 2.0))
     assert calls == ["<lambda>"]
     assert torch.equal(y, second / 2)
 

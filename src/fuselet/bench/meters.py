@@ -17,6 +17,8 @@ from typing import Any, Literal
 
 import torch
 
+from fuselet import collector
+
 Call = Callable[[], Any]
 Sampler = Callable[[], float]
 Unit = Literal["seconds", "bytes", "count"]
@@ -139,12 +141,13 @@ def _allocations(call: Call, device: torch.device) -> tuple[int, int]:
 def _python_calls(call: Call) -> float:
     events: list[str] = []
     previous = sys.getprofile()
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    try:
-        for _ in range(COUNTED_CALLS):
-            call()
-    finally:
-        sys.setprofile(previous)
+    with collector.paused():  # finalizers are not the call's doing
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            for _ in range(COUNTED_CALLS):
+                call()
+        finally:
+            sys.setprofile(previous)
     return events.count("call") / COUNTED_CALLS
 
 
