@@ -9,6 +9,7 @@ import torch
 
 import fuselet
 import list_emulator
+from fuselet import config
 from fuselet.runtime.lists import native
 from fuselet.runtime.lists.queues import Queue
 from fuselet.runtime.lists.walking import Walker
@@ -174,6 +175,8 @@ def test_it_compiles_once_whatever_the_lists(device):
 
 
 def test_ten_thousand_tensors_take_no_python_each(device):
+    if not config.native_launcher():
+        pytest.skip("FUSELET_LAUNCHER asks for Python")
     listed = fuselet.foreach(lambda x, y: x.add_(y).sum(), strict=True)
     xs, ys = (list(torch.ones(35_000, device=device).split([2, 5] * 5000)) for _ in range(2))
     for _ in range(2):
