@@ -1,4 +1,4 @@
-"""How the first call's time and memory grow with a function's ops, and with a list's tensors."""
+"""How the first call's time and memory grow with a function's ops and arguments, and a list's tensors."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ _PYTHON_MEMORY = Meter("peak of Python's heap", "bytes", lambda call, device: ca
 
 
 def suites(device: torch.device) -> Iterator[Suite]:
+    builders = {"ops": _ops, "arguments": _arguments, "tensors": _tensors}
     for name, meter, measure in [("time", SELF_TIMED, _seconds), ("memory", _PYTHON_MEMORY, _bytes)]:
         cases = {
             f"{count}_{noun}": partial(_workload, partial(build, count, device), measure)
-            for (noun, build), count in itertools.product([("ops", _ops), ("tensors", _tensors)], _COUNTS)
+            for (noun, build), count in itertools.product(builders.items(), _COUNTS)
         }
         yield Suite(f"scaling/{name}", "a first call", meter, cases, peers=[])
 
@@ -41,6 +42,14 @@ def _ops(count: int, device: torch.device) -> tuple[Call, Call]:
 
     args = torch.randn(2, 64, 64, device=device)
     return partial(fuselet.fuse(chain, strict=True), *args), partial(chain, *args)
+
+
+def _arguments(count: int, device: torch.device) -> tuple[Call, Call]:
+    def total(*terms: torch.Tensor) -> torch.Tensor:
+        return sum(terms[1:], terms[0])
+
+    terms = [torch.randn(64, device=device) for _ in range(count)]
+    return partial(fuselet.fuse(total, strict=True), *terms), partial(total, *terms)
 
 
 def _tensors(count: int, device: torch.device) -> tuple[Call, Call]:
