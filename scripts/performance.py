@@ -54,7 +54,9 @@ def target_rows(suites):
             )
             if verdict := target.judge(suite["values"], FUSELET):
                 measured = report.outcome(target, verdict, suite["unit"])
-                measured = measured if verdict.met else f"**missed: {measured}**"
+                by_a_hair = measured.startswith(report.times(target.bound))
+                label = "missed by under 1%" if by_a_hair else "missed"
+                measured = measured if verdict.met else f"**{label}: {measured}**"
             else:
                 measured = "not run"
             yield [name, report.goal(target, suite["unit"]).replace("*", "\\*"), measured]
