@@ -15,6 +15,7 @@ from fuselet.bench.meters import COUNTED_CALLS, PYTHON_CALLS, WALL_TIME
 from fuselet.bench.suite import Suite, Workload
 from fuselet.bench.targets import at_most, within
 from fuselet.bench.workloads import TINY
+from fuselet.runtime import native
 
 _ADD = "one eager add"
 
@@ -61,6 +62,7 @@ def _beside_an_add(workload: Workload, device: torch.device) -> Workload:
 
 
 def _new_sizes(fn: Function, device: torch.device) -> Workload:
+    native.load()  # or, in a fresh process, the counted calls would be the ones to load it
     row_counts = range(33, 33 + 2 + COUNTED_CALLS)  # the check takes the first two
     argument_sets = [functions.arguments(fn, rows, TINY[1], torch.float32, device) for rows in row_counts]
     return Workload(three_ways(fn, lambda f: rotating(f, argument_sets), dynamic=True))
