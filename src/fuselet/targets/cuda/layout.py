@@ -22,7 +22,7 @@ from fuselet.schedule.plan import Plan
 from fuselet.targets.cuda.division import reciprocal
 
 VECTOR_BYTES = 16
-_MOST_LANES = 8
+_MOST_LANES = 8  # `staging` counts on this dividing the number of short rows in a block
 
 # With fewer elements, any schedule takes little longer than its launch. So all such sizes share the plainest.
 MANY_ELEMENTS = 2**18
@@ -105,9 +105,11 @@ def natural_lanes(nest: Nest) -> int:
     moving = [access for access in accesses if access.strides[nest.lane_axis] != 0]
     axes = functools.reduce(operator.or_, (access.axes for access in accesses), 0)
     large = [access for access in moving if access.axes == axes] if not nest.kind.startswith("row") else ()
-    return min(
-        VECTOR_BYTES // max((access.dtype.itemsize for access in large or moving), default=4), _MOST_LANES
-    )
+    return lanes_of(max((access.dtype.itemsize for access in large or moving), default=4))
+
+
+def lanes_of(itemsize: int) -> int:
+    return min(VECTOR_BYTES // itemsize, _MOST_LANES)
 
 
 def alignment(access: Access, lanes: int) -> int:

@@ -14,14 +14,11 @@ from fuselet.ir.dtypes import uint8
 from fuselet.schedule.nest import Access
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.body import Body
-from fuselet.targets.cuda.layout import VECTOR_BYTES, Code, Layout, alignment
+from fuselet.targets.cuda.layout import Code, Layout, alignment, lanes_of
 from fuselet.targets.cuda.threads import SCRATCH, WARP
 from fuselet.targets.cuda.tiers import Tier
 
 _SHARED_BYTES = 16384
-
-# A block's teams, and so its elements, are a multiple of this.
-_MOST_LANES = 8
 
 
 class Stage(NamedTuple):
@@ -39,14 +36,10 @@ def choose(layout: Layout, code: Code, tier: Tier) -> Stage | None:
     chosen, room = [], _SHARED_BYTES
     for access in dict.fromkeys(store.access for store in nest.stores):
         needed = tier.most * tier.held * access.dtype.itemsize
-        if needed <= room and layout.is_aligned(access, _lanes(access), flat=True):
+        if needed <= room and layout.is_aligned(access, lanes_of(access.dtype.itemsize), flat=True):
             chosen.append(access)
             room -= needed
     return Stage(tuple(chosen), tier.held, tier.most) if chosen else None
-
-
-def _lanes(access: Access) -> int:
-    return min(VECTOR_BYTES // access.dtype.itemsize, _MOST_LANES)
 
 
 class StagingBody(Body):
@@ -70,7 +63,7 @@ class StagingBody(Body):
         thread, size = (each(fn).cast(self.index_type) for each in (threads.thread_index, threads.block_size))
         threads.barrier(fn)
         for access in self._stage.accesses:
-            lanes, table = _lanes(access), self._table(access)
+            lanes, table = lanes_of(access.dtype.itemsize), self._table(access)
             target, align = super().address(access, []) + self._start, alignment(access, lanes)
             whole = count & -lanes
             for turn in range(-(-self._stage.held // lanes)):
