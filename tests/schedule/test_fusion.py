@@ -100,6 +100,16 @@ def test_a_costly_value_is_computed_ahead_only_for_a_large_broadcast(rows, level
     example.check(graph)
 
 
+def test_a_large_contiguous_reshape_neither_divides_nor_copies():
+    example = Example()
+    shape = example.sizes(700, 31)
+    graph = outputs((example.input(shape) + 1).reshape(shape[::-1]) * 2)
+    nests = example.nests(graph)
+    assert len(nests) == 1
+    assert not any(step.op == "gather" for step in nests[-1][0].steps)
+    example.check(graph, tolerance=0)
+
+
 def regrouped(x):
     return x.T.reshape(x.shape)
 
