@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import types
 import warnings
@@ -20,7 +21,7 @@ from fuselet.capture.tracer import Tracer, follow
 from fuselet.errors import FallbackWarning, NotFusable
 from fuselet.runtime import kernels, private
 from fuselet.runtime.launcher import Front, Launcher
-from fuselet.runtime.private.modules import set_forward
+from fuselet.runtime.private import modules
 from fuselet.runtime.private.tensors import has_saved_tensor_hooks, without_top_mode
 from fuselet.runtime.state import State
 
@@ -49,7 +50,7 @@ def fuse(fn: Any = None, *, strict: bool = False, recompute: bool = True) -> Any
     if fn is None:
         return functools.partial(fuse, strict=strict, recompute=recompute)
     if isinstance(fn, torch.nn.Module):
-        set_forward(fn, fuse(fn.forward, strict=strict, recompute=recompute))
+        _fuse_module(fn, strict, recompute)
         return fn
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(fuse(fn.__func__, strict=strict, recompute=recompute))
@@ -61,6 +62,22 @@ def fuse(fn: Any = None, *, strict: bool = False, recompute: bool = True) -> Any
     fused = FusedFunction(plain, strict, recompute)
     owner = plain.__qualname__.rpartition(".")[0]
     return _as_method(fused) if owner and not owner.endswith(">") else fused
+
+
+def _fuse_module(module: torch.nn.Module, strict: bool, recompute: bool) -> None:
+    override = modules.override_of(module)
+    if override is None and ("forward" in vars(module) or isinstance(module, torch.jit.ScriptModule)):
+        # Its `forward` is not its class's, and a copy would share it in eager too.
+        vars(module)["forward"] = fuse(module.forward, strict=strict, recompute=recompute)
+        return
+    # A patched module keeps the kernels that it was given.
+    function = getattr(override.bind, "function", None) if override else None
+    bind = functools.partial(_fused_forward, function, strict, recompute)
+    modules.set_forward(module, bind, is_pickled=function is None)
+
+
+def _fused_forward(function: Any, strict: bool, recompute: bool, module: torch.nn.Module) -> Fused:
+    return Fused(modules.Method(function, module), strict, recompute)
 
 
 def _as_method(fused: Fused) -> Callable[..., Any]:
@@ -280,7 +297,7 @@ def _kind_of(argument: object) -> tuple[Any, ...]:
 
 
 def _location_of(fn: Callable[..., Any]) -> str | None:
-    code = getattr(fn, "__code__", None)
+    code = getattr(inspect.unwrap(fn), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if isinstance(code, types.CodeType) else None
 
 

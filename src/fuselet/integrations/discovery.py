@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from fuselet.capture.fuse import fuse_quietly, is_tracing, latest_outcome
-from fuselet.integrations.methods import bindable
 from fuselet.runtime.private.tensors import has_saved_tensor_hooks
 
 NOTHING_TO_FUSE = "it has nothing to fuse"
@@ -23,7 +22,7 @@ class Candidate:
         self.plain, self._on_verdict = fn, on_verdict
         # The model's other code may change an input later, as in `x += block(x)`.
         self._fused = fuse_quietly(fn, recompute=False)
-        self._trying, self._accepted = bindable(self._try, fn), bindable(self._fused, fn)
+        self._trying = self._try
         self.is_decided = False
         self.refusal: str | None = None
         self._must_stay = False
@@ -33,7 +32,7 @@ class Candidate:
         """What to call from now on."""
         if not self.is_decided or self._must_stay:
             return self._trying
-        return self.plain if self.refusal else self._accepted
+        return self.plain if self.refusal else self._fused
 
     def _try(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():

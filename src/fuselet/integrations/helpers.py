@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fuselet.capture.fuse import is_tracing
+from fuselet.integrations import hub_kernels
 from fuselet.integrations.discovery import Candidate
-from fuselet.integrations.methods import bindable
 
 _MOST_PARAMETERS = 7
 _LIBRARIES = ("torch", "fuselet", "builtins", "functools", "typing", "logging", "warnings")
@@ -44,9 +44,14 @@ def with_helpers(
     candidates = {name: candidate_for(helper) for name, helper in _helpers_of(forward).items()}
     if not candidates:
         return None
-    copy = _with_globals(forward, _Globals(inspect.unwrap(forward).__globals__, candidates))
+    body = inspect.unwrap(forward)
+    code, copy = body.__code__, _with_globals(forward, _Globals(body.__globals__, candidates))
     assert copy is not None
-    either = bindable(lambda *args, **kwargs: (forward if is_tracing() else copy)(*args, **kwargs), forward)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        # Reloading tools edit a function by giving it new code.
+        return (forward if is_tracing() or body.__code__ is not code else copy)(*args, **kwargs)
+
     return Helped(either, candidates)
 
 
@@ -61,7 +66,7 @@ def _helpers_of(forward: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     found: dict[str, Callable[..., Any]] = {}
     for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
         value = body.__globals__.get(name)
-        function = _function_behind(value, name) if isinstance(value, nn.Module) else value
+        function = hub_kernels.function_behind(value) if isinstance(value, nn.Module) else value
         if isinstance(function, types.FunctionType) and _is_models_own(function):
             found[name] = function
     return found
@@ -72,14 +77,8 @@ def _is_models_own(function: types.FunctionType) -> bool:
     return library not in _LIBRARIES and takes_few_arguments(function, _MOST_PARAMETERS)
 
 
-def _function_behind(module: nn.Module, name: str) -> Any:
-    """The function behind a module that only calls it, as transformers makes for its hub of kernels."""
-    variables = inspect.getclosurevars(type(module).forward).nonlocals.values()
-    return next((value for value in variables if getattr(value, "__name__", None) == name), None)
-
-
 class _Globals(dict[str, Any]):
-    """Gives a candidate's choice for as long as the real global has not been rebound."""
+    """Gives a candidate's choice for as long as the real global means the candidate's function."""
 
     def __init__(self, real: dict[str, Any], candidates: Mapping[str, Candidate]) -> None:
         # The interpreter reads these straight from the dict.
@@ -91,6 +90,8 @@ class _Globals(dict[str, Any]):
         value = self._real[name]
         original, candidate = self._candidates.get(name, (None, None))
         if candidate is None or value is not original or candidate.chosen is candidate.plain:
+            return value
+        if isinstance(value, nn.Module) and not hub_kernels.only_calls(value, candidate.plain):
             return value
         return candidate.chosen
 

@@ -6,12 +6,12 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm as WeightNormHook
 
 from fuselet.capture.fuse import fuse_quietly
-from fuselet.integrations.methods import bindable
+from fuselet.integrations.methods import is_class
 from fuselet.ops.dtypes import FLOATS, IDS
 from fuselet.ops.embedding import embedding
 from fuselet.ops.weight_norm import weight_norm
@@ -25,10 +25,8 @@ class Route(NamedTuple):
     note: str
 
 
-def is_class(module: nn.Module, home: str, name: str) -> bool:
-    """Whether it has that class's `forward`. It tells by name, so that no optional library is imported."""
-    forward = type(module).forward
-    return (forward.__module__, getattr(forward, "__qualname__", "")) == (home, f"{name}.forward")
+def is_linear(module: nn.Module) -> bool:
+    return is_class(module, "torch.nn.modules.linear", "Linear")
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -40,30 +38,29 @@ def has_plain_weights(module: nn.Module) -> bool:
 
 
 # Inside a fused function, `F.linear` runs on the skinny kernels wherever the rows are few.
-linear = bindable(fuse_quietly(nn.Linear.forward))
+@fuse_quietly
+def linear(self: nn.Linear, input: Tensor) -> Tensor:
+    return F.linear(input, self.weight, self.bias)
 
 
-@bindable
 @fuse_quietly
 def conv1d(self: Any, x: Tensor) -> Tensor:
-    return torch.nn.functional.linear(x, self.weight.t(), self.bias)
+    return F.linear(x, self.weight.t(), self.bias)
 
 
-@bindable
 @fuse_quietly
 def _embedding(self: nn.Embedding, input: Tensor) -> Tensor:
     is_usual = self.max_norm is None and not self.sparse and not self.scale_grad_by_freq
     are_ids = input.dtype in IDS and input.device == self.weight.device
     if is_usual and are_ids and self.weight.dtype in FLOATS:
         return embedding(input, self.weight, self.padding_idx)
-    return nn.Embedding.forward(self, input)
+    return type(self).forward(self, input)
 
 
-@bindable
 def _parametrization(self: Any, weight_g: Tensor, weight_v: Tensor) -> Tensor:
     if weight_v.dtype in FLOATS:
         return weight_norm(weight_v, weight_g, self.dim)
-    return modules.WeightNormParametrization.forward(self, weight_g, weight_v)  # type: ignore[no-any-return]
+    return type(self).forward(self, weight_g, weight_v)  # type: ignore[no-any-return]
 
 
 def compute_weight(self: WeightNormHook, module: nn.Module) -> Tensor:
@@ -72,12 +69,11 @@ def compute_weight(self: WeightNormHook, module: nn.Module) -> Tensor:
 
 
 def route(module: nn.Module) -> Route | None:
-    forward = type(module).forward
-    if forward is modules.WeightNormParametrization.forward:
+    if is_class(module, "torch.nn.utils.parametrizations", "_WeightNorm"):
         return Route(_parametrization, "weight norm kernels")
-    if forward is nn.Linear.forward or is_conv1d(module):
+    if is_linear(module) or is_conv1d(module):
         found = Route(conv1d if is_conv1d(module) else linear, "skinny matmul kernels, for few rows")
-    elif forward is nn.Embedding.forward:
+    elif is_class(module, "torch.nn.modules.sparse", "Embedding"):
         found = Route(_embedding, "embedding kernels")
     else:
         return None

@@ -14,9 +14,9 @@ from fuselet.integrations import helpers, layers, peft
 from fuselet.integrations.discovery import NOTHING_TO_FUSE, Candidate
 from fuselet.integrations.helpers import Helped
 from fuselet.integrations.layers import Route
-from fuselet.integrations.methods import has_foreign_forward, is_patched
+from fuselet.integrations.methods import Patch, has_foreign_forward, patch_of
 from fuselet.integrations.report import Entry, PatchReport, Status
-from fuselet.runtime.private.modules import set_forward
+from fuselet.runtime.private import modules
 
 _MOST_PARAMETERS = 5
 
@@ -39,8 +39,8 @@ def unpatch(model: nn.Module) -> None:
     _check("unpatch", model)
     for module in model.modules():
         layers.route_hooks(module, on=False)
-        if is_patched(module):
-            set_forward(module, None)
+        if patch_of(module) or not modules.override_of(module):
+            modules.reset_forward(module)
 
 
 def _check(caller: str, model: object) -> None:
@@ -61,21 +61,24 @@ class _Patcher:
     def __init__(self) -> None:
         self._candidates: dict[Hashable, Candidate] = {}
         self._helped: dict[Callable[..., Any], Helped | None] = {}
+        self._patches: dict[tuple[Callable[..., Any], Callable[..., Any]], Patch] = {}
 
     def install(self, root: nn.Module) -> None:
         for _, module, route, _ in self._walk(root):
             layers.route_hooks(module, on=True)
             if route and route.forward:
-                set_forward(module, types.MethodType(route.forward, module))
-            elif is_patched(module):
-                set_forward(module, None)
+                key = route.forward, type(module).forward
+                if key not in self._patches:
+                    self._patches[key] = Patch(*key, self._reinstall)
+                modules.set_forward(module, self._patches[key])
+            elif patch_of(module):
+                modules.reset_forward(module)
 
     def _reinstall(self, module: nn.Module) -> Callable[..., Any]:
         """Gives the function behind the module's new `forward`."""
-        if not is_patched(module):
-            return type(module).forward  # It has been unpatched, or someone has wrapped the candidate.
-        self.install(module)
-        return module.forward.__func__ if is_patched(module) else type(module).forward  # type: ignore[attr-defined]
+        if patch_of(module):  # Or else it has been unpatched, or someone has wrapped its `forward`.
+            self.install(module)
+        return found.target if (found := patch_of(module)) else modules.call_class_forward
 
     def entries(self, root: nn.Module) -> Iterator[Entry]:
         for name, module, route, status in self._walk(root):
@@ -84,7 +87,7 @@ class _Patcher:
                 yield Entry(name, kind, status, route.note)
             if (
                 route
-                and (helped := self._helped.get(type(module).forward))
+                and (helped := self._helped.get(modules.class_forward(module)))
                 and helped.forward is route.forward
             ):
                 for helper, candidate in helped.candidates.items():
@@ -113,13 +116,15 @@ class _Patcher:
 
     def _decide(self, module: nn.Module, cover: Status | None) -> tuple[Route | None, Status]:
         """`cover` is the status of a parent that is traced as a whole, this module with it."""
-        if has_foreign_forward(module):
+        forward, parts = modules.class_forward(module), _parts(module)
+        if has_foreign_forward(module) or (modules.override_of(module) and not patch_of(module)):
             return Route(None, "it has a forward of its own, as offloading and `fuse` give"), Status.LEFT
-        if route := peft.route(module) if peft.is_adapter_layer(module) else layers.route(module):
-            return route, Status.ROUTED if route.forward else Status.LEFT
-        forward, parts = type(module).forward, _parts(module)
         if not isinstance(forward, types.FunctionType) or forward is nn.Module.forward:
             return None, Status.LEFT
+        if hasattr(type(module), "__copy__"):
+            return Route(None, "its class has a `__copy__`, whose copies would share the patch"), Status.LEFT
+        if route := peft.route(module) if peft.is_adapter_layer(module) else layers.route(module):
+            return route, Status.ROUTED if route.forward else Status.LEFT
         if forward.__module__.startswith(("torch.", "fuselet.")) and not isinstance(module, _WORTH_FUSING):
             return Route(None, "" if parts or cover else "torch's own kernel serves it"), Status.LEFT
         if cover:

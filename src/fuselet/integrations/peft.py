@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import types
 from typing import Any
 
 import torch
@@ -14,13 +13,12 @@ from torch import Tensor, nn
 from fuselet.capture.fuse import fuse_quietly
 from fuselet.integrations import layers
 from fuselet.integrations.layers import Route
-from fuselet.integrations.methods import bindable
+from fuselet.integrations.methods import is_class, only_runs_class_forward
 from fuselet.ops.adapted import Adapter, adapted_linear
 from fuselet.ops.lora import lora
 from fuselet.runtime.private.modules import has_hooks
 
 _STATE = ("base_layer", "lora_A", "lora_B", "lora_dropout", "lora_variant", "scaling", "active_adapters")
-_BARE_FORWARDS = (nn.Linear.forward, layers.linear, layers.conv1d)
 _DORA = "DoraLinearVariant"
 
 # Past this many, launching once for each run of rows is slower than PEFT's gathering them.
@@ -32,7 +30,7 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 
 def route(module: Any) -> Route:
-    if not layers.is_class(module, "peft.tuners.lora.layer", "Linear"):
+    if not is_class(module, "peft.tuners.lora.layer", "Linear"):
         return Route(None, "PEFT keeps the layers that are not plain linear LoRA")
     if not all(hasattr(module, name) for name in _STATE):
         return Route(None, "this version of PEFT is not known")
@@ -45,7 +43,6 @@ def route(module: Any) -> Route:
     return Route(forward, "LoRA kernels, and DoRA's norm without BA" if variants else "LoRA kernels")
 
 
-@bindable
 @functools.partial(fuse_quietly, recompute=False)
 def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     names = kwargs.get("adapter_names")
@@ -69,9 +66,7 @@ def _runs(names: Any, x: Tensor) -> list[tuple[str, Any]] | None:
 
 def _is_bare(layer: nn.Module) -> bool:
     """Whether reading its weights is all that calling it comes to."""
-    method = layer.forward
-    is_usual = isinstance(method, types.MethodType) and method.__func__ in _BARE_FORWARDS
-    return is_usual and not has_hooks(layer)
+    return (layers.is_linear(layer) or layers.is_conv1d(layer)) and only_runs_class_forward(layer)
 
 
 def _is_understood(self: Any, name: str, rows: slice | None) -> bool:
