@@ -24,11 +24,12 @@ def test_garbage_from_before_a_pause_is_still_collected(monkeypatch):
     assert gc.isenabled() and reference() is None
 
 
-def test_what_the_program_froze_stays_frozen(monkeypatch):
-    kept = [[] for _ in range(5000)]
-    gc.freeze()
+def test_a_pause_moves_no_object_to_another_generation(monkeypatch):
+    thresholds, frozen = gc.get_threshold(), gc.get_freeze_count()
+    gc.set_threshold(0)
     try:
+        young = []
         import_many_modules(monkeypatch)
-        assert gc.get_freeze_count() > len(kept)
+        assert any(each is young for each in gc.get_objects(0)) and gc.get_freeze_count() == frozen
     finally:
-        gc.unfreeze()
+        gc.set_threshold(*thresholds)
