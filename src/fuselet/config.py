@@ -13,7 +13,12 @@ def cache_directory() -> Path:
 
 
 def disabled_devices() -> tuple[str, ...]:
-    """The device types on which fused functions run as plain torch."""
+    """The device types on which fused functions run as plain torch.
+
+    Every entry point asks this before its first run, so here all the other settings are checked too.
+    """
+    for read in (debug_level, cpu_level, matmul_rows, native_launcher):
+        read()
     setting = os.environ.get("FUSELET_DISABLE", "").strip().lower()
     if setting not in _DISABLED_DEVICES:
         raise ValueError(f"FUSELET_DISABLE is {setting!r} but must be 0, 1, cpu or cuda")
