@@ -213,13 +213,14 @@ def test_a_long_loop_over_ints_stays_quick(step, device):
         assert torch.equal(fused(x, *numbers), fn(x, *numbers))
 
 
-def test_very_many_lengths_are_joined_by_torch_unless_strict(device):
+def test_very_many_lengths_are_joined_by_torch(device):
     def joined(pieces):
         return torch.cat(pieces) * 2
 
     pieces = [torch.randn(3, device=device) for _ in range(300)]
     assert "more than 256 tensors whose lengths may differ" in str(fuselet.explain(joined)(pieces))
-    for strict in (False, True):
-        assert torch.equal(fuselet.fuse(joined, strict=strict)(pieces), joined(pieces))
+    assert torch.equal(fuselet.fuse(joined)(pieces), joined(pieces))
+    with pytest.raises(fuselet.NotFusable, match="more than 256 tensors"):
+        fuselet.fuse(joined, strict=True)(pieces)
     stacked = fuselet.fuse(lambda pieces: torch.stack(pieces) * 2, strict=True)(pieces)
     assert torch.equal(stacked.flatten(), joined(pieces))

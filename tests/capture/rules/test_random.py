@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -161,3 +163,29 @@ def test_each_replay_of_a_cuda_graph_draws_anew(device):
     first = y.clone()
     graph.replay()
     assert_rate(first == y, 0.5)
+
+
+@pytest.mark.parametrize("bad", [-0.5, 1.5, math.nan])
+@pytest.mark.parametrize("draw", [torch.bernoulli, lambda p: torch.zeros_like(p).bernoulli_(p)])
+def test_a_probability_out_of_range_raises_on_the_cpu(draw, bad):
+    good, fn = torch.tensor([0.0, 1.0]), fuselet.fuse(lambda p: draw(p * 1) + 1)
+    assert fn(good).tolist() == fn(good).tolist() == [1, 2]
+    with pytest.raises(RuntimeError, match="p_in >= 0"):
+        fn(torch.tensor([0.0, bad]))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("good_calls", [0, 2])
+def test_a_probability_out_of_range_asserts_on_cuda(good_calls):
+    script = f"""
+import torch, fuselet
+fn, p = fuselet.fuse(lambda p: torch.bernoulli(p * 2) + 1, strict=True), torch.tensor([0, 0.5]).cuda()
+for _ in range({good_calls}):
+    assert fn(p).tolist() == [1, 2]
+print("good", fuselet.stats().traces, flush=True)
+fn(p + 0.25).cpu()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert done.stdout.startswith(f"good {min(good_calls, 1)}")
+    assert "device-side assert" in done.stderr and "p_in >= 0" in done.stderr + done.stdout

@@ -23,6 +23,7 @@ from fuselet.errors import Unsupported
 from fuselet.ir import graph
 from fuselet.ir.graph import Node
 from fuselet.runtime import private
+from fuselet.runtime.private.assertions import assert_on_device
 
 # Compile time grows faster than a region does, and a GPU kernel takes only so many parameters.
 MOST_CALLS_IN_A_REGION = 256
@@ -42,7 +43,6 @@ class LazyCalls:
         self._trace, self.shapes, self.default_device = trace, trace.tape.shapes, default_device
         self._seeds: dict[torch.device, Node] = {}
         self._keys = self._calls = 0
-        self.strict = False
 
     def call(
         self,
@@ -51,10 +51,10 @@ class LazyCalls:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         *,
-        strict: bool,
+        strict: bool = False,
     ) -> Any:
         """Raises `Unsupported` if torch must run it."""
-        flusher, self.strict = self._trace.flusher, strict
+        flusher = self._trace.flusher
         if rule.name in _KEEP_NUMPY_TYPES and kwargs.get("dtype") is None:
             kinds = (leaf.__class__ for leaf in trees.leaves((args, kwargs)))
             require(all(kind.__module__ != "numpy" for kind in kinds), "a NumPy number brings its own dtype")
@@ -90,9 +90,15 @@ class LazyCalls:
 
     def raise_if(self, condition: Node, error: Exception) -> None:
         trace = self._trace
-        if 0 in condition.shape or any(x.device.type != "cpu" for x in trace.storages.operands):
+        if 0 in condition.shape:
             return
+        gpus = (x.device for x in trace.storages.operands if x.device.type != "cpu")
         anywhere = condition.reduce("maximum", range(condition.ndim)).reshape(())
+        if gpu := next(gpus, None):
+            (holds,) = trace.regions.run([(~anywhere, ())], [], gpu)
+            assert_on_device(holds.tensor, str(error))
+            trace.tape.add(CallStep(assert_on_device, [holds.known, str(error)]))
+            return
         (flag,) = trace.regions.run([(anywhere, ())], [], torch.device("cpu"))
         require(not flag.tensor, str(error))
         if trace.tape.effect:

@@ -87,7 +87,8 @@ def _check_divisor(call: Call, x: Any, other: Any, divisor: Node) -> None:
     if call.dtype.is_float or any(isinstance(t, Traced) and 0 in t.shape for t in (x, other)):
         return
     if isinstance(other, Traced):
-        call.scope.raise_if(divisor.eq(0), RuntimeError("ZeroDivisionError"))
+        if call.device.type == "cpu":  # Eager checks nothing on CUDA.
+            call.scope.raise_if(divisor.eq(0), RuntimeError("ZeroDivisionError"))
     else:
         check_range(call.shapes, other, call.dtype)
         require(not call.compare("eq", other, 0), "integer division by zero")

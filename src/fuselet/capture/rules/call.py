@@ -31,14 +31,12 @@ class Scope(Protocol):
     @property
     def default_device(self) -> torch.device: ...
 
-    @property
-    def strict(self) -> bool: ...
-
     def current_gpu(self) -> int: ...
 
     def seed(self, device: torch.device) -> Node: ...
 
-    def raise_if(self, condition: Node, error: Exception) -> None: ...
+    def raise_if(self, condition: Node, error: Exception) -> None:
+        """For an error that depends on data. On CUDA it is a device-side assertion, so that nothing waits."""
 
 
 class Call:

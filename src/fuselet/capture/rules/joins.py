@@ -41,8 +41,7 @@ def cat(call: Call, tensors: Sequence[Traced], dim: Any = 0) -> Traced:
     call.probe(torch.cat, tensors, at)
     lengths = {call.shapes.resolve(x.shape[at]) for x in joined}
     unknown = sum(not isinstance(length, int) for length in lengths)
-    is_worth_it = unknown <= _MOST_LENGTHS or call.scope.strict
-    require(is_worth_it, f"more than {_MOST_LENGTHS} tensors whose lengths may differ")
+    require(unknown <= _MOST_LENGTHS, f"more than {_MOST_LENGTHS} tensors whose lengths may differ")
     pieces = []
     for x in joined:
         shape = resized(first.shape, at, x.shape[at])
