@@ -23,27 +23,40 @@ def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0, *, eps: float = 0.0) 
     _check_magnitudes(g, v, dim)
     if v.numel() == 0:
         return (v * g).to(v.dtype)
-    work = torch.promote_types(v.dtype, torch.float32)
+    if v.dtype == torch.float64:
+        return _without_wider_type(v, g.double(), dim, eps)
     norm = norms(v, dim, eps)
-    # The norm of extreme values, or g over it, may be beyond `work`. An exact power of two brings both back.
-    far = 2.0 ** (512 if work == torch.float64 else 64)
+    # The norm of extreme values, or g over it, may be beyond float32. An exact power of two brings both back.
+    far = 2.0**64
     lift = torch.ones_like(norm).masked_fill(norm < 1 / far, far).masked_fill(norm > far, 1 / far)
-    scale = g.to(work) / (norm * lift).to(work)
-    return (v.to(work) * lift.to(work) * scale).to(v.dtype)
+    scale = g.float() / (norm * lift).float()
+    return (v.float() * lift.float() * scale).to(v.dtype)
+
+
+def _without_wider_type(v: Tensor, g: Tensor, dim: int | None, eps: float) -> Tensor:
+    """No type holds the squares of float64, or every norm. So a power of two first brings `v` into range."""
+    largest = _norm(v.detach(), math.inf, dim, v.dtype).clamp_min(eps)
+    far, back = 2.0**300, 2.0**700
+    lift = torch.ones_like(largest).masked_fill(largest < 1 / far, back).masked_fill(largest > far, 1 / back)
+    lifted = v * lift
+    return lifted * (g / _norm(lifted, 2, dim, v.dtype).clamp_min(lift * eps))
 
 
 def norms(v: Tensor, dim: int | None, eps: float) -> Tensor:
     """`max(‖v‖, eps)` in the shape that `g` has, and in a dtype whose range holds the squares."""
     narrow = v.dtype == torch.float16 or v.device.type == "mps"
-    wide = torch.float32 if narrow else torch.float64
+    return _norm(v, 2, dim, torch.float32 if narrow else torch.float64).clamp_min(eps)
+
+
+def _norm(v: Tensor, order: float, dim: int | None, dtype: torch.dtype) -> Tensor:
     norm: Tensor
     if dim is None or dim == -1:
-        norm = torch.linalg.vector_norm(v, dtype=wide)
+        norm = torch.linalg.vector_norm(v, order, dtype=dtype)
     elif others := [other for other in range(v.ndim) if other != dim % v.ndim]:
-        norm = torch.linalg.vector_norm(v, dim=others, keepdim=True, dtype=wide)
+        norm = torch.linalg.vector_norm(v, order, others, keepdim=True, dtype=dtype)
     else:
-        norm = v.to(wide).abs()
-    return norm.clamp_min(eps)
+        norm = v.to(dtype).abs()
+    return norm
 
 
 def check(name: str, v: Any, dim: Any, eps: Any) -> None:

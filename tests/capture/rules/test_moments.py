@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -58,3 +60,18 @@ def test_a_variance_holds_whatever_comes_first(length, dim, device):
     # Beside a large mean, torch's own float64 variance is not good enough.
     expected = (x.double() - 1e3).var(dim).float(), x.double().mean(dim).float()
     torch.testing.assert_close(got, expected, rtol=2e-7, atol=0, equal_nan=True, check_device=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("fn", [torch.var_mean, torch.std_mean])
+def test_a_mean_is_not_lost_beside_a_large_spread(fn, dtype, device):
+    x = torch.tensor([*itertools.permutations([1e30, -1e30, 1])], dtype=dtype, device=device)
+    _, mean = fuselet.fuse(lambda x: fn(x, 1), strict=True)(x)
+    assert torch.equal(mean, torch.full_like(mean, 1 / 3))
+
+
+def test_a_float64_deviation_holds_at_any_scale(device):
+    scale = torch.tensor([2.0**-1000, 0, 1, 2.0**511, 2.0**1000], dtype=torch.float64, device=device)
+    x = scale[:, None] * scale.new_tensor([1, -1, 1, -1])
+    got = fuselet.fuse(lambda x: (x.std(1, correction=0), x.var(1, correction=0)), strict=True)(x)
+    torch.testing.assert_close(got, (scale, scale * scale), rtol=0, atol=0)

@@ -43,6 +43,18 @@ def mean_and_squares(x: Node, dims: list[int], *, widened: bool = False) -> tupl
     return first + shift, ((offset * offset).sum(dims) - total * shift).apply("maximum", 0)
 
 
+def _compensated_mean(x: Node, dims: list[int]) -> Node:
+    """In twice the precision of `x`, so that large values which cancel leave the small ones.
+
+    Adding and subtracting `pivot` rounds the values to a grid on which their sum is exact in any order.
+    """
+    if 0 in x.shape:
+        return x.mean(dims)
+    pivot = abs(x).reduce("maximum", dims) * x.count(dims) * 4
+    high = where(pivot < math.inf, (x + pivot) - pivot, 0)
+    return (high.sum(dims) + (x - high).sum(dims)) / x.count(dims)
+
+
 def _pull_back_length(g: Node, x: Node, length: Node) -> Node:
     """`g * x / length` with no division for each element, and 0 at a length of 0, which is a subgradient.
 
@@ -82,12 +94,22 @@ def _spread(
     def derivative(g: Node, y: Node, x: Node, centre: Node, freedom: Node) -> list[Node]:
         return [_pull_back_length(g / freedom, x - centre, y) if root else g * 2 / freedom * (x - centre)]
 
-    value = (variance.apply("sqrt") if root else variance).cast(source.dtype)
-    mean = with_gradient(centre.cast(source.dtype), lambda g, y, x: [g / x.count(dims)], source)
-    result = finish(
-        call, with_gradient(value, derivative, source, mean, freedom.cast(source.dtype)), dims, keepdim
+    def as_mean(value: Node) -> Node:
+        return with_gradient(value.cast(source.dtype), lambda g, y, x: [g / x.count(dims)], source)
+
+    value = variance.apply("sqrt") if root else variance
+    if x.dtype is float64 and 0 not in x.shape:  # No wider type holds its squares.
+        deviation = _length_in_three_ranges(wide - centre, dims) / freedom.apply("sqrt")
+        is_in_range = (squares > 2.0**-900) & (squares < math.inf)
+        value = where(is_in_range, value, deviation if root else deviation * deviation)
+    spread = with_gradient(
+        value.cast(source.dtype), derivative, source, as_mean(centre), freedom.cast(source.dtype)
     )
-    return (result, finish(call, mean, dims, keepdim)) if with_mean else result
+    result = finish(call, spread, dims, keepdim)
+    if not with_mean:
+        return result
+    # The centre is accurate only beside the spread, which may be far larger than the mean.
+    return result, finish(call, as_mean(_compensated_mean(source.cast(float64), dims)), dims, keepdim)
 
 
 for _name in ("var", "std"):
