@@ -5,10 +5,12 @@ Each rank writes what went wrong in each check, or nothing, to FOLDER/RANK.json.
 
 import copy
 import datetime
+import itertools
 import json
 import os
 import sys
 import traceback
+import types
 from pathlib import Path
 from pydoc_data.topics import topics
 from unittest import mock
@@ -19,6 +21,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import fuselet
 from fuselet.nn import VocabParallelEmbedding
@@ -162,6 +165,133 @@ def replicas_of_shards_save_an_optimizers_state(world):
     assert torch.equal(rows, own(loaded, moment))
 
 
+def tied_model(world, group, tie="head takes", rows=7):
+    """The output layer has this rank's rows too."""
+    table = VocabParallelEmbedding(rows, 3, process_group=group, device=world.device)
+    head = nn.Linear(3, 1, bias=False, device=world.device)
+    if tie == "table takes":
+        head.weight = nn.Parameter(table.weight.detach().clone())
+        table.weight = head.weight
+    else:
+        head.weight = table.weight
+    layers = {"table": table, "head": head, "mix": nn.Linear(3, 3, device=world.device)}
+    model = nn.ModuleDict(reversed(layers.items()) if tie == "table takes" else layers.items())
+    return copy.deepcopy(model) if tie == "copied" else model
+
+
+def train_once(model, optimizer):
+    ids = torch.arange(model.table.num_embeddings, device=model.table.weight.device)
+    (model.mix(model.table(ids)).square().sum() + model.head.weight.sin().sum()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def whole_table(model):
+    with torch.no_grad():
+        return model.table(torch.arange(model.table.num_embeddings, device=model.table.weight.device))
+
+
+def with_masters(params, lr):
+    return fuselet.optim.AdamW(params, lr, master_weights=True)
+
+
+@check
+def the_ordinary_checkpoint_resumes_exactly_at_any_world_size(world):
+    cases = [
+        (torch.optim.AdamW, torch.float32, "head takes", 7),
+        (fuselet.optim.AdamW, torch.float32, "table takes", 8),
+        (with_masters, torch.bfloat16, "copied", 5),
+    ]
+    for number, (kind, dtype, tie, rows) in enumerate(cases):
+        model, folder = tied_model(world, None, tie, rows).to(dtype), world.folder / f"ordinary{number}"
+        optimizer = kind(model.parameters(), lr=0.1)
+        train_once(model, optimizer)
+        dcp.save(dict(zip("mo", get_state_dict(model, optimizer))), checkpoint_id=folder / "named")
+        dcp.save({"m": model.state_dict(), "o": optimizer.state_dict()}, checkpoint_id=folder / "raw")
+        train_once(model, optimizer)
+        wanted = whole_table(model)
+        for group, way in itertools.product(own_groups(world), ["named", "raw"]):
+            resumed = tied_model(world, group, tie, rows).to(dtype)
+            other = kind(resumed.parameters(), lr=1.0)
+            if way == "named":
+                state = dict(zip("mo", get_state_dict(resumed, other)))
+                dcp.load(state, checkpoint_id=folder / way)
+                set_state_dict(resumed, other, model_state_dict=state["m"], optim_state_dict=state["o"])
+            else:
+                train_once(resumed, other)
+                dcp.load({"m": resumed, "o": other}, checkpoint_id=folder / way)
+            train_once(resumed, other)
+            assert torch.equal(whole_table(resumed), wanted)
+
+
+@check
+def whole_and_per_rank_states_load_into_a_new_optimizer(world):
+    world = types.SimpleNamespace(**vars(world) | {"device": "cpu"})  # gloo gathers DTensors only there
+    model = tied_model(world, None)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    train_once(model, optimizer)
+    full = StateDictOptions(full_state_dict=True)
+    gathered, raw = copy.deepcopy([get_state_dict(model, optimizer, options=full), optimizer.state_dict()])
+    assert gathered[0]["head.weight"].shape == gathered[1]["state"]["table.weight"]["exp_avg"].shape == (7, 3)
+    local = copy.deepcopy(raw | {"state": dict(enumerate(map(optimizer.state.get, model.parameters())))})
+    train_once(model, optimizer)
+    for state in (None, raw, local):
+        resumed = tied_model(world, None)
+        other = torch.optim.AdamW(resumed.parameters())
+        if state:
+            resumed.load_state_dict(gathered[0])
+            other.load_state_dict(state)
+            assert resumed.state_dict() and other.state_dict()["state"][0]["exp_avg"].shape == (7, 3)
+        else:
+            parts = dict(zip(["model_state_dict", "optim_state_dict"], copy.deepcopy(gathered)))
+            set_state_dict(resumed, other, **parts, options=full)
+        train_once(resumed, other)
+        assert torch.equal(whole_table(resumed), whole_table(model))
+
+
+@check
+def state_of_another_shape_stays_with_its_rank(world):
+    models = [tied_model(world, None, rows=8) for _ in range(2)]
+    saved, loaded = (torch.optim.Adafactor(model.parameters()) for model in models)
+    train_once(models[0], saved), train_once(models[1], loaded)
+    dcp.save({"o": saved}, checkpoint_id=world.folder / "factored")
+    dcp.load({"o": loaded}, checkpoint_id=world.folder / "factored")
+    torch.testing.assert_close([*loaded.state.values()], [*saved.state.values()], rtol=0, atol=0)
+
+
+@check
+def a_checkpoint_of_the_first_release_loads(world):
+    whole = nn.Embedding.from_pretrained(torch.arange(15.0).view(5, 3), freeze=False)
+    optimizer = torch.optim.AdamW(whole.parameters(), lr=0.1)
+    whole(torch.arange(5)).square().sum().backward()
+    optimizer.step()
+    for group in own_groups(world):
+        model = nn.Sequential(table := VocabParallelEmbedding(5, 3, process_group=group))
+        moments = {name: torch.zeros_like(table.weight) for name in ("exp_avg", "exp_avg_sq")}
+        state = model.state_dict() | {"moments": {name: table.sharded(x) for name, x in moments.items()}}
+        dcp.load(state, checkpoint_id=Path(__file__).with_name("fixtures") / "0.1.0" / "sharded")
+        torch.testing.assert_close(table.weight, own(table, whole.weight))
+        for name, x in moments.items():
+            torch.testing.assert_close(x, own(table, optimizer.state[whole.weight][name]))
+        assert table.sharded(state["0.weight"]) is state["0.weight"]
+
+
+@check
+def the_norm_and_the_overflow_cover_all_rows(world):
+    whole, ids = nn.Embedding(5, 3, device=world.device), torch.arange(5, device=world.device)
+    table, scaler = VocabParallelEmbedding.from_embedding(whole), fuselet.GradScaler(world.device, 4.0)
+    optimizer = fuselet.optim.SGD(table.parameters(), lr=1, max_grad_norm=1)
+    (whole(ids).square().sum()).backward()
+    norm = nn.utils.clip_grad_norm_(whole.weight, 1)
+    for last in (torch.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale(table(ids).square().sum(1) @ whole.weight.new_tensor([1, 1, 1, 1, last])).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    torch.testing.assert_close(table.weight, own(table, whole.weight - whole.weight.grad))
+    torch.testing.assert_close(fuselet.clip_grad_norm_(table.weight, 1), norm * 2)
+
+
 @check
 def a_whole_state_dict_loads_and_no_other_shape_does(world):
     whole, module = nn.Embedding(8, 3), VocabParallelEmbedding(8, 3)
@@ -221,7 +351,7 @@ def run_rank(rank, folder, device):
         torch.manual_seed(0)
         try:
             failures[name] = function(world)
-        except (Exception, pytest.fail.Exception):
+        except (Exception, pytest.fail.Exception, dcp.CheckpointException):
             failures[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(failures))
     dist.destroy_process_group()

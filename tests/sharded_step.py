@@ -1,12 +1,17 @@
 """One of two ranks that step with DTensor gradients, beside the same steps on whole tensors."""
 
+import copy
 import math
 import os
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import fuselet
@@ -63,6 +68,54 @@ def check_functions(mesh):
     torch.testing.assert_close(p.grad.full_tensor(), torch.tensor([0.6, 0.8]))
 
 
+def check_sharded_scaler(rank):
+    (p,), scaler = parameters([torch.zeros(2)]), ShardedGradScaler("cpu", init_scale=8.0)
+    optimizer = fuselet.optim.SGD([p], lr=1)
+    for slope, wanted in ((math.inf if rank else 1.0, 0), (2.0, -2)):
+        optimizer.zero_grad()
+        scaler.scale(p.sum() * slope).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert p.eq(wanted).all() and scaler.get_scale() == 4
+    with pytest.raises(ValueError, match="each of FSDP1's ranks by its own norm"):
+        scaler.step(fuselet.optim.SGD([p], max_grad_norm=1))
+
+    for use_orig_params in (False, True):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+        model = FullyShardedDataParallel(torch.nn.Linear(2, 2), **options)
+        scaler = fuselet.GradScaler("cpu")
+        scaler.scale(model(torch.ones(2)).sum()).backward()
+        with pytest.raises(ValueError, match="by its own norm"):
+            fuselet.optim.AdamW(model.parameters(), max_grad_norm=1).step()
+        with pytest.raises(ValueError, match="use its ShardedGradScaler"):
+            scaler.step(fuselet.optim.AdamW(model.parameters()))
+
+
+def check_zero_redundancy():
+    def make(params):
+        return ZeroRedundancyOptimizer(params, fuselet.optim.AdamW, lr=0.01, master_weights=True)
+
+    values = randoms("cpu", SHAPES, [torch.float16])
+    ours, theirs = parameters(values), parameters(values)
+    optimizers = [make(ours), fuselet.optim.AdamW(theirs, lr=0.01, master_weights=True)]
+    for _ in range(3):
+        grads, scaler = randoms("cpu", SHAPES), fuselet.GradScaler("cpu", init_scale=1024.0)
+        scaler.scale(torch.ones(()))
+        for params, optimizer in zip((ours, theirs), optimizers):
+            set_grads(params, grads, 1e-3)
+            scaler.step(optimizer)
+        for rank in range(2):
+            optimizers[0].consolidate_state_dict(rank)
+            if rank == torch.distributed.get_rank():
+                saved = copy.deepcopy(optimizers[0].state_dict())
+        torch.testing.assert_close(saved["state"], optimizers[1].state_dict()["state"], rtol=0, atol=0)
+        optimizers[0] = make(ours)
+        optimizers[0].load_state_dict(saved)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="under ZeroRedundancyOptimizer use clip_grad_norm_"):
+        ZeroRedundancyOptimizer(ours, fuselet.optim.AdamW, max_grad_norm=1)
+
+
 def main(rank, meeting):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", f"file://{meeting}", timedelta(seconds=120), 2, int(rank))
@@ -71,6 +124,8 @@ def main(rank, meeting):
     check_steps(mesh, lambda params: fuselet.optim.AdamW(params, lr=0.1, eps=0.1, max_grad_norm=1), False)
     check_steps(mesh, lambda params: torch.optim.AdamW(params, lr=0.1, eps=0.1), True)
     check_functions(mesh)
+    check_sharded_scaler(int(rank))
+    check_zero_redundancy()
     torch.distributed.destroy_process_group()
 
 

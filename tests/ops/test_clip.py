@@ -43,10 +43,11 @@ def test_orders_that_are_no_norm_give_torchs_answer(device, order):
 
 
 @pytest.mark.parametrize("dtypes", [*([dtype] for dtype in FLOATS), FLOATS[:2], FLOATS, [torch.complex64]])
-def test_the_norm_has_torchs_dtype_and_shape(device, dtypes):
+def test_the_norm_is_torchs_in_float32_or_wider(device, dtypes):
     grads = randoms(device, [(5,), (7, 3), (), (2, 2)], dtypes)
     ours, theirs = with_grads(grads), with_grads(grads)
-    torch.testing.assert_close(fuselet.clip_grad_norm_(ours, 1), torch_clip(theirs, 1), rtol=1e-2, atol=0)
+    expected = torch_clip(theirs, 1).to(torch.float64 if torch.float64 in dtypes else torch.float32)
+    torch.testing.assert_close(fuselet.clip_grad_norm_(ours, 1), expected, rtol=1e-2, atol=0)
     torch.testing.assert_close(grads_of(ours), grads_of(theirs), rtol=2e-2, atol=0)
 
 
@@ -57,7 +58,9 @@ def test_a_norm_whose_square_overflows(device, dtype, unit):
     (p,) = with_grads([torch.tensor([3 * unit, 4 * unit], dtype=dtype, device=device)])
     total = fuselet.clip_grad_norm_(p, 1, error_if_nonfinite=True)
     torch.testing.assert_close(p.grad, torch.tensor([0.6, 0.8], dtype=dtype, device=device))
-    torch.testing.assert_close(total, torch.tensor(5.0 * unit, dtype=torch.float64).to(device, dtype))
+    torch.testing.assert_close(
+        total, torch.tensor(5.0 * unit, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    )
 
 
 def test_the_largest_value_with_an_empty_gradient(device):
@@ -102,3 +105,11 @@ def test_integer_gradients_are_refused(device):
     with pytest.raises(TypeError, match=r"clip_grad_norm_: gradients\[1\] is torch.int32"):
         fuselet.clip_grad_norm_(params, 0.1)
     assert_equal(grads_of(params), params)
+
+
+@pytest.mark.parametrize("order", [2, 0])
+def test_a_freed_gradient_raises(device, order):
+    params = with_grads(randoms(device, [(64,), (64,)]))
+    params[1].grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"storage of gradients\[1\] has 0 bytes"):
+        fuselet.clip_grad_norm_(params, 1, order)

@@ -149,3 +149,28 @@ def test_bad_arguments_are_refused_before_anything_is_written(device, message):
         fuselet.unscale(**arguments)
     for x in [*arguments["grads"], *arguments.get("out", [])]:
         assert x is None or x.is_meta or (x == 1).all()
+
+
+def unwritable(kind, device):
+    with torch.inference_mode(kind == "inference"):
+        x = torch.ones(4, device=device)
+    if kind == "storage":
+        x.untyped_storage().resize_(4)
+    return x[:1].expand(4) if kind == "share memory" else x
+
+
+@pytest.mark.parametrize("kind", ["share memory", "inference", "storage"])
+def test_every_tensor_is_checked_before_one_is_written(device, kind):
+    good, bad, ones = (
+        torch.ones(4, device=device),
+        unwritable(kind, device),
+        [torch.ones(4, device=device)] * 2,
+    )
+    for grads, out in [([good, bad], None), (ones, [good, bad])] * 2:
+        with pytest.raises(RuntimeError, match=kind):
+            fuselet.unscale(grads, 0.5, flag(device), out=out)
+    with torch.inference_mode():
+        frozen = flag(device)
+    with pytest.raises(RuntimeError, match="found_inf"):
+        fuselet.unscale([good], 0.5, frozen)
+    assert good.tolist() == [1] * 4

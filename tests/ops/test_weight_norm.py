@@ -85,7 +85,7 @@ def test_a_float32_g_beside_a_half_v(device):
         (torch.float16, [16_000, 2.0**-24]),
         (torch.bfloat16, [2.0**70, 2.0**-90]),
         (torch.float32, [1e20, 1e-25, 8e37, 2.0**-149]),
-        (torch.float64, [1e200, 1e-200, 1e307, 2.0**-1074]),
+        (torch.float64, [1e200, 1e-200, 1e307, 4e307, 2.0**-1074]),
     ],
     ids=str,
 )
@@ -94,6 +94,8 @@ def test_squares_that_overflow_or_underflow(dtype, scales, shape, dim, device):
         v = torch.tensor([3 * scale, 4 * scale], dtype=dtype, device=device).view(shape)
         w = fuselet.weight_norm(v, v.new_tensor(10), dim)
         torch.testing.assert_close(w.flatten(), v.new_tensor([6, 8]))
+        plain = fuselet.weight_norm.__wrapped__(v, v.new_tensor(10), dim)
+        torch.testing.assert_close(plain.flatten(), v.new_tensor([6, 8]))
 
 
 @pytest.mark.parametrize(
@@ -180,3 +182,18 @@ def test_other_devices_and_transforms_go_through_torch_quietly():
         warnings.simplefilter("error")
         assert fuselet.weight_norm(v.to("meta"), g.to("meta")).shape == v.shape
         torch.testing.assert_close(torch.vmap(fuselet.weight_norm)(v, g), torch.tensor([[[6.0, 8]]] * 2))
+
+
+@pytest.mark.parametrize("nbytes", [0, 8])
+@pytest.mark.parametrize("which", [0, 1])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_freed_storage_raises_forward_and_backward(nbytes, which, create_graph, device):
+    args = arguments((4, 64), 0, torch.float32, device)
+    total = fuselet.weight_norm(*args).sum()
+    torch.autograd.grad(total, args, retain_graph=True)
+    args[which].untyped_storage().resize_(nbytes)
+    with pytest.raises(RuntimeError, match=f"storage of a tensor has {nbytes} bytes"):
+        torch.autograd.grad(total, args, create_graph=create_graph)
+    for _ in range(5):
+        with pytest.raises(RuntimeError, match=f"storage of a tensor has {nbytes} bytes"):
+            fuselet.weight_norm(*args)

@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fuselet.nn import checkpoints
 from fuselet.ops import embedding_checks as checks
 from fuselet.ops.embedding import embedding, shard_embedding
+from fuselet.ops.gradients import is_sharded
 
 _NAME = "VocabParallelEmbedding"
 
@@ -68,6 +70,46 @@ class VocabParallelEmbedding(nn.Module):
         rows = self.vocab_end_index - self.vocab_start_index
         self.weight = nn.Parameter(torch.empty(rows, self.embedding_dim, device=device, dtype=dtype))
         self.reset_parameters()
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._register()
+
+    def _register(self) -> None:
+        self._knows_owners = False
+        if self._is_split:
+            checkpoints.register(self)
+
+    def _find_owners(self) -> None:
+        """The search is slow, so it is repeated only after a load, when an optimizer may have loaded too."""
+        if self._is_split and not self._knows_owners:
+            checkpoints.find_owners()
+            self._knows_owners = True
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        is_replaced = name in self._parameters and param is not self._parameters[name]
+        super().register_parameter(name, param)
+        if is_replaced and self._is_split:
+            checkpoints.find_owners()  # It may be an output layer's weight.
+
+    @property
+    def _is_split(self) -> bool:
+        return self._ranks is not None and self._ranks.size > 1
+
+    @property
+    def process_group(self) -> Any:
+        return self._ranks and (self._ranks.group or dist.group.WORLD)
+
+    @property
+    def whole_shape(self) -> tuple[int, int]:
+        return self.num_embeddings, self.embedding_dim
+
+    @property
+    def shard(self) -> Tensor | None:
+        """`weight`, while it is a plain parameter."""
+        weight = self._parameters.get("weight")
+        return None if weight is None or is_sharded(weight) else weight
 
     @classmethod
     def from_embedding(
@@ -85,7 +127,7 @@ class VocabParallelEmbedding(nn.Module):
         table, padding_idx = embedding.weight, embedding.padding_idx
         count, width = table.shape
         module = cls(count, width, padding_idx, process_group=process_group, device="meta", dtype=table.dtype)
-        module.weight = nn.Parameter(module._own_rows(table), table.requires_grad)
+        module._parameters["weight"] = nn.Parameter(module.own_rows(table), table.requires_grad)
         return module.train(embedding.training)
 
     @torch.no_grad()
@@ -123,18 +165,19 @@ class VocabParallelEmbedding(nn.Module):
         return _SumOverRanks.apply(rows, group)  # type: ignore[no-any-return, no-untyped-call]
 
     def sharded(self, rows: Tensor) -> Tensor:
-        """A tensor like `weight` as this rank's part of a DTensor, for checkpoints of optimizer state."""
+        """A tensor like `weight` as this rank's part of a DTensor, which shares its memory."""
+        if is_sharded(rows) and rows.shape == self.whole_shape:
+            return rows
         if rows.shape != self.weight.shape:
             got, wanted = tuple(rows.shape), tuple(self.weight.shape)
             raise ValueError(f"{_NAME}: rows has shape {got} but must have that of weight, {wanted}")
-        if self._ranks is None or self._ranks.size == 1:
+        if not self._is_split:
             return rows
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.tensor import DTensor, Shard
 
-        group: Any = self._ranks.group or dist.group.WORLD
-        mesh = DeviceMesh.from_group(group, "cpu" if rows.is_meta else rows.device.type)
-        shape = torch.Size([self.num_embeddings, self.embedding_dim])
+        mesh = DeviceMesh.from_group(self.process_group, "cpu" if rows.is_meta else rows.device.type)
+        shape = torch.Size(self.whole_shape)
         return DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=(self.embedding_dim, 1))
 
     def extra_repr(self) -> str:
@@ -143,12 +186,14 @@ class VocabParallelEmbedding(nn.Module):
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}{shard}"
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._find_owners()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if (key := prefix + "weight") in destination:
             destination[key] = self.sharded(destination[key])
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
-        key, whole = prefix + "weight", (self.num_embeddings, self.embedding_dim)
+        self._knows_owners = False
+        key, whole = prefix + "weight", self.whole_shape
         if isinstance(table := state_dict.get(key), Tensor):
             if table.shape != whole:
                 errors = rest[-1]
@@ -156,11 +201,11 @@ class VocabParallelEmbedding(nn.Module):
                     f"{_NAME}: {key} has shape {tuple(table.shape)} but must be the whole table, {whole}"
                 )
                 return
-            state_dict = {**state_dict, key: self._own_rows(table)}
+            state_dict = {**state_dict, key: self.own_rows(table)}
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _own_rows(self, table: Any) -> Tensor:
-        """A copy of them, from a whole table or a DTensor."""
+    def own_rows(self, table: Any) -> Tensor:
+        """A copy of this rank's rows, from a whole table or a DTensor."""
         if hasattr(table, "placements"):
             ours: Any = self.sharded(self.weight.detach())
             if _layout(table) == _layout(ours):

@@ -30,7 +30,7 @@ def clip_grad_norm_(
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`, right also where the norm overflows the gradients' dtype.
 
-    Returns the norm in that dtype, as torch does. `foreach` changes nothing.
+    Returns the norm in float32, or in float64 if a gradient is as wide. `foreach` changes nothing.
     """
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not listed and isinstance(parameters, types.GeneratorType):
@@ -41,14 +41,15 @@ def clip_grad_norm_(
     grads = [grad for p in listed if (grad := p.grad) is not None]
     found = gradients.survey("clip_grad_norm_", "gradients", grads)
     gradients.require_dtypes("clip_grad_norm_", "gradients", grads, found, _GRADIENT_DTYPES)
+    gradients.require_writable("clip_grad_norm_", "gradients", found)
+    dtype = functools.reduce(torch.promote_types, found.dtypes, torch.float32).to_real()
     if not grads or not order > 0:
-        return _torch_clip(listed, max_norm, order, error_if_nonfinite, foreach)
+        return _torch_clip(listed, max_norm, order, error_if_nonfinite, foreach).to(dtype)
 
     with torch.no_grad():
         careful = needs_care(found, order)
         parts = gradients.groups(grads, found, summed=True)
         (norms,) = gradients.measure(_norms, parts, found.devices[0], order, careful)
-        dtype = functools.reduce(torch.promote_types, found.dtypes).to_real()
         total, rounded, factor = _total(norms, order, careful, max_norm, dtype)
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(

@@ -10,26 +10,35 @@ import torch
 from torch import Tensor
 
 from fuselet.capture.foreach import Foreach
+from fuselet.ops import shards
 from fuselet.ops.dtypes import HALVES
+from fuselet.ops.overlap import overlaps_itself
 from fuselet.runtime.lists.memo import Memo
 from fuselet.runtime.lists.native import walker
-from fuselet.runtime.lists.walking import PLAIN_TYPES, is_usable
+from fuselet.runtime.lists.walking import PLAIN_TYPES, is_usable, require_memory
+from fuselet.runtime.private import without_function_modes
 
 
 class Survey(NamedTuple):
-    """A list `is_simple` if it has only dense, ordinary tensors, on one device."""
+    """A list `is_simple` if it has only dense, ordinary tensors, on one device.
+
+    `overlapping` and `inference` are the positions of tensors whose elements share memory, and of those that
+    only inference mode may write.
+    """
 
     is_simple: bool
     devices: tuple[torch.device, ...]
     dtypes: frozenset[torch.dtype]
     shapes: tuple[torch.Size, ...]
+    overlapping: tuple[int, ...] = ()
+    inference: tuple[int, ...] = ()
 
 
 _surveys = Memo[Survey]()
 
 
 def survey(op: str, name: str, tensors: Sequence[Tensor]) -> Survey:
-    """Takes no Python for each tensor of a simple list that it has seen the like of."""
+    """Refuses a tensor that lacks its memory. Takes no Python for each tensor of a list like one before."""
     walk = None if torch.compiler.is_compiling() else walker().walk((tuple(tensors),))
     if walk and (known := _surveys.get(walk)):
         return known
@@ -41,10 +50,38 @@ def survey(op: str, name: str, tensors: Sequence[Tensor]) -> Survey:
         type(x) in PLAIN_TYPES and x.layout == torch.strided for x in tensors
     )
     found = Survey(is_simple, devices, frozenset(x.dtype for x in tensors), tuple(x.shape for x in tensors))
+    if walk:
+        with without_function_modes():
+            found = _with_memory_checked(op, name, tensors, found)
     # The signature says no more than the type of a tensor that kernels cannot use.
     if walk and all(address or is_usable(x) for address, x in zip(walk.addresses, tensors)):
         _surveys.put(walk, found)
     return found
+
+
+def _with_memory_checked(op: str, name: str, tensors: Sequence[Tensor], found: Survey) -> Survey:
+    with torch.no_grad():
+        dense = {n: local(x) for n, x in enumerate(tensors) if x.layout == torch.strided}
+    for position, x in dense.items():
+        require_memory(op, f"{name}[{position}]", x)
+    return found._replace(
+        overlapping=tuple(n for n, x in dense.items() if _is_scattered(x) and overlaps_itself(x)),
+        inference=tuple(n for n, x in dense.items() if x.is_inference()),
+    )
+
+
+def _is_scattered(x: Tensor) -> bool:
+    return not x.is_contiguous() and is_usable(x)
+
+
+def require_writable(op: str, name: str, found: Survey) -> None:
+    """Torch would refuse such a tensor too, but only after the ones before it had been written."""
+    for position in found.overlapping:
+        raise RuntimeError(f"{op}: elements of {name}[{position}] share memory, so it cannot be written")
+    if found.inference and not torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            f"{op}: {name}[{found.inference[0]}] is an inference tensor, which only inference mode may write"
+        )
 
 
 def require_dtypes(
@@ -91,15 +128,23 @@ def stored_values(grad: Tensor) -> Tensor:
 
 
 class Group(NamedTuple):
-    """Dense local tensors. If they are shards, `split` says which dims of the `mesh` they differ along."""
+    """Dense local tensors. If they are shards, `split` says which dims of the `mesh` they differ along.
+
+    The rows of a sharded table are plain tensors, and have a `process_group` instead.
+    """
 
     device: torch.device
     tensors: Sequence[Tensor]
     mesh: Any = None
     split: tuple[bool, ...] = ()
+    process_group: Any = None
 
     def from_all_ranks(self, values: Tensor) -> Tensor:
         """A vector of this rank's, joined with that of each rank that has other shards."""
+        if self.process_group is not None:
+            pieces = [torch.empty_like(values) for _ in range(self.process_group.size())]
+            torch.distributed.all_gather(pieces, values, self.process_group)
+            return torch.cat(pieces)
         if not any(self.split):
             return values
         from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -111,17 +156,18 @@ class Group(NamedTuple):
 
 def groups(grads: Sequence[Any], found: Survey, *, summed: bool = False) -> list[Group]:
     """The tensors are the gradients' own memory, except that `summed` adds up those pending across ranks."""
-    if found.is_simple:
+    tables = shards.groups_by_gradient() if shards.tables else {}
+    if found.is_simple and not tables:
         return [Group(found.devices[0], grads)]
-    tensors: dict[tuple[torch.device, Any, tuple[bool, ...]], list[Tensor]] = {}
+    tensors: dict[tuple[torch.device, Any, tuple[bool, ...], Any], list[Tensor]] = {}
     for grad in grads:
         mesh, split = None, tuple[bool, ...]()
         if is_sharded(grad):
             grad = _summed(grad) if summed else grad
             mesh, split = grad.device_mesh, tuple(not each.is_replicate() for each in grad.placements)
         values = stored_values(grad)
-        tensors.setdefault((values.device, mesh, split), []).append(values)
-    return [Group(device, values, mesh, split) for (device, mesh, split), values in tensors.items()]
+        tensors.setdefault((values.device, mesh, split, tables.get(id(grad))), []).append(values)
+    return [Group(key[0], values, *key[1:]) for key, values in tensors.items()]
 
 
 def _summed(grad: Any) -> Any:

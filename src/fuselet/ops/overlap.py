@@ -14,7 +14,7 @@ def refuse(op: str, name: str, written: Tensor, inputs: Mapping[str, Tensor]) ->
     """Exact, so that views that only interleave, such as the two halves of a matrix, are let through."""
     if written.numel() == 0:
         return
-    if not _is_nested(written) and int(_footprint(written, *_bounds(written)).sum()) < written.nbytes:
+    if overlaps_itself(written):
         raise ValueError(
             f"{op}: {name} has shape {tuple(written.shape)} and strides {written.stride()}, "
             "so its elements overlap, but each must have memory of its own"
@@ -22,6 +22,10 @@ def refuse(op: str, name: str, written: Tensor, inputs: Mapping[str, Tensor]) ->
     for other, x in inputs.items():
         if x.numel() and x.device == written.device and _share_memory(written, x):
             raise ValueError(f"{op}: {name} overlaps {other} in memory but must be apart from every input")
+
+
+def overlaps_itself(x: Tensor) -> bool:
+    return x.numel() > 0 and not _is_nested(x) and int(_footprint(x, *_bounds(x)).sum()) < x.nbytes
 
 
 def refuse_if_visible(op: str, out: Tensor | None, inputs: Mapping[str, Tensor | None]) -> None:

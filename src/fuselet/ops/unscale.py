@@ -13,6 +13,7 @@ from fuselet.capture.fuse import fuse_quietly
 from fuselet.ops import gradients
 from fuselet.ops.dtypes import FLOATS
 from fuselet.ops.gradients import Group, Survey, scaled
+from fuselet.runtime.lists.walking import require_memory
 
 
 def unscale(
@@ -34,6 +35,7 @@ def unscale(
     with torch.no_grad():
         inv_scale = _checked_scale(inv_scale, found_inf.device)
         if out is None:
+            gradients.require_writable("unscale", "grads", found)
             unscale_groups(gradients.groups(grads, found), inv_scale, found_inf)
             return
         out = _as_list("out", out)
@@ -91,6 +93,7 @@ def _check_flag(found_inf: Tensor, grads: Sequence[Tensor], found: Survey) -> No
         raise TypeError(f"unscale: found_inf is {came} but must be a float32 or int32 tensor")
     if found_inf.numel() != 1:
         raise ValueError(f"unscale: found_inf has {found_inf.numel()} elements but must have 1")
+    gradients.require_writable("unscale", "found_inf", gradients.survey("unscale", "found_inf", [found_inf]))
     _check_device("grads", grads, found, "found_inf", found_inf.device)
 
 
@@ -121,6 +124,7 @@ def _checked_scale(inv_scale: float | Tensor, device: torch.device) -> float | T
         raise ValueError(
             f"unscale: inv_scale is on the device {inv_scale.device} but found_inf is on {device}"
         )
+    require_memory("unscale", "inv_scale", inv_scale)
     return float(inv_scale)
 
 
@@ -130,6 +134,7 @@ def _check_out(out: Sequence[Tensor], grads: Sequence[Tensor], found: Survey) ->
         raise ValueError(f"unscale: out has length {len(out)} but grads has length {len(grads)}")
     targets = gradients.survey("unscale", "out", out)
     gradients.require_dtypes("unscale", "out", out, targets, [torch.float32])
+    gradients.require_writable("unscale", "out", targets)
     if (
         found.is_simple
         and targets.is_simple

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from fuselet.capture.foreach import Foreach
 from fuselet.ops import gradients
-from fuselet.optim.stepping import STEP, Members, TwoPassOptimizer, Verdict, new_step
+from fuselet.optim.stepping import STEP, Members, TwoPassOptimizer, Verdict
 from fuselet.optim.updates import gradient_of, like, store, weight_of
 
 _BUFFER = "momentum_buffer"
@@ -42,29 +42,51 @@ class SGD(TwoPassOptimizer, torch.optim.SGD):
 
     def _update(self, members: Members, verdict: Verdict) -> None:
         group = members.group
-        state: list[Any] = [None, None]
         if group["momentum"] != 0:
-            state = self._steps_and_buffers(members)
-        elif not members.found.is_simple and not self.master_weights and _is_zero(group["weight_decay"]):
+            return self._update_with_momentum(members, verdict)
+        if not members.found.is_simple and not self.master_weights and _is_zero(group["weight_decay"]):
             members = self._update_sparse_rows(members, verdict)
+        self._run(members, None, verdict, 0.0)
+
+    def _update_with_momentum(self, members: Members, verdict: Verdict) -> None:
+        """As in torch, a parameter has a buffer only once it has stepped, and that step is not dampened."""
+        states, dampening = self._states_of(members), members.group["dampening"]
+        buffers = [state.get(_BUFFER) for state in states]
+        new = [position for position, buffer in enumerate(buffers) if buffer is None]
+        if not new:
+            return self._run(members, buffers, verdict, dampening)
+        if verdict.skip is not None and verdict.skip.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "SGD: a momentum buffer is missing; before capturing, run a step that succeeds"
+            )
+        old = [position for position, buffer in enumerate(buffers) if buffer is not None]
+        for position in new:
+            states[position][_BUFFER] = self._zeros(members.params[position])
+        for positions, damping in ((new, 0.0), (old, dampening)):
+            if positions:
+                self._run(
+                    _chosen(members, positions), [states[n][_BUFFER] for n in positions], verdict, damping
+                )
+        if verdict.skip is not None and verdict.skip:  # The only step that waits for the device.
+            for position in new:
+                del states[position][_BUFFER]
+                if not states[position]:
+                    del self.state[members.params[position]]
+
+    def _run(self, members: Members, buffers: list[Any] | None, verdict: Verdict, dampening: Any) -> None:
+        group = members.group
         decay = None if _is_zero(group["weight_decay"]) else group["weight_decay"]
         flags = bool(group["nesterov"]), bool(group["maximize"])
         self._apply(
-            _sgd, members, state, verdict, group["lr"], group["momentum"], group["dampening"], decay, *flags
+            _sgd, members, [buffers], verdict, group["lr"], group["momentum"], dampening, decay, *flags
         )
 
-    def _steps_and_buffers(self, members: Members) -> list[Any]:
-        for state in self._states_of(members):
-            if state.get(_BUFFER) is None:  # As in torch, clearing the buffer starts the momentum anew.
+    def _restore(self, state_dict: dict[str, Any]) -> None:
+        """Release 0.1.0 saved a count of steps beside the buffer, which was 0 if all had overflowed."""
+        super()._restore(state_dict)
+        for state in self.state.values():
+            if state.pop(STEP, None) == 0:
                 state.pop(_BUFFER, None)
-                state.pop(STEP, None)
-        if members.group["dampening"] == 0:
-            return [None, *self._state(members, {_BUFFER: self._zeros})]
-        # The first step is not dampened, and only the device knows whether overflows have put it off.
-        return self._state(members, {STEP: self._steps_so_far, _BUFFER: self._zeros})
-
-    def _steps_so_far(self, p: Tensor) -> Tensor:
-        return new_step(p) + (_BUFFER in self.state[p])
 
     def _update_sparse_rows(self, members: Members, verdict: Verdict) -> Members:
         """Touches only the rows that a sparse gradient has. Gives the members that are left."""
@@ -76,8 +98,12 @@ class SGD(TwoPassOptimizer, torch.optim.SGD):
                 change = change if skip is None else torch.where(skip != 0, -0.0, change)
                 rows = tuple(grad.indices())
                 p[rows] = (p[rows] + change).to(p.dtype)
-        dense = [position for position, grad in enumerate(grads) if not grad.is_sparse]
-        return members._replace(params=[params[n] for n in dense], grads=[grads[n] for n in dense])
+        return _chosen(members, [position for position, grad in enumerate(grads) if not grad.is_sparse])
+
+
+def _chosen(members: Members, positions: list[int]) -> Members:
+    params, grads = ([each[n] for n in positions] for each in (members.params, members.grads))
+    return members._replace(params=params, grads=grads)
 
 
 def _is_zero(value: float | Tensor) -> bool:
@@ -89,7 +115,6 @@ def _sgd(
     param: Tensor,
     grad: Tensor,
     master: Tensor | None,
-    step: Tensor | None,
     buffer: Tensor | None,
     factor: Tensor | None,
     skip: Tensor | None,
@@ -105,12 +130,7 @@ def _sgd(
     if weight_decay is not None:
         change = change + weight * like(weight, weight_decay)
     if buffer is not None:
-        velocity = buffer.to(weight.dtype) * like(weight, momentum)
-        if step is None:
-            velocity = velocity + change
-        else:
-            velocity = torch.where(step == 0, change, velocity + change * like(weight, 1 - dampening))
-            store(skip, (step, step + 1))
+        velocity = buffer.to(weight.dtype) * like(weight, momentum) + change * like(weight, 1 - dampening)
         store(skip, (buffer, velocity))
         change = change + velocity * like(weight, momentum) if nesterov else velocity
     weight = weight - change * like(weight, lr)

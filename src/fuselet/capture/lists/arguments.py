@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fuselet.capture import trees
-from fuselet.runtime.lists.walking import Lists, Walk, is_usable, lacks_memory
+from fuselet.runtime.lists.walking import Lists, Walk, is_usable, require_memory
 
 Place = int | str
 """An argument's position or keyword."""
@@ -74,11 +74,7 @@ class ListCall:
             for place, entries in zip(self.places, self.lists):
                 if isinstance(x := entries[index], torch.Tensor) and not is_usable(x):
                     are_usable = False
-                    if lacks_memory(x):
-                        raise RuntimeError(
-                            f"foreach: in {name}, the storage of item {index} of {_named(place)} has "
-                            f"{x.untyped_storage().nbytes()} bytes, too few for its shape {tuple(x.shape)}"
-                        )
+                    require_memory("foreach", f"item {index} of {_named(place)} of {name}", x)
         return are_usable
 
     def check_item(self, name: str, index: int) -> None:

@@ -16,6 +16,7 @@ from fuselet.ir import graph, sizes
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
+from fuselet.runtime.lists.walking import require_memory
 from fuselet.runtime.private import tensors as private
 from fuselet.runtime.program import TensorKind
 
@@ -194,10 +195,8 @@ def why_foreign(tensor: torch.Tensor) -> str | None:
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
-    """Whether a kernel finds every element's value where the strides say."""
+    """Whether a kernel finds every element's value where the strides say. Raises if torch would not."""
+    require_memory("fuse", "a tensor", tensor)
     if not private.is_plain(tensor):
         return False
-    end = (tensor.storage_offset() + span(tensor.shape, tensor.stride())) * tensor.itemsize
-    assert isinstance(end, int)
-    is_covered = tensor.numel() == 0 or (end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0)
-    return is_covered and tensor.data_ptr() % tensor.itemsize == 0
+    return (tensor.numel() == 0 or tensor.data_ptr() != 0) and tensor.data_ptr() % tensor.itemsize == 0

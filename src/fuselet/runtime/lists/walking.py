@@ -44,14 +44,21 @@ class Walk(NamedTuple):
 
 def is_usable(entry: Any) -> bool:
     """Whether it is a tensor whose every value a kernel finds where the strides say."""
-    if not _is_ordinary(entry) or lacks_memory(entry):
+    if not _is_ordinary(entry) or not effects.covers(entry, entry.shape, entry.stride()):
         return False
     return not entry.data_ptr() % entry.itemsize and bool(entry.data_ptr() or not entry.numel())
 
 
-def lacks_memory(entry: Any) -> bool:
-    """Torch's own ops would read past the end of such a tensor's storage."""
-    return _is_ordinary(entry) and not effects.covers(entry, entry.shape, entry.stride())
+def require_memory(op: str, name: str, entry: Any) -> None:
+    """Refuses a tensor whose storage was freed or shrunk. Torch's own ops may read past its end."""
+    if type(entry) not in PLAIN_TYPES or entry.device.type not in ("cpu", "cuda"):
+        return
+    has_storage = is_plain(entry) or (entry.layout == torch.strided and (entry.is_neg() or entry.is_conj()))
+    if has_storage and not effects.covers(entry, entry.shape, entry.stride()):
+        raise RuntimeError(
+            f"{op}: the storage of {name} has {entry.untyped_storage().nbytes()} bytes, "
+            f"too few for its shape {tuple(entry.shape)}"
+        )
 
 
 def _is_ordinary(entry: Any) -> bool:
