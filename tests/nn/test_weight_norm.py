@@ -142,3 +142,10 @@ def test_bad_arguments_leave_the_module_as_it_was(call, error, message):
     with pytest.raises(error, match=message):
         call(layer)
     assert type(layer) is nn.Linear
+
+
+def test_a_freed_weight_raises(device):
+    layer = torch.nn.Linear(64, 64, device=device)
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage of weight has 0 bytes"):
+        fuselet.nn.weight_norm(layer)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import fuselet.ops.weight_norm as op
+from fuselet.runtime.lists.walking import require_memory
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -42,6 +43,7 @@ def weight_norm(module: _Module, name: str = "weight", dim: int | None = 0, *, e
     if nn.parameter.is_lazy(own[name]):
         raise ValueError(f"weight_norm: {name!r} has no shape yet; run the lazy module once first")
     op.check(name, own[name], dim, eps)
+    require_memory("weight_norm", name, own[name])
 
     if parametrize.is_parametrized(module):
         _give_own_class(module)
