@@ -231,6 +231,7 @@ class _Variants:
                 if failure.calls >= 0 and not self.strict:
                     self._report(tape.unrepeatable, tracer.location, "runs its Python on every call")
             else:
+                tracer.trace.flusher.settle(tracer.result_template)
                 self.launcher.add(replay.build(tracer.trace, state, tracer.result_template, self._handler))
                 if len(self.launcher.programs) < MOST_VARIANTS:
                     self._failures.pop(signature, None)

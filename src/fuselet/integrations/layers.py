@@ -54,13 +54,13 @@ def _embedding(self: nn.Embedding, input: Tensor) -> Tensor:
     are_ids = input.dtype in IDS and input.device == self.weight.device
     if is_usual and are_ids and self.weight.dtype in FLOATS:
         return embedding(input, self.weight, self.padding_idx)
-    return type(self).forward(self, input)
+    return self.__class__.forward(self, input)
 
 
 def _parametrization(self: Any, weight_g: Tensor, weight_v: Tensor) -> Tensor:
     if weight_v.dtype in FLOATS:
         return weight_norm(weight_v, weight_g, self.dim)
-    return type(self).forward(self, weight_g, weight_v)  # type: ignore[no-any-return]
+    return self.__class__.forward(self, weight_g, weight_v)  # type: ignore[no-any-return]
 
 
 def compute_weight(self: WeightNormHook, module: nn.Module) -> Tensor:

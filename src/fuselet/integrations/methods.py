@@ -24,7 +24,7 @@ class Patch:
     ) -> None:
         # A true function, which is what Dynamo and `inspect` expect behind a method.
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if type(args[0]).forward is original:
+            if args[0].__class__.forward is original:
                 return target(*args, **kwargs)
             if not is_tracing():
                 on_change(args[0])
@@ -57,7 +57,7 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 def only_runs_class_forward(module: nn.Module) -> bool:
     """Whether calling it comes to calling its class's `forward`."""
-    is_usual = type(module).__call__ is nn.Module.__call__
+    is_usual = module.__class__.__call__ is nn.Module.__call__
     return is_usual and not has_foreign_forward(module) and not modules.has_hooks(module)
 
 
@@ -69,4 +69,4 @@ def is_defined_as(function: Any, home: str, name: str) -> bool:
 
 def is_class(module: nn.Module, home: str, name: str) -> bool:
     """Whether its class has the `forward` that the class `name` was defined with."""
-    return is_defined_as(type(module).forward, home, name + ".forward")
+    return is_defined_as(module.__class__.forward, home, name + ".forward")

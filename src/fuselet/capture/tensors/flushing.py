@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
+from fuselet.capture.gradients import paths
+from fuselet.capture.gradients.formula import Output
+from fuselet.capture.rules.strides import contiguous
 from fuselet.capture.tape import CallStep, Effect, Tape
 from fuselet.capture.tensors import proxy
-from fuselet.capture.tensors.known import dense_like
+from fuselet.capture.tensors.known import Memory, dense_like
 from fuselet.capture.tensors.ledger import Ledger
+from fuselet.capture.tensors.links import Links
 from fuselet.capture.tensors.origins import Origins
 from fuselet.capture.tensors.proxy import Proxies
 from fuselet.capture.tensors.regions import Regions, Write, inputs_of
 from fuselet.capture.tensors.storages import Storages
 from fuselet.capture.tensors.traced import Storage, Traced, to_torch
-from fuselet.ir import graph, rewrite
+from fuselet.ir import graph
 from fuselet.ir.graph import Node
 
 # The function may never use a value again. So it is left to be computed anew, unless that would read more
@@ -25,6 +30,8 @@ _MOST_READ_AGAIN = 2
 _MOST_NODES_AGAIN = 64
 
 Holders = dict[Storage, list[torch.Tensor]]
+Views = dict[Node, Traced]
+"""The views that the function holds and that need a gradient."""
 
 
 class Flusher:
@@ -39,8 +46,9 @@ class Flusher:
     ) -> None:
         self._tape, self._ledger, self._proxies = tape, ledger, proxies
         self._storages, self._regions, self._origins = storages, regions, origins
+        self._links = Links(tape, origins)
         self.exposes_gradients = False
-        """Whether each value that the function holds must be a place where autograd can be asked."""
+        """Whether the function itself asks autograd about the values that it holds."""
 
     def flush(self, wanted: Iterable[torch.Tensor] | None = None) -> None:
         """Makes the pending writes, and makes the `wanted` proxies real. None wants them all."""
@@ -50,19 +58,33 @@ class Flusher:
         if chosen or writes:
             self._tape.modes.call(self._flush, alive, chosen, writes)
 
+    def settle(self, result: Any) -> None:
+        """Once a function that will be replayed has returned `result`, drops the links that none can use."""
+        if not self.exposes_gradients:
+            self._links.settle(result)
+
     def _flush(self, alive: list[torch.Tensor], chosen: list[torch.Tensor], writes: list[Write]) -> None:
-        for value in map(proxy.traced, alive):
-            value.is_bypassed |= value.was_read and (bool(value.views) or not self.exposes_gradients)
         holders = self._holders(alive)
-        needed = self._choose(holders, {proxy.traced(x).storage for x in chosen}, writes)
-        if self.exposes_gradients:
-            needed, writes = self._compute_one_by_one(holders, needed, writes)
+        tracked = [value for value in map(proxy.traced, alive) if value.views and value.requires_grad]
+        views = {view.seen_in(view.storage.value): view for view in tracked}
+        needed = self._choose(holders, {proxy.traced(x).storage for x in chosen}, writes, views)
+        for node, view in views.items():
+            if view.storage.is_real:
+                self._links.show(node, view)
+        for storage in needed:
+            if spare := self._links.take_spare(storage.value):
+                shown = _views_of(storage, views)
+                self._make_real(storage, spare, holders)
+                for node, view in shown:
+                    self._links.show(node, view)
+        needed = [storage for storage in needed if not storage.is_real]
         for device in dict.fromkeys([*(x.device for x in needed), *(x.target.device for x in writes)]):
             here = [storage for storage in needed if storage.device == device]
-            self._compute(here, [write for write in writes if write.target.device == device], device, holders)
+            self._compute(here, [x for x in writes if x.target.device == device], device, holders, views)
         for x in chosen:
             if x in self._proxies:
                 self._fulfil(x)
+        self._links.keep_for(storage.value for storage in holders if not storage.is_real)
 
     def _holders(self, alive: Sequence[torch.Tensor]) -> Holders:
         """The proxies of each storage that is not real yet."""
@@ -75,12 +97,16 @@ class Flusher:
             # The only view of a whole storage can be computed as it is, which saves a call to torch.
             if not others and view.views and all(step[0] in ("reshape", "permute") for step in view.views):
                 whole = Traced.fresh(view.seen_in(storage.value), view.strides, view.device)
-                whole.storage.keeper, whole.is_bypassed = self._storages, view.is_bypassed
+                whole.storage.keeper = self._storages
+                if view.requires_grad:  # What was computed from the view knows it by this node.
+                    whole.storage.value = view.seen_in(storage.value)
                 self._proxies.point(x, whole)
                 holders[whole.storage] = holders.pop(storage)
         return holders
 
-    def _choose(self, holders: Holders, wanted: set[Storage], writes: Sequence[Write]) -> list[Storage]:
+    def _choose(
+        self, holders: Holders, wanted: set[Storage], writes: Sequence[Write], views: Views
+    ) -> list[Storage]:
         stale: set[Node] = set()
         for node in graph.in_order(storage.value for storage in holders) if writes else ():
             family = node.attr.memory.known.family if node.op == "input" else None
@@ -91,6 +117,7 @@ class Flusher:
         if len(needed) < len(holders):
             passed = set(graph.in_order([*(s.value for s in needed), *(write.node for write in writes)]))
             needed.update(s for s in holders if s.value in passed and not self._is_cheap_again(s.value))
+            needed.update(view.storage for node, view in views.items() if node in passed)
         return [s for s in holders if s in needed or (self.exposes_gradients and s.value.needs_grad)]
 
     def _is_cheap_again(self, value: Node) -> bool:
@@ -106,39 +133,31 @@ class Flusher:
     def _bytes(self, node: Node) -> int:
         return math.prod(self._tape.shapes.hint_all(node.shape)) * to_torch(node.dtype).itemsize
 
-    def _compute_one_by_one(
-        self, holders: Holders, needed: list[Storage], writes: list[Write]
-    ) -> tuple[list[Storage], list[Write]]:
-        """A region for each value that needs a gradient. Gives what is left to do."""
-        by_value = {storage.value: storage for storage in needed if storage.value.needs_grad}
-        computed: dict[Node, Node] = {}
-        for value in filter(by_value.__contains__, graph.in_order(by_value)):
-            storage = by_value[value]
-            storage.value = rewrite.rebuild([value], computed)[value]
-            self._compute([storage], [], storage.device, holders)
-            computed[value] = storage.value
-        writes = [Write(target, rewrite.rebuild([node], computed)[node]) for target, node in writes]
-        return [storage for storage in needed if not storage.is_real], writes
-
     def _compute(
-        self, storages: Sequence[Storage], writes: Sequence[Write], device: torch.device, holders: Holders
+        self,
+        storages: Sequence[Storage],
+        writes: Sequence[Write],
+        device: torch.device,
+        holders: Holders,
+        views: Views,
     ) -> None:
         outputs = [(storage.value, storage.base_strides) for storage in storages]
         roots = [*(node for node, _ in outputs), *(write.node for write in writes)]
+        is_tracked = any(node.needs_grad for node in roots)
         # Autograd must see a write that it tracks, and a kernel knows of no overlap between its tensors.
-        staged = writes if any(node.needs_grad for node in roots) or self._clobbers(writes, roots) else []
+        staged = writes if is_tracked or self._clobbers(writes, roots) else []
         outputs += [
-            (node, dense_like(node.shape, self._tape.shapes.hint_all(target.strides)))
+            (node.copy(), dense_like(node.shape, self._tape.shapes.hint_all(target.strides)))
             for target, node in staged
         ]
         for write in [] if staged else writes:
             self._regions.protect(write.memory.known.family)
-        memories = self._regions.run(outputs, [] if staged else writes, device, staged)
-        for storage, memory in zip(storages, memories):
-            self._storages.make_real(storage, memory)
-            for x in holders[storage]:
-                if not proxy.traced(x).views:
-                    self._fulfil(x)
+        if is_tracked:
+            memories = self._compute_tracked(storages, outputs, staged, device, holders, views)
+        else:
+            memories = self._regions.run(outputs, [] if staged else writes, device)
+            for storage, memory in zip(storages, memories):
+                self._make_real(storage, memory, holders)
         for write, source in zip(staged, memories[len(storages) :], strict=True):
             self._regions.protect(write.memory.known.family)
             target = self._origins.memory(write.target)
@@ -147,6 +166,40 @@ class Flusher:
             self._tape.add(
                 CallStep(torch.Tensor.copy_, [target.known, source.known], {}, ..., modes, Effect.WRITE)
             )
+
+    def _compute_tracked(
+        self,
+        storages: Sequence[Storage],
+        outputs: Sequence[Output],
+        staged: Sequence[Write],
+        device: torch.device,
+        holders: Holders,
+        views: Views,
+    ) -> list[Memory]:
+        """Gradients that pass through a tensor which the function holds are shown to pass through it."""
+        shown = {s.value: [(s.value, _whole(s)), *_views_of(s, views)] for s in storages}
+        held = {node: tensor for pairs in shown.values() for node, tensor in pairs}
+        waiting = (proxy.traced(x) for s, xs in holders.items() if not s.is_real for x in xs)
+        lazy = {x.storage.value: x.storage for x in waiting if not x.views and x.device == device}
+        cuts, spares = [], []
+        for node in paths.reached(arg for value, _ in outputs if value.needs_grad for arg in value.args):
+            if (tensor := held.get(node) or self._links.find(node)) and tensor.device == device:
+                cuts.append((node, contiguous(node.shape) if tensor.views else tensor.strides))
+            elif node in lazy:
+                spares.append((node, lazy[node].base_strides))
+        region = self._regions.run_differentiable(outputs, spares, [*cuts, *spares], device, staged)
+        for storage, memory in zip(storages, region.outputs):
+            self._make_real(storage, memory, holders)
+        for (node, strides), memory in zip(spares, region.outputs[len(outputs) :], strict=True):
+            shown[node] = [(node, _whole(Storage(memory.read(self._tape.shapes), strides, device)))]
+        self._links.connect(region, shown)
+        return region.outputs[: len(outputs)]
+
+    def _make_real(self, storage: Storage, memory: Memory, holders: Holders) -> None:
+        self._storages.make_real(storage, memory)
+        for x in holders[storage]:
+            if not proxy.traced(x).views:
+                self._fulfil(x)
 
     def _clobbers(self, writes: Sequence[Write], roots: Sequence[Node]) -> bool:
         return bool(writes) and any(
@@ -157,6 +210,14 @@ class Flusher:
 
     def _fulfil(self, x: torch.Tensor) -> None:
         memory = self._origins.memory(proxy.traced(x))
-        real, memory.known.is_bypassed = memory.tensor, proxy.traced(x).is_bypassed
+        real = memory.tensor
         self._ledger.move(memory, x)
         self._proxies.fulfil(x, real)
+
+
+def _whole(storage: Storage) -> Traced:
+    return Traced(storage, storage.value.shape, storage.base_strides)
+
+
+def _views_of(storage: Storage, views: Views) -> list[tuple[Node, Traced]]:
+    return [(node, view) for node, view in views.items() if view.storage is storage]

@@ -10,11 +10,12 @@ import torch
 
 from fuselet import compiler
 from fuselet.capture import trees
-from fuselet.capture.gradients import autograd
+from fuselet.capture.gradients import nodes, paths
+from fuselet.capture.gradients.autograd import Differentiable
 from fuselet.capture.gradients.formula import Output
 from fuselet.capture.python.loans import History
 from fuselet.capture.rules.strides import contiguous
-from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Tape
+from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Step, Tape
 from fuselet.capture.tensors.known import Family, Known, Memory, dense_like, memory_of
 from fuselet.capture.tensors.ledger import Ledger
 from fuselet.capture.tensors.traced import Traced
@@ -40,15 +41,29 @@ class Write(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """An input that a region keeps for backward: its place in the step's arguments, and in the node."""
+    """An input that a node keeps for backward, and its place there."""
 
     known: Known
     storage: int
     step: CallStep
-    argument: int
     grad_fn: Any
     position: int
-    region: int
+    packed: Memory | None
+    """The input itself, if saved-tensor hooks have taken it."""
+
+
+class Attached(NamedTuple):
+    """A region whose outputs have joined autograd's graph."""
+
+    values: Sequence[Node]
+    outputs: list[Memory]
+    inputs: Sequence[Memory]
+    cuts: Sequence[Node]
+    nodes: list[tuple[Differentiable, list[int], CallStep]]
+    """Each node's function, the positions of its outputs, and the step that makes it."""
+    spares: dict[int, Known]
+    """The position of each spare output, and the slot in which `spare_steps` leave it."""
+    spare_steps: Sequence[Step]
 
 
 def inputs_of(roots: Sequence[Node]) -> Inputs:
@@ -62,29 +77,60 @@ def inputs_of(roots: Sequence[Node]) -> Inputs:
 class Regions:
     def __init__(self, tape: Tape, ledger: Ledger, history: History, *, recompute: bool) -> None:
         self._tape, self._ledger, self._shapes, self._recompute = tape, ledger, tape.shapes, recompute
-        self._history = history
         self._saved: list[_Saved] = []
         self.launch: Launch = self._launch_now
         """Gives a region's outputs. `foreach` puts its last region off."""
         self.unversioned: set[Known] = set()
         """Tensors that `foreach` writes through `.data`, which leaves their versions alone."""
 
-    def run(
+    def run(self, outputs: Sequence[Output], writes: Sequence[Write], device: torch.device) -> list[Memory]:
+        """A new tensor for each output. None of them needs a gradient."""
+        self._tape.regions += 1
+        return self._run_directly(outputs, writes, device, self.launch)
+
+    def run_differentiable(
         self,
         outputs: Sequence[Output],
-        writes: Sequence[Write],
+        spares: Sequence[Output],
+        cuts: Sequence[Output],
         device: torch.device,
-        staged: Sequence[Write] = (),
-    ) -> list[Memory]:
-        """A new tensor for each output. There may be `writes` only if no output needs a gradient.
+        staged: Sequence[Write],
+    ) -> Attached:
+        """The kernels run as they would with no gradient. Then their outputs join autograd's graph.
 
-        The caller makes the `staged` writes straight afterwards.
+        `spares` are more outputs, from a step of their own. The caller links the outputs to the `cuts`,
+        and makes the `staged` writes straight afterwards.
         """
         self._tape.regions += 1
-        inputs = inputs_of([*(node for node, _ in outputs), *(write.node for write in writes)])
-        if any(node.needs_grad for node, _ in outputs):
-            return self._run_differentiable(outputs, inputs, device, staged)
-        return self._run_directly(outputs, writes, inputs, device, self.launch)
+        every = [*outputs, *spares]
+        values = [node for node, _ in every]
+        inputs, groups = inputs_of(values), paths.for_separate_nodes(values)
+        described = [self._differentiate([every[k] for k in group], inputs, cuts, device) for group in groups]
+        statistics = list(dict.fromkeys(node for *_, found in described for node in found))
+        kept = [(node, contiguous(node.shape)) for node in statistics]
+        results = self._run_directly([*outputs, *kept], (), device, self._launch_now)
+        rows, memories = dict(zip(statistics, results[len(outputs) :])), results[: len(outputs)]
+        start = len(self._tape.steps)
+        if spares:
+            memories += self._run_directly(spares, (), device, self._launch_now, is_listed=False)
+        spare_slots = {k: memories[k].known for k in range(len(outputs), len(every))}
+        attached = Attached(
+            values,
+            memories,
+            list(inputs),
+            [node for node, _ in cuts],
+            [],
+            spare_slots,
+            self._tape.steps[start:],
+        )
+        for group, (function, symbols, found) in zip(groups, described, strict=True):
+            computed = [*(memories[k] for k in group), *(rows[node] for node in found)]
+            tensors, step = self._attach(function, symbols, list(inputs), computed, staged)
+            for k, memory in zip(group, self._adopt(tensors, [every[k] for k in group]), strict=True):
+                memories[k] = memory
+            step.result = tuple(memories[k].known for k in group)
+            attached.nodes.append((function, group, step))
+        return attached
 
     def protect(self, family: Family) -> None:
         """`family` is about to be overwritten, so backward needs copies of what it would have read there."""
@@ -108,15 +154,17 @@ class Regions:
         self,
         outputs: Sequence[Output],
         writes: Sequence[Write],
-        inputs: Inputs,
         device: torch.device,
         launch: Launch,
+        *,
+        is_listed: bool = True,
     ) -> list[Memory]:
+        inputs = inputs_of([*(node for node, _ in outputs), *(write.node for write in writes)])
         shapes, resolve = self._shapes, functools.cache(self._shapes.resolve)
         reads: dict[Node, Node] = {}
-        for memory, nodes in inputs.items():
-            buffer = Buffer(nodes[0].dtype, *memory.known.layout(shapes), memory.known.start(shapes))
-            reads.update(dict.fromkeys(nodes, graph.read(rewrite.map_sizes(resolve, buffer))))
+        for memory, uses in inputs.items():
+            buffer = Buffer(uses[0].dtype, *memory.known.layout(shapes), memory.known.start(shapes))
+            reads.update(dict.fromkeys(uses, graph.read(rewrite.map_sizes(resolve, buffer))))
         placed = [(node, Buffer(node.dtype, node.shape, strides)) for node, strides in outputs]
         for write in writes:
             target, start = write.target, write.memory.known.start(shapes)
@@ -125,7 +173,7 @@ class Regions:
         copies = rewrite.rebuild((node for node, _ in placed), reads, resolve)
         whole = Graph([(copies[node], rewrite.map_sizes(resolve, buffer)) for node, buffer in placed])
 
-        if self._tape.graphs is not None:
+        if is_listed and self._tape.graphs is not None:
             self._tape.graphs.append((whole, shapes.hints, device))
         region = compiler.compile_graph(whole, device, self._tape.name)
         memories = self._adopt(launch(region, whole), outputs)
@@ -138,39 +186,36 @@ class Regions:
             self._tape.add(CallStep(private.bump_versions, [tuple(memory.known for memory in written)]))
         return memories
 
-    def _run_differentiable(
-        self, outputs: Sequence[Output], inputs: Inputs, device: torch.device, staged: Sequence[Write]
-    ) -> list[Memory]:
-        """The kernels run as they would with no gradient. Then their outputs join autograd's graph."""
-        function, symbols, statistics = self._differentiate(outputs, inputs, device)
-        kept = [(node, contiguous(node.shape)) for node in statistics]
-        results = self._run_directly([*outputs, *kept], (), inputs, device, self._launch_now)
-
-        given, modes = list(inputs), self._tape.modes._replace(grad=True)
-        knowns = [memory.known for memory in given]
-        # Saved-tensor hooks allow no copy afterwards, so those that can be foreseen are made now.
-        copied = {k for k, x in enumerate(inputs) if k in function.saved and self._needs_copy(x, k, staged)}
-        operands = [_tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs)]
-        numbers = tuple(self._shapes.hint_all(symbols))
+    def _attach(
+        self,
+        function: Differentiable,
+        symbols: Shape,
+        inputs: Sequence[Memory],
+        results: Sequence[Memory],
+        staged: Sequence[Write],
+    ) -> tuple[Sequence[torch.Tensor], CallStep]:
+        copied = {k for k in function.saved if self._needs_copy(inputs[k], staged)}
+        operands = [nodes.tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs)]
+        numbers, modes = tuple(self._shapes.hint_all(symbols)), self._tape.modes._replace(grad=True)
         tensors = modes.call(
-            autograd.attach, *function.arguments(numbers, operands, [x.tensor for x in results])
+            nodes.attach, *function.arguments(numbers, operands, [x.tensor for x in results])
         )
-        memories = self._adopt(tensors, outputs)
-        slots = [Construct(_tracked_copy, (x,)) if k in copied else x for k, x in enumerate(knowns)]
-        arguments = function.arguments(symbols, slots, [x.known for x in results])
-        step = CallStep(autograd.attach, arguments, {}, tuple(memory.known for memory in memories), modes)
+        slots = [_copy_of(x.known) if k in copied else x.known for k, x in enumerate(inputs)]
+        step = CallStep(
+            nodes.attach, function.arguments(symbols, slots, [x.known for x in results]), modes=modes
+        )
         self._tape.add(step)
-
-        grad_fn = next(tensor.grad_fn for tensor in tensors if tensor.requires_grad)
+        is_packed = private.has_saved_tensor_hooks()
         for position, k in enumerate(function.saved):
             if k not in copied:
-                storage = private.storage_identity(given[k].tensor)
-                self._saved.append(_Saved(knowns[k], storage, step, k, grad_fn, position, self._tape.regions))
-        return memories
+                known, storage = inputs[k].known, private.storage_identity(inputs[k].tensor)
+                packed = inputs[k] if is_packed else None
+                self._saved.append(_Saved(known, storage, step, tensors[0].grad_fn, position, packed))
+        return tensors, step
 
     def _differentiate(
-        self, outputs: Sequence[Output], inputs: Inputs, device: torch.device
-    ) -> tuple[autograd.Differentiable, Shape, list[Node]]:
+        self, outputs: Sequence[Output], inputs: Inputs, cuts: Sequence[Output], device: torch.device
+    ) -> tuple[Differentiable, Shape, list[Node]]:
         """The region apart from this trace; and in the trace's terms, its numbers and its statistics."""
         # A formula is given its symbols' values, so to it none of them has a definition.
         renamed: dict[Symbol, Size] = {}
@@ -183,15 +228,16 @@ class Regions:
             return sizes.substitute(size, renamed)
 
         parameters, layouts, reads = [], [], {}
-        for memory, nodes in inputs.items():
+        for memory, uses in inputs.items():
             shape = rewrite.map_sizes(rename, memory.known.layout(self._shapes)[0])
-            parameters.append(graph.read(Buffer(nodes[0].dtype, shape, ()), nodes[0].needs_grad))
+            parameters.append(graph.read(Buffer(uses[0].dtype, shape, ()), uses[0].needs_grad))
             layouts.append(dense_like(shape, memory.known.example[1]))
-            reads.update(dict.fromkeys(nodes, parameters[-1]))
+            reads.update(dict.fromkeys(uses, parameters[-1]))
         copies = rewrite.rebuild((node for node, _ in outputs), reads, rename)
         results = [(copies[node], rewrite.map_sizes(rename, strides)) for node, strides in outputs]
+        passed = [(copies[x], rewrite.map_sizes(rename, steps)) if x in copies else None for x, steps in cuts]
         symbols = [symbol for size in renamed.values() for symbol in sizes.symbols(size)]
-        function = autograd.Differentiable(parameters, layouts, results, symbols, device, self._tape.name)
+        function = Differentiable(parameters, layouts, results, symbols, device, self._tape.name, passed)
         originals = {copy: node for node, copy in copies.items()}
         return function, tuple(symbol.size for symbol in renamed), [originals[x] for x in function.statistics]
 
@@ -199,12 +245,12 @@ class Regions:
         """Of the saved inputs that the caller has come to reach."""
         self._copy([x for x in self._saved if self._may_change(x.known)])
 
-    def _needs_copy(self, memory: Memory, argument: int, staged: Sequence[Write]) -> bool:
+    def _needs_copy(self, memory: Memory, staged: Sequence[Write]) -> bool:
         if memory.tensor.is_inference():  # Autograd refuses to save one, where eager may not have had to.
             return True
         known = memory.known
         is_written = any(self._ledger.overlaps.may_share(x.memory.known.family, known.family) for x in staged)
-        return is_written or self._may_change(known) or (self._tape.regions, argument) in self._history.copied
+        return is_written or self._may_change(known)
 
     def _may_change(self, known: Known) -> bool:
         """Without `recompute`, the caller may change what it can reach, and what eager would let it."""
@@ -212,11 +258,8 @@ class Regions:
 
     def _copy(self, chosen: Sequence[_Saved]) -> None:
         for saved in chosen:
-            saved.step.args = _replaced(
-                saved.step.args, saved.known, Construct(_tracked_copy, (saved.known,))
-            )
-            if not private.copy_saved_tensor(saved.grad_fn, saved.position):
-                self._history.copied.add((saved.region, saved.argument))
+            saved.step.args = replaced(saved.step.args, saved.known, _copy_of(saved.known))
+            nodes.save_copy(saved.grad_fn, saved.position, saved.packed.tensor if saved.packed else None)
             self._saved.remove(saved)
 
     def _adopt(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Output]) -> list[Memory]:
@@ -226,10 +269,9 @@ class Regions:
         ]
 
 
-def _replaced(template: Any, old: Known, new: Construct) -> Any:
+def replaced(template: Any, old: Known, new: Any) -> Any:
     return trees.map_leaves(lambda leaf: new if leaf is old else leaf, template)
 
 
-def _tracked_copy(tensor: torch.Tensor) -> torch.Tensor:
-    with torch.enable_grad():
-        return tensor.clone()
+def _copy_of(known: Known) -> Construct:
+    return Construct(nodes.tracked_copy, (known,))

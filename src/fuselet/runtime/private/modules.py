@@ -70,7 +70,7 @@ class Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module
-        if type(module).forward is self._original:
+        if module.__class__.forward is self._original:
             return self._function(module, *args, **kwargs)
         return call_class_forward(module, *args, **kwargs)
 
