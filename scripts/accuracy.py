@@ -24,7 +24,7 @@ from mpmath import mp
 from fuselet.codegen.elementwise import apply
 from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float32, float64
-from fuselet.ir.ops import ARITY
+from fuselet.ir.ops import ELEMENTWISE
 from lanes import Map
 
 PAGE = Path(__file__).parent.parent / "docs/accuracy.md"
@@ -108,13 +108,13 @@ def operands(op: str, dtype: Any, count: int, seed: int = 0) -> list[Array]:
         pieces += [signs[1] + signs[2] * small, *(rng.uniform(-span, span, share) for span in spans)]
         return np.concatenate([piece.astype(dtype) for piece in pieces])
 
-    columns = [column() for _ in range(ARITY[op])]
+    columns = [column() for _ in range(ELEMENTWISE[op].arity)]
     if op == "pow":  # half of the exponents spread the results over the whole range
         spread = rng.uniform(-1.2, 1, len(columns[0])) * np.finfo(dtype).maxexp / np.log2(abs(columns[0]))
         columns[1][::2] = np.where(columns[0] < 0, spread.round(), spread)[::2]
     if op in ("sin", "cos", "tan"):
         columns[0][::4] = (columns[0][::4].astype(float) / (math.pi / 2)).round() * (math.pi / 2)
-    specials = np.array(list(itertools.product(special_values(dtype), repeat=ARITY[op]))).T
+    specials = np.array(list(itertools.product(special_values(dtype), repeat=ELEMENTWISE[op].arity))).T
     return [np.concatenate(pair) for pair in zip(specials, columns, strict=True)]
 
 
@@ -192,19 +192,19 @@ def _batches(op: str, dtype: Any, stride: int, samples: int) -> Iterator[list[Ar
     if dtype is np.float64:
         yield operands(op, dtype, samples)
         return
-    if ARITY[op] == 1:
+    if ELEMENTWISE[op].arity == 1:
         yield [_suspects(op)]
     size = 1 << 16
     for seed, start in enumerate(range(0, 1 << 32, size * stride)):
-        if ARITY[op] > 1 or seed == 0:
+        if ELEMENTWISE[op].arity > 1 or seed == 0:
             yield operands(op, dtype, size, seed)
-        if ARITY[op] == 1:
+        if ELEMENTWISE[op].arity == 1:
             yield [np.arange(start, start + size * stride, stride).astype(np.uint32).view(dtype)]
 
 
 @np.errstate(all="ignore")
 def worst_case(op: str, dtype: Any, stride: int, samples: int) -> tuple[float, str]:
-    kernel = Map(partial(apply, op), [dtype] * ARITY[op])
+    kernel = Map(partial(apply, op), [dtype] * ELEMENTWISE[op].arity)
     worst = (0.0, "")
     for arrays in _batches(op, dtype, stride, samples):
         errors = ulp_errors(op, kernel(*arrays), arrays)

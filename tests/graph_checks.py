@@ -6,6 +6,7 @@ import math
 import torch
 
 from fuselet import compiler
+from fuselet.capture.gradients.evaluation import torch_function
 from fuselet.ir import ops, reals, sizes
 from fuselet.ir.dtypes import float32
 from fuselet.ir.graph import Buffer, Graph, read
@@ -127,36 +128,31 @@ def interpret(graph, values, stores):
     return [results[node].clone() for node, _ in graph.outputs]
 
 
-_RENAMED = {"floor_div": "floor_divide", **{op: f"bitwise_{op}" for op in ("and", "or", "xor", "not")}}
-
-
 def _apply(node, args, values, stores):
     shape = concrete(node.shape, values)
     match node.op:
-        case "input":
+        case ops.INPUT:
             return view(node.attr, values, stores)
-        case "const" | "scalar":
+        case ops.CONST | ops.SCALAR:
             return torch.full(shape, reals.evaluate(node.attr, values), dtype=torch_dtype(node.dtype))
-        case "fma":
-            return torch.addcmul(args[2], args[0], args[1])
-        case "accumulate":
+        case ops.ACCUMULATE:
             return args[0] + args[1]
-        case "iota":
+        case ops.IOTA:
             return torch.arange(shape[0])
-        case "reshape" | "expand":
-            return getattr(args[0], node.op)(shape)
-        case "permute":
+        case ops.RESHAPE | ops.EXPAND:
+            return getattr(args[0], node.op.name)(shape)
+        case ops.PERMUTE:
             return args[0].permute(node.attr)
-        case "slice":
+        case ops.SLICE:
             dim, start, step = node.attr
             return args[0].index_select(dim, sizes.evaluate(start, values) + step * torch.arange(shape[dim]))
-        case "cat":
+        case ops.CAT:
             return torch.cat(args, node.attr)
-        case "reduce":
+        case ops.REDUCE:
             kind, dims = node.attr
             if not math.prod(args[0].shape[dim] for dim in dims):
                 return torch.full(shape, ops.identity(kind, node.dtype))
             along = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax, "minimum": torch.amin}[kind]
             wide = args[0].double() if node.dtype.is_float else args[0]
             return functools.reduce(lambda x, dim: along(x, dim, keepdim=True), dims, wide)
-    return getattr(torch, _RENAMED.get(node.op, node.op))(*args) if node.op in ops.ARITY else args[0]
+    return torch_function(node.op)(*args) if node.op.is_elementwise else args[0]

@@ -9,7 +9,7 @@ import torch
 from accuracy import random_floats, special_values
 from fuselet.codegen.elementwise import apply, convert
 from fuselet.ir import dtypes
-from fuselet.ir.ops import ARITY
+from fuselet.ir.ops import ELEMENTWISE
 from lanes import HOST_FEATURES, run
 from same_bits import assert_same_bits
 
@@ -60,7 +60,7 @@ def check(op, arrays, expected):
     "op", [*ARITHMETIC, *ROUNDINGS, *COMPARISONS, *DIVISIONS, "div", "copysign", "nextafter"]
 )
 def test_float_op_matches_eager(op, dtype):
-    arrays = operands(dtype, ARITY[op])
+    arrays = operands(dtype, ELEMENTWISE[op].arity)
     check(op, arrays, eager(op, *arrays))
 
 
@@ -95,7 +95,7 @@ def test_extrema_pass_nan_on_and_order_zeros(op, dtype):
 @pytest.mark.parametrize("dtype", INTEGERS)
 @pytest.mark.parametrize("op", [*ARITHMETIC, *BITWISE, "maximum", "minimum", "shl", "shr", "pow", "lt", "ge"])
 def test_integer_op_matches_eager(op, dtype):
-    arrays = operands(dtype, ARITY[op])
+    arrays = operands(dtype, ELEMENTWISE[op].arity)
     check(op, arrays, eager(op, *arrays))
 
 
@@ -124,7 +124,7 @@ def test_integer_division_never_traps(op, dtype):
 
 @pytest.mark.parametrize("op", [*BITWISE, *COMPARISONS, "add", "mul", "maximum", "minimum", "signbit"])
 def test_bool_op_matches_eager(op):
-    arrays = operands(np.bool_, ARITY[op])
+    arrays = operands(np.bool_, ELEMENTWISE[op].arity)
     check(op, arrays, eager(op, *arrays))
 
 

@@ -11,7 +11,7 @@ from fuselet.codegen import halves
 from fuselet.codegen.builder import Module
 from fuselet.codegen.elementwise import apply, convert
 from fuselet.ir.dtypes import TENSOR_DTYPES, bfloat16, float16, float32, float64, int8, int64, uint16
-from fuselet.ir.ops import ARITY
+from fuselet.ir.ops import ELEMENTWISE
 from lanes import map_module
 
 NVPTX = "nvptx64-nvidia-cuda"
@@ -59,10 +59,10 @@ def everything(cpu):
         value = value.cast(int8) if value.dtype.kind == "bool" else value
         memory.to(value.dtype).store(value)
 
-    for op in sorted(set(ARITY) - {"where"}):
+    for op in sorted(set(ELEMENTWISE) - {"where"}):
         types = [] if op in INTEGER_ONLY else [float32, float64]
         for dtype in types + [int64] * (op in INTEGER_ONLY | INTEGER_TOO) + [int8] * (op in INTEGER_TOO):
-            store(apply(op, *load(dtype, ARITY[op])))
+            store(apply(op, *load(dtype, ELEMENTWISE[op].arity)))
     for source in (float32, float64, int64):
         for target in TENSOR_DTYPES:
             store(convert(*load(source), source, target))

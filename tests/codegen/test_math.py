@@ -6,7 +6,7 @@ import pytest
 
 from accuracy import FUNCTIONS, operands, ulp_errors
 from fuselet.codegen.elementwise import apply
-from fuselet.ir.ops import ARITY
+from fuselet.ir.ops import ELEMENTWISE
 from lanes import HOST_FEATURES, run
 from same_bits import assert_same_bits
 
@@ -90,5 +90,5 @@ def test_the_angle_nearest_to_a_multiple_of_half_pi():
 def test_no_op_adds_payload_bits_to_a_nan(op):
     """The cheap rounding to bfloat16 relies on it."""
     x = (np.arange(2**16, dtype=np.uint32) << 16).view(np.float32)
-    got = evaluate(op, *[x, np.random.default_rng(0).permutation(x)][: ARITY[op]])
+    got = evaluate(op, *[x, np.random.default_rng(0).permutation(x)][: ELEMENTWISE[op].arity])
     assert not (got.view(np.uint32)[np.isnan(got)] & 0xFFFF).any()

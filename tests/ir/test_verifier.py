@@ -1,15 +1,16 @@
 import pytest
 
 from fuselet import compiler
+from fuselet.ir import ops
 from fuselet.ir.dtypes import float16, float32, int32
 from fuselet.ir.graph import Buffer, Graph, Node, cat
 from fuselet.ir.verifier import verify
 from graph_checks import Example, outputs
 
 FAULTS = {
-    "no such op": lambda x, y: Node("frobnicate", [x], x.dtype, x.shape),
-    "share a dtype": lambda x, y: Node("add", [x, x.cast(int32)], x.dtype, x.shape),
-    "half type": lambda x, y: Node("neg", [x.cast(float16)], float16, x.shape),
+    "wrong arity": lambda x, y: Node(ops.ADD, [x], x.dtype, x.shape),
+    "mixed dtypes": lambda x, y: Node(ops.ADD, [x, x.cast(int32)], x.dtype, x.shape),
+    "half type": lambda x, y: Node(ops.NEG, [x.cast(float16)], float16, x.shape),
     "only a literal 1": lambda x, y: x + y,
     "number of elements": lambda x, y: x.reshape(y.shape),
     "inside its source": lambda x, y: x.slice(1, 1, x.shape[1]),

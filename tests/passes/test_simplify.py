@@ -1,5 +1,6 @@
 import pytest
 
+from fuselet.ir import ops
 from fuselet.ir.dtypes import bfloat16, float32, float64, int32
 from fuselet.ir.graph import scalar
 from fuselet.passes.simplify import simplify
@@ -34,4 +35,4 @@ def test_only_what_keeps_every_bit_is_folded(case):
     formula, left = CASES[case]
     example = Example()
     graph = simplify(outputs(formula(example.input(example.sizes(5)))))
-    assert [node.op for node in graph.nodes() if node.op not in ("input", "const")] == left
+    assert [node.op.name for node in graph.nodes() if node.op not in (ops.INPUT, ops.CONST)] == left

@@ -8,6 +8,7 @@ import fuselet
 from checks import assert_matches_eager
 from fuselet import compiler
 from fuselet.bench import functions
+from fuselet.ir import ops
 from fuselet.ir.dtypes import bfloat16, float32
 from fuselet.ir.graph import cat, scalar
 from fuselet.ir.reals import real, to_bits
@@ -106,7 +107,7 @@ def test_a_large_contiguous_reshape_neither_divides_nor_copies():
     graph = outputs((example.input(shape) + 1).reshape(shape[::-1]) * 2)
     nests = example.nests(graph)
     assert len(nests) == 1
-    assert not any(step.op == "gather" for step in nests[-1][0].steps)
+    assert not any(step.op is ops.GATHER for step in nests[-1][0].steps)
     example.check(graph, tolerance=0)
 
 
@@ -142,7 +143,7 @@ def test_only_a_small_reshape_divides(rows, other, levels):
     graph = outputs(x.permute((1, 0)).reshape(shape) * others.get(other, example.input(shape[1:])))
     nests = example.nests(graph)
     assert len(nests) == levels
-    assert any(step.op == "gather" for step in nests[-1][0].steps) == (rows == 7)
+    assert any(step.op is ops.GATHER for step in nests[-1][0].steps) == (rows == 7)
     example.check(graph, tolerance=0)
 
 
@@ -198,7 +199,7 @@ def test_the_launcher_does_the_arithmetic_on_scalars_unless_it_divides_by_zero(d
     x = example.input(example.sizes(5))
     chance = scalar(real("bits", example.size(to_bits(0.5))))
     graph = outputs(x * (1 / (1 - chance)).cast(float32))
-    assert "div" not in [step.op for step in example.nests(graph)[0][0].steps]
+    assert "div" not in [step.op.name for step in example.nests(graph)[0][0].steps]
     region = compiler.compile_graph(graph, torch.device(device))
     for number in (0.5, 1.0, 0.25):
         example.resize(5, to_bits(number))

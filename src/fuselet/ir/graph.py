@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fuselet.ir import ops
-from fuselet.ir.dtypes import DType, bool_, float32, float64, int64
+from fuselet.ir.dtypes import DType, float32, float64, int64
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Shape, Size, product, total
 
@@ -29,9 +29,11 @@ class Buffer:
 class Node:
     __slots__ = ("args", "attr", "dtype", "needs_grad", "op", "shape")
 
-    def __init__(self, op: str, args: Sequence[Node], dtype: DType, shape: Shape, attr: Any = None) -> None:
+    def __init__(
+        self, op: ops.OpDef, args: Sequence[Node], dtype: DType, shape: Shape, attr: Any = None
+    ) -> None:
         self.op, self.args, self.dtype, self.shape, self.attr = op, tuple(args), dtype, shape, attr
-        self.needs_grad: bool = dtype.is_float and op != "detach" and any(a.needs_grad for a in args)
+        self.needs_grad: bool = dtype.is_float and op is not ops.DETACH and any(a.needs_grad for a in args)
 
     def __bool__(self) -> bool:
         raise TypeError("a node has no truth at compile time: use where")
@@ -99,26 +101,39 @@ class Node:
     def is_nan(self) -> Node:
         return self.ne(self)
 
+    def select(self, if_true: Operand, if_false: Operand) -> Node:
+        return elementwise("where", self, if_true, if_false)
+
+    def like(self, number: float, shape: Shape = ()) -> Node:
+        """A constant of this node's dtype."""
+        return const(number, self.dtype, shape)
+
     def cast(self, dtype: DType) -> Node:
-        return self if dtype is self.dtype else Node("cast", [self], dtype, self.shape)
+        return self if dtype is self.dtype else Node(ops.CAST, [self], dtype, self.shape)
 
     def widen(self) -> Node:
         return self.cast(self.dtype.compute)
 
     def copy(self) -> Node:
-        return Node("copy", [self], self.dtype, self.shape)
+        return Node(ops.COPY, [self], self.dtype, self.shape)
 
     def detach(self) -> Node:
-        return Node("detach", [self], self.dtype, self.shape) if self.needs_grad else self
+        return Node(ops.DETACH, [self], self.dtype, self.shape) if self.needs_grad else self
 
     def reduce(self, kind: str, dims: Iterable[int]) -> Node:
         """Combines the values along `dims` with the op `kind`. The dims stay, with size 1."""
         dims = tuple(sorted(dim for dim in dims if self.shape[dim] != 1))
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(self.shape))
-        return Node("reduce", [self], self.dtype, shape, (kind, dims)) if dims else self
+        return Node(ops.REDUCE, [self], self.dtype, shape, (kind, dims)) if dims else self
 
     def sum(self, dims: Iterable[int]) -> Node:
         return self.reduce("add", dims)
+
+    def sum_to(self, shape: Shape) -> Node:
+        """Undoes the broadcast of `shape`: sums the leading dims, and those where `shape` has a 1."""
+        extra = self.ndim - len(shape)
+        summed = self.sum(dim for dim in range(self.ndim) if dim < extra or shape[dim - extra] == 1)
+        return summed.reshape(summed.shape[extra:]) if extra > 0 else summed
 
     def count(self, dims: Iterable[int]) -> Node:
         """How many values lie along `dims`, in this node's dtype."""
@@ -129,22 +144,22 @@ class Node:
 
     def reshape(self, shape: Iterable[Size]) -> Node:
         shape = tuple(shape)
-        return self if shape == self.shape else Node("reshape", [self], self.dtype, shape)
+        return self if shape == self.shape else Node(ops.RESHAPE, [self], self.dtype, shape)
 
     def permute(self, order: Iterable[int]) -> Node:
         order = tuple(order)
         if order == tuple(range(self.ndim)):
             return self
-        return Node("permute", [self], self.dtype, tuple(self.shape[dim] for dim in order), order)
+        return Node(ops.PERMUTE, [self], self.dtype, tuple(self.shape[dim] for dim in order), order)
 
     def expand(self, shape: Iterable[Size]) -> Node:
         shape = tuple(shape)
-        return self if shape == self.shape else Node("expand", [self], self.dtype, shape)
+        return self if shape == self.shape else Node(ops.EXPAND, [self], self.dtype, shape)
 
     def slice(self, dim: int, start: Size, length: Size, step: int = 1) -> Node:
         if (start, length, step) == (0, self.shape[dim], 1):
             return self
-        return Node("slice", [self], self.dtype, resized(self.shape, dim, length), (dim, start, step))
+        return Node(ops.SLICE, [self], self.dtype, resized(self.shape, dim, length), (dim, start, step))
 
 
 Operand = Node | float
@@ -155,7 +170,7 @@ def resized(shape: Shape, dim: int, size: Size) -> Shape:
 
 
 def read(buffer: Buffer, needs_grad: bool = False) -> Node:
-    node = Node("input", (), buffer.dtype, buffer.shape, buffer)
+    node = Node(ops.INPUT, (), buffer.dtype, buffer.shape, buffer)
     node.needs_grad = needs_grad
     return node
 
@@ -164,17 +179,17 @@ def const(number: float, dtype: DType, shape: Shape = ()) -> Node:
     """A number that is compiled into the kernel."""
     if dtype.is_half:
         return const(number, float32, shape).cast(dtype)
-    return Node("const", (), dtype, shape, float(number) if dtype.is_float else int(number))
+    return Node(ops.CONST, (), dtype, shape, float(number) if dtype.is_float else int(number))
 
 
 def scalar(number: Number) -> Node:
     """A number that is a parameter of the kernel: its value is no part of the code."""
-    return Node("scalar", (), float64 if isinstance(number, float | Real) else int64, (), number)
+    return Node(ops.SCALAR, (), float64 if isinstance(number, float | Real) else int64, (), number)
 
 
 def iota(shape: Shape, dim: int) -> Node:
     """Each element's index along `dim`, with size 1 in the other dims."""
-    index = Node("iota", (), int64, (shape[dim],))
+    index = Node(ops.IOTA, (), int64, (shape[dim],))
     return index.reshape(resized((1,) * len(shape), dim, shape[dim]))
 
 
@@ -188,19 +203,15 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-def elementwise(op: str, *operands: Operand) -> Node:
-    assert ops.ARITY[op] == len(operands), f"{op} takes {ops.ARITY[op]} operands"
-    values = operands[1:] if op == "where" else operands
-    dtype = next(operand.dtype for operand in values if isinstance(operand, Node))
+def elementwise(name: str, *operands: Operand) -> Node:
+    op = ops.ELEMENTWISE[name]
+    dtype = next(operand.dtype for operand in operands[op.conditions :] if isinstance(operand, Node))
     args = [operand if isinstance(operand, Node) else const(operand, dtype) for operand in operands]
-    assert all(arg.dtype is dtype for arg in args[op == "where" :]), f"{op} on mixed dtypes"
-    assert op == "where" or not dtype.is_half, f"{op} on {dtype}"
-    result = bool_ if op in ops.PREDICATES else float32 if op == "random_uniform" else dtype
+    result = op.result_dtype([arg.dtype for arg in args])
     return Node(op, args, result, broadcast_shape([arg.shape for arg in args]))
 
 
-def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
-    return elementwise("where", condition, if_true, if_false)
+where = Node.select
 
 
 def cat(pieces: Sequence[Node], dim: int) -> Node:
@@ -208,7 +219,7 @@ def cat(pieces: Sequence[Node], dim: int) -> Node:
     if len(filled) == 1:
         return filled[0]
     shape = resized(filled[0].shape, dim, total(piece.shape[dim] for piece in filled))
-    return Node("cat", filled, filled[0].dtype, shape, dim)
+    return Node(ops.CAT, filled, filled[0].dtype, shape, dim)
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -241,7 +252,7 @@ class Graph:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes())}
         lines = []
         for node, name in names.items():
-            detail = f"strides {list(node.attr.strides)}" if node.op == "input" else node.attr
+            detail = f"strides {list(node.attr.strides)}" if node.op is ops.INPUT else node.attr
             operands = [names[arg] for arg in node.args] + ([] if detail is None else [str(detail)])
             lines.append(f"{name} = {node.op}({', '.join(operands)}): {node.dtype}{list(node.shape)}")
         lines += [f"write {names[node]}, strides {list(buffer.strides)}" for node, buffer in self.outputs]

@@ -1,63 +1,264 @@
-"""The op table: every operation that a graph may hold."""
+"""The op table: each operation of a graph or a nest, with its arity, type rule, cost, identity, derivative.
 
+A derivative takes the cotangent `g`, the result `y` and the operands. It gives a cotangent for each leading
+operand, which may still have the result's shape, and follows torch's conventions at kinks and ties.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
-from fuselet.ir.dtypes import DType
+from fuselet.ir.dtypes import DType, bool_, float32
+from fuselet.ir.zeta import Expr, polygamma
 
-# Elementwise ops by their number of operands. Operands share a dtype, except the condition of `where`.
-# None of them sees a half type: capture computes in float32 and rounds with a cast, as eager does.
-# `square` is `x * x`, but a sum of squares of widened floats is owed only their narrow type's precision.
-# `exp_up_to_one` is `exp` of an operand that is never positive, which takes less work.
-_ELEMENTWISE = {
-    1: "neg abs sqrt floor ceil trunc round not signbit exp exp2 expm1 log log2 log10 log1p sin cos tan "
-    "asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma square "
-    "exp_up_to_one",
-    2: "add sub mul div maximum minimum floor_div trunc_div remainder fmod copysign nextafter pow gcd "
-    "and or xor shl shr atan2 hypot eq ne lt le gt ge random_bits random_uniform",
-    3: "where fma",
-}
-ARITY = {op: arity for arity, names in _ELEMENTWISE.items() for op in names.split()}
+Derivative = Callable[..., Sequence[Any]]
 
-PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "signbit"})
+OPS: dict[str, OpDef] = {}
 
-DIVISIONS = frozenset({"div", "sqrt", "floor_div", "trunc_div", "remainder", "fmod"})
-_MATH_FUNCTIONS = (
-    "pow gcd atan2 hypot random_bits random_uniform exp exp2 expm1 log log2 log10 log1p sin cos tan asin "
-    "acos atan sinh cosh tanh asinh acosh atanh erf erfc erfcx erfinv sigmoid lgamma digamma exp_up_to_one"
-)
 
-# Worth keeping on chip between two passes over a row, rather than computing again.
-COSTLY = DIVISIONS.union(_MATH_FUNCTIONS.split())
+class Cost(enum.IntEnum):
+    """Roughly, in simple float32 instructions. Only elementwise arithmetic has a cost."""
 
-# A reduction's kind is the elementwise op that combines two of its values.
-REDUCTIONS = frozenset({"add", "mul", "maximum", "minimum"})
+    NONE, SIMPLE, DIVISION, MATH = 0, 1, 8, 16
 
-# What `Node.attr` holds for the ops that are not elementwise arithmetic.
-STRUCTURAL = {
-    "input": "the Buffer that it reads",
-    "const": "a number that is part of the code",
-    "scalar": "a Number that the launcher passes",
-    "iota": "nothing: the value is the index along the only dim",
-    "cast": "nothing",
-    "copy": "nothing: the same value under another identity",
-    "detach": "nothing: the same value, with no gradient",
-    "with_gradient": "the derivative of a compound op; the value is the first operand, and the rest feed it",
-    "accumulate": "nothing: a sum of two gradients, from which a constant zero may be dropped",
-    "reduce": "(kind, dims); the dims stay, with size 1",
-    "reshape": "nothing",
-    "permute": "the order of the source's dims",
-    "expand": "nothing",
-    "slice": "(dim, start, step); the step may be negative",
-    "cat": "the dim",
-}
 
-VIEWS = frozenset({"reshape", "permute", "expand", "slice"})
+class Reducer(NamedTuple):
+    """How a binary op reduces. The derivative takes `g`, `y`, the operand and the reduced dims."""
+
+    identity: Callable[[DType], float]
+    derivative: Callable[[Expr, Expr, Expr, Sequence[int]], Expr]
+    rounds: bool = False
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class OpDef:
+    """One op. Each has one instance, so they compare by identity. An `arity` of None means one or more."""
+
+    name: str
+    arity: int | None
+    derivative: Derivative | None = None
+    cost: Cost = Cost.NONE
+    _: KW_ONLY
+    result: DType | None = None
+    """The dtype of an elementwise result, if it is not that of the operands."""
+    conditions: int = 0
+    """How many leading operands are bools. The others share a dtype."""
+    reducer: Reducer | None = None
+    torch_name: str = ""
+    """The function under `torch` that means the same, if it is not called `name`."""
+    is_view: bool = False
+    is_alias: bool = False
+    """Whether the value is just that of the first operand."""
+    reads_memory: bool = False
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.cost is not Cost.NONE
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a result is worth keeping on chip rather than computing again."""
+        return self.cost > Cost.SIMPLE
+
+    def result_dtype(self, dtypes: Sequence[DType]) -> DType:
+        """The type rule of an elementwise op. Arithmetic never sees a half type: capture widens it first."""
+        dtype = dtypes[-1]
+        assert len(dtypes) == self.arity, f"{self} takes {self.arity} operands"
+        assert all(each is bool_ for each in dtypes[: self.conditions]), f"{self} needs a bool condition"
+        assert all(each is dtype for each in dtypes[self.conditions :]), f"{self} on mixed dtypes"
+        assert self.conditions or not dtype.is_half, f"{self} on the half type {dtype}"
+        return self.result or dtype
+
+
+def reducer(kind: str) -> Reducer:
+    """A reduction's `kind` is the name of the op that combines two of its values."""
+    found = OPS[kind].reducer
+    assert found, f"there is no {kind} reduction"
+    return found
 
 
 def identity(kind: str, dtype: DType) -> float:
     """The value that a reduction starts from. A sum of negative zeros is positive, as in torch."""
-    if kind in ("add", "mul"):
-        return int(kind == "mul")
-    if dtype.is_float:
-        return -math.inf if kind == "maximum" else math.inf
-    return dtype.lowest if kind == "maximum" else dtype.highest
+    return reducer(kind).identity(dtype)
+
+
+# Derivatives that are too long for the table
+
+
+def sign(x: Expr) -> Expr:
+    return (x > 0).select(x.like(1), (x < 0).select(x.like(-1), 0))
+
+
+def shared(g: Expr, chosen: Expr, dims: Sequence[int]) -> Expr:
+    """`g` in equal shares to the `chosen` values along `dims`."""
+    weight = chosen.cast(g.dtype)
+    return g / weight.sum(dims) * weight
+
+
+def _zeros(g: Expr, y: Expr, *operands: Expr) -> list[Expr]:
+    return [x.like(0, x.shape) for x in operands]
+
+
+def _extreme(g: Expr, a: Expr, b: Expr, a_loses: Expr, b_loses: Expr) -> list[Expr]:
+    g = a.eq(b).select(g * 0.5, g)
+    return [a_loses.select(0, g), b_loses.select(0, g)]
+
+
+def _pow(g: Expr, y: Expr, base: Expr, power: Expr) -> list[Expr]:
+    return [
+        power.eq(0).select(0, g * (power * base.apply("pow", power - 1))),
+        g * (base.eq(0) & (power >= 0)).select(0, y * base.apply("log")),
+    ]
+
+
+def _atan2(g: Expr, y: Expr, a: Expr, b: Expr) -> list[Expr]:
+    squares = a * a + b * b
+    scale = squares.eq(0).select(0, 1 / squares)
+    return [g * b * scale, -g * a * scale]
+
+
+def _product(g: Expr, y: Expr, x: Expr, dims: Sequence[int]) -> Expr:
+    """The product of the other values. Zeros stay in it as variables, which keeps the second order right."""
+    is_zero = x.eq(0)
+    nonzero, zero = is_zero.select(1, x), is_zero.select(x, 0)
+    count = is_zero.cast(x.dtype)
+    other_zeros = count.sum(dims) - count
+    zero_factor = other_zeros.eq(0).select(1, other_zeros.eq(1).select(zero.sum(dims) - zero, 0))
+    return g * (nonzero.reduce("mul", dims) / nonzero * zero_factor)
+
+
+def _cat(g: Expr, y: Expr, *pieces: Expr) -> list[Expr]:
+    lengths = [piece.shape[y.attr] for piece in pieces]
+    return [g.slice(y.attr, start, n) for start, n in zip(itertools.accumulate(lengths, initial=0), lengths)]
+
+
+_SIMPLE, _DIVISION, _MATH = Cost.SIMPLE, Cost.DIVISION, Cost.MATH
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+_SUM = Reducer(lambda dtype: 0, lambda g, y, x, dims: g, rounds=True)
+_PRODUCT = Reducer(lambda dtype: 1, _product, rounds=True)
+_MAX = Reducer(lambda t: -math.inf if t.is_float else t.lowest, lambda g, y, x, d: shared(g, x.eq(y), d))
+_MIN = Reducer(lambda t: math.inf if t.is_float else t.highest, _MAX.derivative)
+
+# Arithmetic
+
+ADD = OpDef("add", 2, lambda g, y, a, b: [g, g], _SIMPLE, reducer=_SUM)
+SUB = OpDef("sub", 2, lambda g, y, a, b: [g, -g.sum_to(b.shape)], _SIMPLE)
+MUL = OpDef(
+    "mul", 2, lambda g, y, a, b: [g * (a + a)] if a is b else [g * b, g * a], _SIMPLE, reducer=_PRODUCT
+)
+DIV = OpDef("div", 2, lambda g, y, a, b: [g / b, -(g * y).sum_to(b.shape) / b], _DIVISION)
+NEG = OpDef("neg", 1, lambda g, y, x: [-g], _SIMPLE)
+# `x * x`, but a sum of squares of widened floats is owed only their narrow type's precision.
+SQUARE = OpDef("square", 1, lambda g, y, x: [g * (x + x)], _SIMPLE)
+OpDef("abs", 1, lambda g, y, x: [g * sign(x)], _SIMPLE)
+OpDef("sqrt", 1, lambda g, y, x: [g / (y + y)], _DIVISION)
+OpDef("fma", 3, lambda g, y, a, b, c: [g * b, g * a, g], _SIMPLE)
+OpDef("maximum", 2, lambda g, y, a, b: _extreme(g, a, b, a < b, a > b), _SIMPLE, reducer=_MAX)
+OpDef("minimum", 2, lambda g, y, a, b: _extreme(g, a, b, a > b, a < b), _SIMPLE, reducer=_MIN)
+OpDef("copysign", 2, lambda g, y, a, b: [g * a.eq(0).select(0, y / a), *_zeros(g, y, b)], _SIMPLE)
+OpDef("nextafter", 2, lambda g, y, a, b: [a.ne(b).select(g, 0), *_zeros(g, y, b)], _SIMPLE)
+OpDef("floor", 1, _zeros, _SIMPLE)
+OpDef("ceil", 1, _zeros, _SIMPLE)
+OpDef("trunc", 1, _zeros, _SIMPLE)
+OpDef("round", 1, _zeros, _SIMPLE)
+FLOOR_DIV = OpDef("floor_div", 2, _zeros, _DIVISION, torch_name="floor_divide")
+OpDef("trunc_div", 2, _zeros, _DIVISION)
+OpDef("remainder", 2, lambda g, y, a, b: [g, -g * a.apply("floor_div", b)], _DIVISION)
+OpDef("fmod", 2, lambda g, y, a, b: [g, -g * a.apply("trunc_div", b)], _DIVISION)
+
+# Math functions
+
+EXP = OpDef("exp", 1, lambda g, y, x: [g * y], _MATH)
+OpDef("exp_up_to_one", 1, EXP.derivative, _MATH, torch_name="exp")  # cheaper, for x <= 0
+OpDef("exp2", 1, lambda g, y, x: [g * y * math.log(2)], _MATH)
+OpDef("expm1", 1, lambda g, y, x: [g * (y + 1)], _MATH)
+OpDef("log", 1, lambda g, y, x: [g / x], _MATH)
+OpDef("log2", 1, lambda g, y, x: [g / (x * math.log(2))], _MATH)
+OpDef("log10", 1, lambda g, y, x: [g / (x * math.log(10))], _MATH)
+OpDef("log1p", 1, lambda g, y, x: [g / (x + 1)], _MATH)
+OpDef("pow", 2, _pow, _MATH)
+OpDef("hypot", 2, lambda g, y, a, b: [g * (a / y), g * (b / y)], _MATH)
+OpDef("sin", 1, lambda g, y, x: [g * x.apply("cos")], _MATH)
+OpDef("cos", 1, lambda g, y, x: [g * -x.apply("sin")], _MATH)
+OpDef("tan", 1, lambda g, y, x: [g * y.apply("fma", y, 1)], _MATH)
+OpDef("asin", 1, lambda g, y, x: [g / ((1 - x) * (1 + x)).apply("sqrt")], _MATH)
+OpDef("acos", 1, lambda g, y, x: [-g / ((1 - x) * (1 + x)).apply("sqrt")], _MATH)
+OpDef("atan", 1, lambda g, y, x: [g / x.apply("fma", x, 1)], _MATH)
+OpDef("atan2", 2, _atan2, _MATH)
+OpDef("sinh", 1, lambda g, y, x: [g * x.apply("cosh")], _MATH)
+OpDef("cosh", 1, lambda g, y, x: [g * x.apply("sinh")], _MATH)
+OpDef("tanh", 1, lambda g, y, x: [g * (-y).apply("fma", y, 1)], _MATH)
+OpDef("asinh", 1, lambda g, y, x: [g / x.apply("fma", x, 1).apply("sqrt")], _MATH)
+OpDef("acosh", 1, lambda g, y, x: [g / ((x - 1) * (x + 1)).apply("sqrt")], _MATH)
+OpDef("atanh", 1, lambda g, y, x: [g / ((1 - x) * (1 + x))], _MATH)
+OpDef("sigmoid", 1, lambda g, y, x: [g * (1 - y) * y], _MATH)
+OpDef("erf", 1, lambda g, y, x: [g * ((-x * x).apply("exp") * _ERF_SLOPE)], _MATH)
+OpDef("erfc", 1, lambda g, y, x: [g * ((-x * x).apply("exp") * -_ERF_SLOPE)], _MATH)
+OpDef("erfcx", 1, lambda g, y, x: [g * (2 * x * y - _ERF_SLOPE)], _MATH, torch_name="special.erfcx")
+OpDef("erfinv", 1, lambda g, y, x: [g * ((y * y).apply("exp") * (1 / _ERF_SLOPE))], _MATH)
+OpDef("lgamma", 1, lambda g, y, x: [g * x.apply("digamma")], _MATH)
+OpDef("digamma", 1, lambda g, y, x: [g * polygamma(1, x)], _MATH)
+
+# Comparisons, selection and integers
+
+OpDef("eq", 2, None, _SIMPLE, result=bool_)
+OpDef("ne", 2, None, _SIMPLE, result=bool_)
+OpDef("lt", 2, None, _SIMPLE, result=bool_)
+OpDef("le", 2, None, _SIMPLE, result=bool_)
+OpDef("gt", 2, None, _SIMPLE, result=bool_)
+GE = OpDef("ge", 2, None, _SIMPLE, result=bool_)
+OpDef("signbit", 1, None, _SIMPLE, result=bool_)
+WHERE = OpDef("where", 3, lambda g, y, c, a, b: [None, c.select(g, 0), c.select(0, g)], _SIMPLE, conditions=1)
+NOT = OpDef("not", 1, None, _SIMPLE, torch_name="bitwise_not")
+AND = OpDef("and", 2, None, _SIMPLE, torch_name="bitwise_and")
+OpDef("or", 2, None, _SIMPLE, torch_name="bitwise_or")
+OpDef("xor", 2, None, _SIMPLE, torch_name="bitwise_xor")
+OpDef("shl", 2, None, _SIMPLE, torch_name="bitwise_left_shift")
+OpDef("shr", 2, None, _SIMPLE, torch_name="bitwise_right_shift")
+OpDef("gcd", 2, None, _MATH)
+OpDef("random_bits", 2, None, _MATH)
+RANDOM_UNIFORM = OpDef("random_uniform", 2, None, _MATH, result=float32)
+
+# Structure. The comments say what `Node.attr` holds.
+
+INPUT = OpDef("input", 0)  # the Buffer that it reads
+CONST = OpDef("const", 0)  # a number that is part of the code
+SCALAR = OpDef("scalar", 0)  # a Number that the launcher passes
+IOTA = OpDef("iota", 0)  # nothing: the value is the index along the only dim
+CAST = OpDef("cast", 1, lambda g, y, x: [g])
+COPY = OpDef("copy", 1, CAST.derivative, is_alias=True)
+DETACH = OpDef("detach", 1, lambda g, y, x: [], is_alias=True)
+# The derivative of a compound op. The value is the first operand, and the rest go to that derivative.
+WITH_GRADIENT = OpDef("with_gradient", None, lambda g, y, _, *xs: [None, *y.attr(g, y, *xs)], is_alias=True)
+# Nothing: a sum of two gradients, from which a constant zero may be dropped.
+ACCUMULATE = OpDef("accumulate", 2, ADD.derivative, torch_name="add")
+# (kind, dims). The dims stay, with size 1.
+REDUCE = OpDef("reduce", 1, lambda g, y, x: [reducer(y.attr[0]).derivative(g, y, x, y.attr[1])])
+CAT = OpDef("cat", None, _cat)  # the dim
+RESHAPE = OpDef("reshape", 1, lambda g, y, x: [g.reshape(x.shape)], is_view=True)
+EXPAND = OpDef("expand", 1, CAST.derivative, is_view=True)
+# The order of the source's dims.
+PERMUTE = OpDef("permute", 1, lambda g, y, x: [g.permute(map(y.attr.index, range(y.ndim)))], is_view=True)
+# (dim, start, step); the step may be negative. `autodiff` differentiates all slices of a source together.
+SLICE = OpDef("slice", 1, is_view=True)
+
+# Made by the scheduler, and never differentiated: see `nest.Step`.
+
+PARTIALS = OpDef("partials", 1)
+INDEX = OpDef("index", 0)
+LOAD = OpDef("load", 0, reads_memory=True)
+LOAD_IF = OpDef("load_if", 1, reads_memory=True)
+GATHER = OpDef("gather", 2, reads_memory=True)
+
+ELEMENTWISE = {name: op for name, op in OPS.items() if op.is_elementwise}

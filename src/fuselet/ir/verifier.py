@@ -9,14 +9,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from fuselet.ir import ops, sizes
-from fuselet.ir.dtypes import bool_, float32
 from fuselet.ir.graph import Buffer, Graph, Node, broadcast_shape, resized
 from fuselet.ir.sizes import Shape, Symbol
 
 Concrete = Callable[[Shape], tuple[int, ...]]
 Rules = Iterator[tuple[bool, str]]
-
-_LEAVES = frozenset({"input", "const", "scalar", "iota"})
 
 
 def verify(graph: Graph, hints: Mapping[Symbol, int]) -> None:
@@ -47,29 +44,24 @@ def _output_rules(node: Node, buffer: Buffer, concrete: Concrete) -> Rules:
 
 
 def _node_rules(node: Node, concrete: Concrete) -> Rules:
-    yield node.op in ops.ARITY or node.op in ops.STRUCTURAL, "no such op"
-    yield (node.op in _LEAVES) != bool(node.args), "only leaves have no operands"
+    yield len(node.args) == node.op.arity or (node.op.arity is None and bool(node.args)), "wrong arity"
     shape = concrete(node.shape)
     yield all(size >= 0 for size in shape), "sizes must not be negative"
-    if node.op == "input":
+    if node.op is ops.INPUT:
         yield node.attr.address is not None, "an input must have an address"
         yield from _buffer_rules(node, node.attr, concrete)
-    elif node.op in ops.ARITY:
+    elif node.op.is_elementwise:
         yield from _elementwise_rules(node, concrete)
     elif node.args:
-        yield node.op == "cast" or node.dtype is node.args[0].dtype, "only a cast changes the dtype"
+        yield node.op is ops.CAST or node.dtype is node.args[0].dtype, "only a cast changes the dtype"
         yield from _shape_rules(node, shape, concrete)
 
 
 def _elementwise_rules(node: Node, concrete: Concrete) -> Rules:
-    yield len(node.args) == ops.ARITY[node.op], f"it takes {ops.ARITY[node.op]} operands"
-    dtype = node.args[-1].dtype
-    yield all(arg.dtype is dtype for arg in node.args[node.op == "where" :]), "operands must share a dtype"
-    if node.op == "where":
-        yield node.args[0].dtype is bool_, "the condition must be bool"
-    else:
-        yield not dtype.is_half, "arithmetic must not be on a half type"
-    result = bool_ if node.op in ops.PREDICATES else float32 if node.op == "random_uniform" else dtype
+    try:
+        result = node.op.result_dtype([arg.dtype for arg in node.args])
+    except AssertionError as error:
+        yield False, str(error)
     yield node.dtype is result, f"the result must be {result}"
     yield concrete(node.shape) == concrete(broadcast_shape([arg.shape for arg in node.args])), "wrong shape"
     yield from _broadcast_rules(node, concrete)
@@ -85,27 +77,30 @@ def _broadcast_rules(node: Node, concrete: Concrete) -> Rules:
 def _shape_rules(node: Node, shape: tuple[int, ...], concrete: Concrete) -> Rules:
     source = concrete(node.args[0].shape)
     match node.op:
-        case "expand" | "accumulate":
+        case ops.EXPAND | ops.ACCUMULATE:
             yield from _broadcast_rules(node, concrete)
-        case "reshape":
+        case ops.RESHAPE:
             yield math.prod(shape) == math.prod(source), "it must keep the number of elements"
-        case "permute":
+        case ops.PERMUTE:
             yield sorted(node.attr) == list(range(len(source))), "the order must name each dim once"
             yield shape == tuple(source[dim] for dim in node.attr), "wrong shape"
-        case "slice":
+        case ops.SLICE:
             dim, start, step = node.attr
             (first,) = concrete((start,))
             ends = (first, first + (shape[dim] - 1) * step) if shape[dim] else ()
             yield all(0 <= end < source[dim] for end in ends), "it must stay inside its source"
             yield shape == resized(source, dim, shape[dim]), "wrong shape"
-        case "cat":
+        case ops.CAT:
             dim, pieces = node.attr, [concrete(arg.shape) for arg in node.args]
             yield all(arg.dtype is node.dtype for arg in node.args), "pieces must share a dtype"
             length = sum(piece[dim] for piece in pieces)
             yield all(shape == resized(piece, dim, length) for piece in pieces), "the pieces must fill it"
-        case "reduce":
+        case ops.REDUCE:
             kind, dims = node.attr
-            yield kind in ops.REDUCTIONS and not node.dtype.is_half, f"no {kind} reduction of {node.dtype}"
+            yield (
+                bool(ops.OPS[kind].reducer) and not node.dtype.is_half,
+                f"no {kind} reduction of {node.dtype}",
+            )
             yield shape == tuple(1 if dim in dims else size for dim, size in enumerate(source)), "wrong shape"
         case _:
             yield shape == source, "it must keep its operand's shape"

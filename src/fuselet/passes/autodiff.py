@@ -7,15 +7,12 @@ is made of ordinary ops, so it can be differentiated again.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from fuselet.ir import graph
+from fuselet.ir import graph, ops
 from fuselet.ir.graph import Node, const, resized
+from fuselet.ir.ops import Derivative
 from fuselet.ir.sizes import Size
-from fuselet.passes.derivatives import ELEMENTWISE, REDUCTIONS, sum_to
-
-# From the cotangent, the result and the operands, to the cotangents of the leading operands.
-Derivative = Callable[..., Sequence[Node | None]]
 
 
 def with_gradient(value: Node, derivative: Derivative, *operands: Node) -> Node:
@@ -25,7 +22,7 @@ def with_gradient(value: Node, derivative: Derivative, *operands: Node) -> Node:
     """
     if not value.dtype.is_float or not any(operand.needs_grad for operand in operands):
         return value
-    return Node("with_gradient", [value.detach(), *operands], value.dtype, value.shape, derivative)
+    return Node(ops.WITH_GRADIENT, [value.detach(), *operands], value.dtype, value.shape, derivative)
 
 
 def with_zero_gradient(value: Node, *operands: Node) -> Node:
@@ -52,45 +49,18 @@ def gradients(
             continue
         g = terms[0]
         for term in terms[1:]:
-            g = Node("accumulate", [g, term], g.dtype, g.shape)
+            g = Node(ops.ACCUMULATE, [g, term], g.dtype, g.shape)
         if node in wanted:
             found[node] = g.cast(node.dtype)
-        elif node.op == "slice":
+        elif node.op is ops.SLICE:
             slices[node.args[0]].append((node, g))
         elif node.args:
-            operands = node.args[1:] if node.op == "with_gradient" else node.args
-            for operand, part in zip(operands, _pull_back(node, g), strict=False):
+            assert node.op.derivative, f"{node.op} has no derivative"
+            for operand, part in zip(node.args, node.op.derivative(g, node, *node.args), strict=False):
                 if part is not None and operand.needs_grad:
-                    part = sum_to(part, operand.shape).expand(operand.shape)
+                    part = part.sum_to(operand.shape).expand(operand.shape)
                     parts[operand].append(part.cast(operand.dtype.compute))
     return [found.get(node) for node in inputs]
-
-
-def _pull_back(node: Node, g: Node) -> Sequence[Node | None]:
-    source = node.args[0]
-    match node.op:
-        case "cast" | "copy" | "expand":
-            return [g]
-        case "accumulate":
-            return [g, g]
-        case "with_gradient":
-            derivative: Derivative = node.attr
-            return derivative(g, node, *node.args[1:])
-        case "reduce":
-            kind, dims = node.attr
-            return [REDUCTIONS[kind](g, node, source, dims)]
-        case "reshape":
-            return [g.reshape(source.shape)]
-        case "permute":
-            return [g.permute(map(node.attr.index, range(node.ndim)))]
-        case "cat":
-            pieces = []
-            start: Size = 0
-            for piece in node.args:
-                pieces.append(g.slice(node.attr, start, piece.shape[node.attr]))
-                start = start + piece.shape[node.attr]
-            return pieces
-    return ELEMENTWISE[node.op](g, node, *node.args)
 
 
 def _zeros_like(node: Node) -> Node:

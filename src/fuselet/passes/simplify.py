@@ -19,7 +19,6 @@ from fuselet.ir.sizes import Polynomial, Size
 
 Resolve = Callable[[Size], Size]
 
-_TRANSPARENT = frozenset({"copy", "detach", "with_gradient"})
 _DEEPEST_NUMBER = 6
 
 
@@ -32,7 +31,7 @@ def simplify(graph: Graph, resolve: Resolve | None = None, shapes: Shapes | None
     numbered: dict[Hashable, Node] = {}
     for node in graph.nodes():
         args = tuple(simpler[arg] for arg in node.args)
-        if node.op in _TRANSPARENT:
+        if node.op.is_alias:
             simpler[node] = args[0]
             continue
         shape, attr = node.shape, node.attr
@@ -51,9 +50,9 @@ def resolve_buffer(buffer: Buffer, resolve: Resolve) -> Buffer:
 
 
 def _resolve_attr(node: Node, resolve: Resolve) -> Any:
-    if node.op == "input":
+    if node.op is ops.INPUT:
         return resolve_buffer(node.attr, resolve)
-    if node.op == "slice":
+    if node.op is ops.SLICE:
         dim, start, step = node.attr
         return dim, resolve(start), step
     return resolve(node.attr) if isinstance(node.attr, Polynomial) else node.attr
@@ -61,18 +60,20 @@ def _resolve_attr(node: Node, resolve: Resolve) -> Any:
 
 def _number(node: Node) -> Hashable:
     attr = node.attr
-    if node.op == "scalar" and isinstance(attr, int | float):
+    if node.op is ops.SCALAR and isinstance(attr, int | float):
         return node
-    if node.op == "input":
+    if node.op is ops.INPUT:
         attr = attr.strides, attr.address
-    elif node.op == "const":
+    elif node.op is ops.CONST:
         attr = repr(attr)
     return node.op, node.args, node.dtype, node.shape, attr
 
 
 def _is(node: Node, number: float) -> bool:
     return (
-        node.op == "const" and node.attr == number and math.copysign(1, node.attr) == math.copysign(1, number)
+        node.op is ops.CONST
+        and node.attr == number
+        and math.copysign(1, node.attr) == math.copysign(1, number)
     )
 
 
@@ -80,30 +81,32 @@ def _fold(node: Node) -> Node:
     if not node.args:
         return node
     first = node.args[0]
-    if node.op in ops.VIEWS and first.op == "const":
+    if node.op.is_view and first.op is ops.CONST:
         return const(first.attr, node.dtype, node.shape)
-    if node.op == "reduce" and any(first.shape[dim] == 0 for dim in node.attr[1]):
+    if node.op is ops.REDUCE and any(first.shape[dim] == 0 for dim in node.attr[1]):
         return const(ops.identity(node.attr[0], node.dtype), node.dtype, node.shape)
-    if node.op == "reshape" and first.op == "reshape":
+    if node.op is ops.RESHAPE and first.op is ops.RESHAPE:
         return first.args[0].reshape(node.shape)
     if (operand := _unchanged_operand(node)) is not None:
         return operand.expand(node.shape)
-    if node.op == "accumulate":
-        return Node("add", node.args, node.dtype, node.shape)
-    if node.op == "exp" and _is_below_maximum(first):
+    if node.op is ops.ACCUMULATE:
+        return Node(ops.ADD, node.args, node.dtype, node.shape)
+    if node.op is ops.EXP and _is_below_maximum(first):
         return first.apply("exp_up_to_one")
-    if node.op == "div" and _has_exact_reciprocal(divisor := node.args[1]):
+    if node.op is ops.DIV and _has_exact_reciprocal(divisor := node.args[1]):
         return first * const(1 / divisor.attr, node.dtype, divisor.shape)
     return node
 
 
 def _as_number(node: Node, shapes: Shapes) -> Real | None:
-    if node.op not in ("add", "sub", "mul", "div") or node.dtype is not float64 or node.shape:
+    if node.op not in (ops.ADD, ops.SUB, ops.MUL, ops.DIV) or node.dtype is not float64 or node.shape:
         return None
-    if {arg.op for arg in node.args} not in ({"scalar"}, {"scalar", "const"}):
+    if {arg.op for arg in node.args} not in ({ops.SCALAR}, {ops.SCALAR, ops.CONST}):
         return None
-    number = real(node.op, *(arg.attr for arg in node.args))
-    if number.depth > _DEEPEST_NUMBER or (node.op == "div" and shapes.holds(real("eq", number.args[1], 0.0))):
+    number = real(node.op.name, *(arg.attr for arg in node.args))
+    if number.depth > _DEEPEST_NUMBER or (
+        node.op is ops.DIV and shapes.holds(real("eq", number.args[1], 0.0))
+    ):
         return None
     return number
 
@@ -112,20 +115,20 @@ def _unchanged_operand(node: Node) -> Node | None:
     """The node whose value this one merely repeats, if there is one."""
     first, last = node.args[0], node.args[-1]
     match node.op:
-        case "accumulate":
+        case ops.ACCUMULATE:
             return last if _is(first, 0) else first if _is(last, 0) else None
-        case "add" | "mul":
-            neutral = 1 if node.op == "mul" else -0.0 if node.dtype.is_float else 0
+        case ops.ADD | ops.MUL:
+            neutral = 1 if node.op is ops.MUL else -0.0 if node.dtype.is_float else 0
             return last if _is(first, neutral) else first if _is(last, neutral) else None
-        case "sub" | "div" if _is(last, int(node.op == "div")):
+        case ops.SUB | ops.DIV if _is(last, int(node.op is ops.DIV)):
             return first
-        case "neg" | "not" if first.op == node.op:
+        case ops.NEG | ops.NOT if first.op is node.op:
             return first.args[0]
-        case "where" if first.op == "const":
+        case ops.WHERE if first.op is ops.CONST:
             return node.args[1] if first.attr else last
-        case "where" if node.args[1] is last:
+        case ops.WHERE if node.args[1] is last:
             return last
-        case "cast" if first.op == "cast" and first.args[0].dtype is node.dtype:
+        case ops.CAST if first.op is ops.CAST and first.args[0].dtype is node.dtype:
             return first.args[0] if _holds_all_of(first.dtype, node.dtype) else None
     return None
 
@@ -136,14 +139,14 @@ def _holds_all_of(wide: DType, narrow: DType) -> bool:
 
 def _is_below_maximum(node: Node) -> bool:
     """Whether `node` is `x - max(x)`, as in a softmax."""
-    if node.op != "sub":
+    if node.op is not ops.SUB:
         return False
     x, top = node.args
-    return top.op == "reduce" and top.attr[0] == "maximum" and top.args[0] is x
+    return top.op is ops.REDUCE and top.attr[0] == "maximum" and top.args[0] is x
 
 
 def _has_exact_reciprocal(node: Node) -> bool:
-    if node.op != "const" or node.dtype not in (float32, float64):
+    if node.op is not ops.CONST or node.dtype not in (float32, float64):
         return False
     mantissa, exponent = math.frexp(node.attr)
     return abs(mantissa) == 0.5 and abs(exponent) < 100

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from fuselet.ir import ops
 from fuselet.ir.dtypes import DType
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Polynomial, Size, Symbol
@@ -32,7 +33,7 @@ def bind(group: Group, loops: Loops) -> Part:
     strides = [dict(location.strides) for location in locations]
     # What is broadcast stays in cache, and scattering costs more than gathering.
     moving = max(map(len, strides))
-    weights = [0 if term.op == "index" else 8 if len(term.attr.strides) == moving else 1 for term in read]
+    weights = [0 if term.op is ops.INDEX else 8 if len(term.attr.strides) == moving else 1 for term in read]
     weights += [12 if group.reduction or group.partials else 8 * len(read) + 1] * len(group.writes)
 
     def axes_of(variables: Sequence[Symbol]) -> list[_Axis]:
@@ -57,11 +58,11 @@ def bind(group: Group, loops: Loops) -> Part:
     steps: list[Step] = []
     for term in terms:
         args = tuple(numbers[arg] for arg in term.args)
-        attr = binder.param(term.attr) if term.op == "scalar" else accesses.get(term, term.attr)
+        attr = binder.param(term.attr) if term.op is ops.SCALAR else accesses.get(term, term.attr)
         axes, stage = accesses[term].axes if term in accesses else 0, 0
         for arg in args:
             axes, stage = axes | steps[arg].axes, max(stage, steps[arg].stage)
-        if term.op == "reduce":
+        if term.op is ops.REDUCE:
             axes, stage = (1 << len(kept)) - 1, stage + 1
         steps.append(Step(term.op, term.dtype, args, attr, axes, stage))
 

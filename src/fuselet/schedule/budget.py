@@ -13,7 +13,6 @@ from fuselet.schedule.reductions import Program
 # In simple instructions. A math function or an access to memory is heavy.
 _LARGEST_NEST = 2048
 _HEAVY = 16
-_HEAVY_OPS = ops.COSTLY | {"input", "slice"}
 
 
 def values_over_budget(program: Program) -> Iterator[Node]:
@@ -25,13 +24,15 @@ def values_over_budget(program: Program) -> Iterator[Node]:
     for position, node in enumerate(program.nodes):
         own, masks = 1 << position, [needs[arg] for arg in node.args]
         # The pieces of a `cat` mostly get loops of their own.
-        mask = max(masks, key=int.bit_count) if node.op == "cat" else functools.reduce(operator.or_, masks, 0)
+        mask = (
+            max(masks, key=int.bit_count) if node.op is ops.CAT else functools.reduce(operator.or_, masks, 0)
+        )
         mask |= own
         is_over = (
-            node.op in ops.ARITY and mask.bit_count() + _HEAVY * (mask & heavy).bit_count() > _LARGEST_NEST
+            node.op.is_elementwise and mask.bit_count() + _HEAVY * (mask & heavy).bit_count() > _LARGEST_NEST
         )
         is_stored = is_over or node in program.stored
-        if is_stored or node in outputs or node.op in _HEAVY_OPS:
+        if is_stored or node in outputs or node.op.is_costly or node.op in (ops.INPUT, ops.SLICE):
             heavy |= own
         needs[node] = own if is_stored else mask
         if is_over:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuselet.ir import sizes
+from fuselet.ir import ops, sizes
 from fuselet.ir.graph import Node
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.schedule.indexing import Index, Loops
@@ -95,7 +95,7 @@ class Demand:
         self._steps: dict[Node, int] = {}
         for node in program.nodes:
             steps = sum(self._steps[arg] for arg in node.args) + bool(node.args)
-            self._steps[node] = _CHEAP_STEPS + 1 if node.op == "cat" else min(steps, _CHEAP_STEPS + 1)
+            self._steps[node] = _CHEAP_STEPS + 1 if node.op is ops.CAT else min(steps, _CHEAP_STEPS + 1)
         for attempt in itertools.count():
             self._may_split = attempt < _MOST_SPLIT_ROUNDS
             self._walk()
@@ -118,11 +118,11 @@ class Demand:
         routes = self.routes[node] = {}
         if node in self._program.stored or self._is_wanted_too_often(node, wanted):
             routes.update(dict.fromkeys(wanted))
-        elif node.op == "reduce":
+        elif node.op is ops.REDUCE:
             routes.update(
                 (place, None) for place, mask in wanted.items() if not self._fuse(node, place, mask)
             )
-        elif node.op == "reshape":
+        elif node.op is ops.RESHAPE:
             depths = {place: max(map(self._loops.division_depth, place.index), default=0) for place in wanted}
             routes.update((place, None) for place in wanted if depths[place] > _MOST_NESTED_DIVISIONS)
         if routes:
@@ -161,16 +161,16 @@ class Demand:
     # Roots
 
     def _add_roots(self, node: Node, output: int | None, depth: int) -> None:
-        covered = node.args[0] if node.op == "partials" else node
+        covered = node.args[0] if node.op is ops.PARTIALS else node
         if (node, output) not in self._cells:
             self._cells[node, output] = [Cell(*self._loops.over(covered.shape))]
         for cell in self._cells[node, output]:
             root = Root(node, output, cell, self._place(cell.index, (), depth))
-            if node.op == "partials":
+            if node.op is ops.PARTIALS:
                 reduced = self._loops.variables(*(cell.index[dim] for dim in node.attr.dims))
                 kept = frozenset(cell.loops) - reduced
                 root.partials = Reduction(node.attr.order, kept, reduced, node.attr.piece, node.attr.rides)
-            elif node.op == "reduce" and output is None:
+            elif node.op is ops.REDUCE and output is None:
                 self._fuse_into([root], node, root.place)
             self._want(node, root.place, 1 << len(self.roots))
             self.roots.append(root)
@@ -236,21 +236,21 @@ class Demand:
     # Operands
 
     def _route(self, node: Node, place: Place, mask: int) -> Route:
-        if node.op == "cat":
+        if node.op is ops.CAT:
             return self._route_cat(node, place, mask)
-        if node.op not in ("reshape", "permute", "slice", "reduce", "partials"):
+        if node.op not in (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.REDUCE, ops.PARTIALS):
             return Route([(arg, self._broadcast(arg, node, place)) for arg in node.args])
         (source,) = node.args
         index, reduced = list(place.index), frozenset[Symbol]()
-        if node.op == "reshape":
+        if node.op is ops.RESHAPE:
             index[:] = self._loops.reshape(place.index, node.shape, source.shape)
-        elif node.op == "permute":
+        elif node.op is ops.PERMUTE:
             for dim, position in zip(node.attr, place.index, strict=True):
                 index[dim] = position
-        elif node.op == "slice":
+        elif node.op is ops.SLICE:
             dim, start, step = node.attr
             index[dim] = index[dim] * step + start
-        elif node.op == "reduce":
+        elif node.op is ops.REDUCE:
             positions, variables = self._reduced_index(node, place)
             reduced = frozenset(variables)
             for dim, position in zip(node.attr.dims, positions, strict=True):

@@ -47,8 +47,8 @@ def flatten(graph: Graph, shape: Shape, varying: Set[Symbol]) -> Graph:
         return flat[node]
 
     for node in graph.nodes():
-        is_prefix = node.op == "slice" and node.attr[1] == 0 and sizes.product(node.shape) != count
-        if is_prefix or (node.op == "reshape" and node.args[0] in parts):
+        is_prefix = node.op is ops.SLICE and node.attr[1] == 0 and sizes.product(node.shape) != count
+        if is_prefix or (node.op is ops.RESHAPE and node.args[0] in parts):
             source = parts[node.args[0]] if node.args[0] in parts else whole(node.args[0])
             if sizes.product(node.shape) == 1:
                 flat[node] = _first_element(source)
@@ -58,16 +58,16 @@ def flatten(graph: Graph, shape: Shape, varying: Set[Symbol]) -> Graph:
         args = list(map(whole, node.args))
         if sizes.product(node.shape) not in (1, count):
             raise Unsupported(_NOT_WHOLE)
-        if node.op == "input":
+        if node.op is ops.INPUT:
             buffer = flat_buffer(node.attr, False)
-            flat[node] = Node("input", (), node.dtype, buffer.shape, buffer)
-        elif node.op == "scalar" and node.attr == count and not isinstance(count, int):
-            flat[node] = Node("scalar", (), node.dtype, (), LENGTH)
-        elif node.op == "reduce" and sizes.product(node.shape) == 1:
-            flat[node] = Node("reduce", args, node.dtype, (), node.attr[0])
-        elif node.op in ("reshape", "expand") or (node.op in ops.VIEWS and not args[0].shape):
+            flat[node] = Node(ops.INPUT, (), node.dtype, buffer.shape, buffer)
+        elif node.op is ops.SCALAR and node.attr == count and not isinstance(count, int):
+            flat[node] = Node(ops.SCALAR, (), node.dtype, (), LENGTH)
+        elif node.op is ops.REDUCE and sizes.product(node.shape) == 1:
+            flat[node] = Node(ops.REDUCE, args, node.dtype, (), node.attr[0])
+        elif node.op in (ops.RESHAPE, ops.EXPAND) or (node.op.is_view and not args[0].shape):
             flat[node] = args[0]
-        elif node.op in ops.ARITY or node.op in ("const", "scalar", "cast"):
+        elif node.op.is_elementwise or node.op in (ops.CONST, ops.SCALAR, ops.CAST):
             longest = max((arg.shape for arg in args), key=len, default=())
             flat[node] = Node(node.op, args, node.dtype, longest, node.attr)
         else:
@@ -81,8 +81,8 @@ def _first_element(root: Node) -> Node:
     for node in in_order([root], lambda node: not node.shape):
         if not node.shape:
             firsts[node] = node
-        elif node.op == "input":
-            firsts[node] = Node("input", (), node.dtype, (), Buffer(node.dtype, (), (), node.attr.address))
+        elif node.op is ops.INPUT:
+            firsts[node] = Node(ops.INPUT, (), node.dtype, (), Buffer(node.dtype, (), (), node.attr.address))
         else:
             firsts[node] = Node(node.op, [firsts[arg] for arg in node.args], node.dtype, (), node.attr)
     return firsts[root]

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
-from fuselet.ir import sizes
+from fuselet.ir import ops, sizes
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.schedule.demand import Reduction, Root
 from fuselet.schedule.indexing import Affine
@@ -68,7 +68,7 @@ class Grouping:
         self._terms, self._allocated = terms, allocated
         self._readers: dict[Symbol, int] = {}
         for bit, source in enumerate(terms.sources):
-            for symbol in self._memory(source.attr) if source.op != "index" else ():
+            for symbol in self._memory(source.attr) if source.op is not ops.INDEX else ():
                 self._readers[symbol] = self._readers.get(symbol, 0) | 1 << bit
 
         earliest = self._levels([write for write in writes if not write.in_place])

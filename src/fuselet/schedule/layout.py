@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fuselet.ir import ops
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
@@ -23,15 +24,15 @@ def is_close(stride: Size) -> bool:
 
 def pace_of(node: Node, paces: Mapping[Node, Pace], shapes: Shapes) -> Pace:
     """The pace of `node`, from those of its operands."""
-    if node.op == "input":
+    if node.op is ops.INPUT:
         pace = _stored_pace(node, shapes)
     elif not node.args:
         return (0,) * node.ndim
-    elif node.op == "permute":
+    elif node.op is ops.PERMUTE:
         pace = [paces[node.args[0]][dim] for dim in node.attr]
-    elif node.op == "reshape":
+    elif node.op is ops.RESHAPE:
         pace = _reshaped_pace(node, paces[node.args[0]], shapes)
-    elif node.op == "reduce":
+    elif node.op is ops.REDUCE:
         pace = [0 if size == 1 else step for size, step in zip(node.shape, paces[node.args[0]], strict=True)]
         closest = min(filter(None, pace), default=None)
         pace = [1 if step == closest else step for step in pace]

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Literal, NamedTuple
 
-from fuselet.ir import reals
+from fuselet.ir import ops, reals
 from fuselet.ir.dtypes import DType, float32, float64
 from fuselet.ir.graph import Buffer, Graph, Node, in_order
 from fuselet.ir.reals import Number
@@ -80,9 +80,9 @@ class _Scheduler:
         self._depths: dict[Node, int] = {}
         for node in nodes:
             deepest = max((self._depths[arg] for arg in node.args), default=0)
-            self._depths[node] = deepest + (node.op == "reduce")
+            self._depths[node] = deepest + (node.op is ops.REDUCE)
         self._last = max(self._depths.values(), default=0)
-        self.reductions = _numbered(node for node in nodes if node.op == "reduce")
+        self.reductions = _numbered(node for node in nodes if node.op is ops.REDUCE)
         early = (node for node in self.reductions if self._depths[node] < self._last)
         self.saved = _numbered([*early, *self._wanted_by_elements(nodes)])
 
@@ -91,16 +91,18 @@ class _Scheduler:
         own: set[Node] = set()
         wanted = [node for node, buffer, _ in self._writes if buffer.shape]
         for node in nodes:
-            if node.shape or node.op == "reduce":
+            if node.shape or node.op is ops.REDUCE:
                 wanted += node.args
-            is_own_input = node.op == "input" and self._varies(node.attr.address)
-            if not node.shape and (is_own_input or node.op == "reduce" or not own.isdisjoint(node.args)):
+            is_own_input = node.op is ops.INPUT and self._varies(node.attr.address)
+            if not node.shape and (is_own_input or node.op is ops.REDUCE or not own.isdisjoint(node.args)):
                 own.add(node)
         written = {place for _, _, place in self._writes}
-        streamed = {node.attr.address for node in nodes if node.op == "input" and node.shape}
+        streamed = {node.attr.address for node in nodes if node.op is ops.INPUT and node.shape}
         streamed |= {place for _, buffer, place in self._writes if buffer.shape}
-        firsts = [n for n in nodes if n in own and n.op == "input" and n.attr.address in streamed]
-        return firsts + [n for n in wanted if n in own and (n.op != "input" or n.attr.address in written)]
+        firsts = [n for n in nodes if n in own and n.op is ops.INPUT and n.attr.address in streamed]
+        return firsts + [
+            n for n in wanted if n in own and (n.op is not ops.INPUT or n.attr.address in written)
+        ]
 
     def stages(self) -> Iterable[Stage]:
         singles = [write for write in self._writes if not write[1].shape]
@@ -174,7 +176,7 @@ class _NestBuilder:
         return Access(dtype, self._param(base), (0, int(moves))[self._kind == "map" :])
 
     def step(self, root: Node) -> int:
-        for node in in_order([root], lambda n: n in self._numbers or n in self._saved or n.op == "reduce"):
+        for node in in_order([root], lambda n: n in self._numbers or n in self._saved or n.op is ops.REDUCE):
             if node not in self._numbers:
                 self._numbers[node] = self._compute(node)
         return self._numbers[root]
@@ -199,33 +201,33 @@ class _NestBuilder:
         if node in self._saved:
             return self._load(node.dtype, Argument("saved", self._saved[node]), False)
         match node.op:
-            case "input":
+            case ops.INPUT:
                 buffer: Buffer = node.attr
                 assert buffer.address is not None
                 return self._load(node.dtype, self._scheduler.place(buffer.address), bool(node.shape))
-            case "const":
-                return self._add("const", node.dtype, attr=repr(node.attr))
-            case "scalar":
-                return self._add("scalar", node.dtype, attr=self._param(self._scheduler.place(node.attr)))
-            case "reduce":
+            case ops.CONST:
+                return self._add(ops.CONST, node.dtype, attr=repr(node.attr))
+            case ops.SCALAR:
+                return self._add(ops.SCALAR, node.dtype, attr=self._param(self._scheduler.place(node.attr)))
+            case ops.REDUCE:
                 return self._combine(node)
         return self._add(node.op, node.dtype, *(self._numbers[arg] for arg in node.args))
 
     def _combine(self, node: Node) -> int:
         partials = self._load(node.dtype, Argument("partials", self._scheduler.reductions[node]), True)
         if node.dtype is not float32 or node.attr not in ("add", "mul"):
-            return self._add("reduce", node.dtype, partials, attr=node.attr)
-        total = self._add("reduce", float64, self._add("cast", float64, partials), attr=node.attr)
-        return self._add("cast", float32, total)
+            return self._add(ops.REDUCE, node.dtype, partials, attr=node.attr)
+        total = self._add(ops.REDUCE, float64, self._add(ops.CAST, float64, partials), attr=node.attr)
+        return self._add(ops.CAST, float32, total)
 
     def _load(self, dtype: DType, base: Argument, moves: bool) -> int:
-        return self._add("load", dtype, attr=self.access(dtype, base, moves))
+        return self._add(ops.LOAD, dtype, attr=self.access(dtype, base, moves))
 
-    def _add(self, op: str, dtype: DType, *args: int, attr: object = None) -> int:
+    def _add(self, op: ops.OpDef, dtype: DType, *args: int, attr: object = None) -> int:
         axes, stage = attr.axes if isinstance(attr, Access) else 0, 0
         for arg in args:
             axes, stage = axes | self._steps[arg].axes, max(stage, self._steps[arg].stage)
-        if op == "reduce":
+        if op is ops.REDUCE:
             axes, stage = 1, stage + 1
         self._steps.append(Step(op, dtype, args, attr, axes, stage))
         return len(self._steps) - 1

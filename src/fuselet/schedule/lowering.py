@@ -18,7 +18,7 @@ from fuselet.schedule.indexing import Affine, Index, Loops
 class Term:
     """A `Step` before its nest is known. `sources` has a bit for each load or index that it depends on."""
 
-    op: str
+    op: ops.OpDef
     dtype: DType
     args: tuple[Term, ...]
     attr: Any
@@ -59,13 +59,15 @@ class Terms:
     @property
     def gathers(self) -> int:
         """A mask of the sources whose address is not affine."""
-        return sum(1 << bit for bit, source in enumerate(self.sources) if source.op == "gather")
+        return sum(1 << bit for bit, source in enumerate(self.sources) if source.op is ops.GATHER)
 
     def load_at(self, location: Affine, dtype: DType) -> Term | None:
         """The plain load of these elements, if there is one."""
-        return self._interned.get(("load", dtype, (), location))
+        return self._interned.get((ops.LOAD, dtype, (), location))
 
-    def _term(self, op: str, dtype: DType, *args: Term, attr: Any = None, identity: Hashable = None) -> Term:
+    def _term(
+        self, op: ops.OpDef, dtype: DType, *args: Term, attr: Any = None, identity: Hashable = None
+    ) -> Term:
         key = op, dtype, args, attr if identity is None else identity
         term = self._interned.get(key)
         if term is None:
@@ -81,54 +83,56 @@ class Terms:
 
     def _compute(self, node: Node, place: Place, route: Route, operands: list[Term]) -> Term:
         match node.op:
-            case "input":
+            case ops.INPUT:
                 return self._load(node.attr, place)
-            case "const":
-                return self._term("const", node.dtype, attr=repr(node.attr))
-            case "scalar":
-                return self._term("scalar", node.dtype, attr=node.attr, identity=node)
-            case "iota":
+            case ops.CONST:
+                return self._term(ops.CONST, node.dtype, attr=repr(node.attr))
+            case ops.SCALAR:
+                return self._term(ops.SCALAR, node.dtype, attr=node.attr, identity=node)
+            case ops.IOTA:
                 return self._integer(place.index[0])
-            case "reduce":
+            case ops.REDUCE:
                 return self._term(
-                    "reduce",
+                    ops.REDUCE,
                     node.dtype,
                     *operands,
                     attr=node.attr.kind,
                     identity=(node.attr.kind, route.reduced),
                 )
-            case "cat":
+            case ops.CAT:
                 value = operands.pop()
                 for end, piece in zip(reversed(route.ends), reversed(operands), strict=True):
                     before_end = self._holds(end - 1 - place.index[node.attr])
-                    value = self._term("where", node.dtype, before_end, piece, value)
+                    value = self._term(ops.WHERE, node.dtype, before_end, piece, value)
                 return value
-        if node.op in ops.VIEWS or node.op in ("partials", "copy"):
+        if node.op.is_view or node.op in (ops.PARTIALS, ops.COPY):
             return operands[0]
         return self._term(node.op, node.dtype, *operands)
 
     def _load(self, buffer: Buffer, place: Place) -> Term:
         location, tangled = self.locate(buffer, place.index)
         if tangled == 0 and not place.conditions:
-            return self._term("load", buffer.dtype, attr=location)
-        valid = self._holds(place.conditions[0]) if place.conditions else self._term("const", bool_, attr="1")
+            return self._term(ops.LOAD, buffer.dtype, attr=location)
+        valid = (
+            self._holds(place.conditions[0]) if place.conditions else self._term(ops.CONST, bool_, attr="1")
+        )
         for condition in place.conditions[1:]:
-            valid = self._term("and", bool_, valid, self._holds(condition))
+            valid = self._term(ops.AND, bool_, valid, self._holds(condition))
         if tangled == 0:
-            return self._term("load_if", buffer.dtype, valid, attr=location)
-        return self._term("gather", buffer.dtype, valid, self._integer(tangled), attr=location)
+            return self._term(ops.LOAD_IF, buffer.dtype, valid, attr=location)
+        return self._term(ops.GATHER, buffer.dtype, valid, self._integer(tangled), attr=location)
 
     def _holds(self, condition: Size) -> Term:
-        return self._term("ge", bool_, self._integer(condition), self._term("const", int64, attr="0"))
+        return self._term(ops.GE, bool_, self._integer(condition), self._term(ops.CONST, int64, attr="0"))
 
     def _integer(self, index: Size) -> Term:
         affine, tangled = self._loops.split_affine(index)
-        value = self._term("index", int64, attr=affine)
+        value = self._term(ops.INDEX, int64, attr=affine)
         for monomial, factor in sizes.sorted_terms(tangled):
             quotient = next(atom for atom in monomial if self._loops.moves(atom))
             assert isinstance(quotient, Quotient)
             scale = sizes.term((atom for atom in monomial if atom is not quotient), factor)
             halves = self._integer(quotient.numerator), self._integer(quotient.denominator)
-            part = self._term("mul", int64, self._term("floor_div", int64, *halves), self._integer(scale))
-            value = self._term("add", int64, value, part)
+            part = self._term(ops.MUL, int64, self._term(ops.FLOOR_DIV, int64, *halves), self._integer(scale))
+            value = self._term(ops.ADD, int64, value, part)
         return value

@@ -25,6 +25,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable
 from typing import Any, Literal, NamedTuple
 
+from fuselet.ir import ops
 from fuselet.ir.dtypes import DType
 from fuselet.ir.reals import Number
 from fuselet.ir.shapes import Shapes
@@ -82,7 +83,7 @@ class Step(NamedTuple):
     before the value exists, so pass `p` computes the `reduce` steps of stage `p + 1`.
     """
 
-    op: str
+    op: ops.OpDef
     dtype: DType
     args: tuple[int, ...]
     attr: Any
@@ -146,7 +147,7 @@ class Nest(NamedTuple):
     @property
     def plain_accesses(self) -> list[Access]:
         """Those of the `load` steps and the stores, each once."""
-        loads = [step.attr for step in self.steps if step.op == "load"]
+        loads = [step.attr for step in self.steps if step.op is ops.LOAD]
         return list(dict.fromkeys(loads + [store.access for store in self.stores]))
 
     @property
@@ -154,7 +155,7 @@ class Nest(NamedTuple):
         """The `reduce` steps of each pass, without the last pass that stores may need."""
         passes: list[list[int]] = [[] for _ in range(max(step.stage for step in self.steps))]
         for number, step in enumerate(self.steps):
-            if step.op == "reduce":
+            if step.op is ops.REDUCE:
                 passes[step.stage - 1].append(number)
         return passes
 
@@ -166,7 +167,7 @@ class Nest(NamedTuple):
             number = pending.pop()
             if number not in found and number not in known:
                 found.add(number)
-                if self.steps[number].op != "reduce":
+                if self.steps[number].op is not ops.REDUCE:
                     pending.extend(self.steps[number].args)
         return sorted(found)
 

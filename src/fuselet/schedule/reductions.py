@@ -49,14 +49,14 @@ class Program:
 def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> Program:
     outputs, paces, first_halves = _split_short_runs(graph, shapes)
     nodes = list(paces)
-    orders = {node: _order(node, paces) for node in nodes if node.op == "reduce"}
+    orders = {node: _order(node, paces) for node in nodes if node.op is ops.REDUCE}
     riders = {node for node in _column_sums_beside_rows(nodes, orders) if _can_ride(node, shapes, limits)}
 
     rewriter = _Rewriter(shapes, limits)
     rewritten: dict[Node, Node] = {}
     for node in nodes:
         args = tuple(rewritten[arg] for arg in node.args)
-        if node.op == "reduce":
+        if node.op is ops.REDUCE:
             rewritten[node] = rewriter.reduce(node, args[0], orders[node], paces[node], node in riders)
             if node in first_halves:
                 rewriter.mark_total(rewritten[node])
@@ -75,7 +75,7 @@ def _split_short_runs(graph: Graph, shapes: Shapes) -> tuple[list[Node], dict[No
     copies: dict[Node, Node] = {}
     for node in graph.nodes():
         args, attr = tuple(copies[arg] for arg in node.args), node.attr
-        if node.op == "reduce" and (run := _short_run(args[0], attr[1], paces[args[0]], shapes)):
+        if node.op is ops.REDUCE and (run := _short_run(args[0], attr[1], paces[args[0]], shapes)):
             columns = args[0].reduce(attr[0], set(attr[1]) - run)
             paces[columns] = pace_of(columns, paces, shapes)
             first_halves.add(columns)
@@ -113,12 +113,14 @@ def _column_sums_beside_rows(nodes: list[Node], orders: dict[Node, Order]) -> se
     rows: set[tuple[Shape, tuple[int, ...]]]
     rows = {(node.args[0].shape, dims_left(node)) for node, order in orders.items() if order == "row"}
     # A target may sum squares in a way of its own, which a row's partials would not follow.
-    columns = [node for node, order in orders.items() if order == "column" and node.args[0].op != "square"]
+    columns = [
+        node for node, order in orders.items() if order == "column" and node.args[0].op is not ops.SQUARE
+    ]
     riders = {node for node in columns if (node.args[0].shape, node.attr[1]) in rows}
     if riders:
         spread_again: set[Node] = set()
         for node in reversed(nodes):
-            spreads = node.op in ops.ARITY or node.op == "expand"
+            spreads = node.op.is_elementwise or node.op is ops.EXPAND
             spread_again.update(
                 a for a in node.args if node in spread_again or (spreads and a.shape != node.shape)
             )
@@ -143,9 +145,9 @@ class _Rewriter:
     def add(self, node: Node, pace: Pace) -> Node:
         self.program.nodes.append(node)
         self.program.paces[node] = pace
-        passes = max((self._passes[arg] for arg in node.args), default=0) + (node.op == "reduce")
-        spreads = node.op in ops.ARITY and any(self._passes[a] and a.shape != node.shape for a in node.args)
-        if node.op == "partials" or (passes >= _MOST_PASSES and spreads):
+        passes = max((self._passes[arg] for arg in node.args), default=0) + (node.op is ops.REDUCE)
+        spreads = node.op.is_elementwise and any(self._passes[a] and a.shape != node.shape for a in node.args)
+        if node.op is ops.PARTIALS or (passes >= _MOST_PASSES and spreads):
             self.program.stored.add(node)
             passes = 0
         self._passes[node] = passes
@@ -158,14 +160,14 @@ class _Rewriter:
     def _follow_totals(self, node: Node) -> None:
         """Stores what is made of a cut reduction just before it is broadcast: a norm, not its square."""
         for arg in node.args:
-            if arg.op == "partials":
+            if arg.op is ops.PARTIALS:
                 self.mark_total(node)
             elif arg not in self._totals:
                 continue
-            elif node.op != "reduce" and sizes.product(arg.shape) != sizes.product(node.shape):
+            elif node.op is not ops.REDUCE and sizes.product(arg.shape) != sizes.product(node.shape):
                 self.program.stored.add(self._totals[arg])
             else:
-                self._totals[node] = self._totals[arg] if node.op in ops.VIEWS else node
+                self._totals[node] = self._totals[arg] if node.op.is_view else node
 
     def reduce(self, node: Node, operand: Node, order: Order, pace: Pace, rides: bool) -> Node:
         kind, dims = node.attr
@@ -175,18 +177,18 @@ class _Rewriter:
         longest = self.limits.longest_row if order == "row" else self.limits.longest_column
         if not rides and self.shapes.at_least(longest, length):
             attr = Reduce(kind, dims, order, piece if order == "column" else None)
-            return self.add(Node("reduce", [operand], node.dtype, node.shape, attr), pace)
+            return self.add(Node(ops.REDUCE, [operand], node.dtype, node.shape, attr), pace)
 
         count = self._count(sizes.ceil_div(length, piece))
         shape = (*node.shape, count)
         partial_pace = (*(2 * step for step in pace), 1) if order == "row" else (*pace, 0)
-        value = Node("partials", [operand], node.dtype, shape, Reduce(kind, dims, order, piece, rides))
+        value = Node(ops.PARTIALS, [operand], node.dtype, shape, Reduce(kind, dims, order, piece, rides))
         self.add(value, partial_pace)
         if count != 1:
             if node.dtype.is_float and node.dtype is not float64 and kind in ("add", "mul"):
                 value = self.add(value.cast(float64), partial_pace)
             combine = Reduce(kind, (node.ndim,), order, count if order == "column" else None)
-            value = self.add(Node("reduce", [value], value.dtype, (*node.shape, 1), combine), (*pace, 0))
+            value = self.add(Node(ops.REDUCE, [value], value.dtype, (*node.shape, 1), combine), (*pace, 0))
         value = self.add(value.reshape(node.shape), pace)
         return value if value.dtype is node.dtype else self.add(value.cast(node.dtype), pace)
 

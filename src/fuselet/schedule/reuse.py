@@ -35,7 +35,7 @@ def fill_short_runs(program: Program, shapes: Shapes, least_elements: int) -> No
         if shape is None:
             return arg
         if (arg, shape) not in filled:
-            wide = filled[arg, shape] = Node("expand", [arg], arg.dtype, shape)
+            wide = filled[arg, shape] = Node(ops.EXPAND, [arg], arg.dtype, shape)
             program.paces[wide] = tuple(
                 0 if size == 1 else pace for size, pace in zip(shape, program.paces[node])
             )
@@ -45,7 +45,7 @@ def fill_short_runs(program: Program, shapes: Shapes, least_elements: int) -> No
         return filled[arg, shape]
 
     for node in nodes:
-        if node.op in ops.ARITY:
+        if node.op.is_elementwise:
             node.args = tuple(arg if arg.shape in ((), node.shape) else fill(arg, node) for arg in node.args)
         program.nodes.append(node)
 
@@ -72,22 +72,17 @@ def reused_values(program: Program, shapes: Shapes, least_elements: int) -> Iter
     for node in program.nodes:
         cost = 0
         for arg in node.args:
-            if arg.shape == node.shape or not (node.op in ops.ARITY or node.op == "expand"):
+            if arg.shape == node.shape or not (node.op.is_elementwise or node.op is ops.EXPAND):
                 cost = max(cost, costs[arg])
             elif costs[arg] >= _WORTH_STORING and _varies_innermost(arg, node, program):
                 count = sizes.product(node.shape)
                 enough = _LEAST_REUSE * sizes.product(arg.shape)
                 if shapes.at_least(count, least_elements) and shapes.at_least(count, enough):
                     yield arg
-        cost += _cost(node)
+        cost += node.op.cost * (2 if node.dtype.bits == 64 else 1)
         # What is made of a reduction is computed once for each row, or for each tile of columns.
-        is_reduced = node.op == "reduce" or any(costs[arg] < 0 for arg in node.args)
+        is_reduced = node.op is ops.REDUCE or any(costs[arg] < 0 for arg in node.args)
         costs[node] = 0 if node in program.stored else -1 if is_reduced else cost
-
-
-def _cost(node: Node) -> int:
-    single = 8 if node.op in ops.DIVISIONS else 16 if node.op in ops.COSTLY else int(node.op in ops.ARITY)
-    return single * (2 if node.dtype.bits == 64 else 1)
 
 
 def _varies_innermost(arg: Node, node: Node, program: Program) -> bool:

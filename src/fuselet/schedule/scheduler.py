@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 
 from fuselet import config
+from fuselet.ir import ops
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
@@ -46,7 +47,7 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
     program.stored.update([*values_over_budget(program)])
     loops = Loops(shapes)
     for node in program.nodes:
-        if node.op == "reshape" and 0 not in node.shape:
+        if node.op is ops.RESHAPE and 0 not in node.shape:
             loops.expect_reshape(node.args[0].shape, node.shape)
 
     fresh = {number for number, (_, buffer) in enumerate(graph.outputs) if buffer.address is None}
@@ -80,7 +81,7 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
 
 def _assume_exact_quotients(graph: Graph, shapes: Shapes) -> None:
     extents = dict.fromkeys(
-        size for node in graph.nodes() if node.op in ("slice", "reshape") for size in node.shape
+        size for node in graph.nodes() if node.op in (ops.SLICE, ops.RESHAPE) for size in node.shape
     )
     for size in extents:
         shapes.factor(size)

@@ -16,8 +16,6 @@ from fuselet.schedule.indexing import Loops, dense_strides
 from fuselet.schedule.lowering import Term
 from fuselet.schedule.reductions import Program
 
-_POINTWISE = frozenset({*ops.ARITY, "cast", "copy", "expand"})
-
 
 def tangled_reshapes(
     demand: Demand,
@@ -32,7 +30,7 @@ def tangled_reshapes(
     return dict.fromkeys(
         node
         for (node, place), term in lowered.items()
-        if node.op == "reshape"
+        if node.op is ops.RESHAPE
         and term.sources & gathers
         and _divides_along_last_dim(place, demand.routes[node][place], loops)
         and loops.shapes.at_least(sizes.product(node.shape), least_elements)
@@ -44,7 +42,7 @@ def _divides_along_last_dim(place: Place, route: Route | None, loops: Loops) -> 
         return False
     ((source, inner),) = route.operands
     before = max(map(loops.division_depth, place.index), default=0)
-    return source.op != "copy" and any(loops.division_depth(at) > before for at in inner.index[-1:])
+    return source.op is not ops.COPY and any(loops.division_depth(at) > before for at in inner.index[-1:])
 
 
 def reshape_outputs(program: Program, tangled: Collection[Node], fresh: Mapping[int, Buffer]) -> list[int]:
@@ -53,7 +51,7 @@ def reshape_outputs(program: Program, tangled: Collection[Node], fresh: Mapping[
     for number, buffer in fresh.items():
         output = program.outputs[number]
         if _is_contiguous(buffer) and (source := _only_source(program, output, tangled)) is not None:
-            program.outputs[number] = view = Node("reshape", [output], output.dtype, source.shape)
+            program.outputs[number] = view = Node(ops.RESHAPE, [output], output.dtype, source.shape)
             program.nodes.append(view)
             program.paces[view] = program.paces[source]
             reshaped.append(number)
@@ -73,9 +71,9 @@ def _only_source(program: Program, output: Node, tangled: Collection[Node]) -> N
             return None
         if node in tangled:
             sources[node.args[0].shape] = node.args[0]
-        elif node.op in _POINTWISE:
+        elif node.op.is_elementwise or node.op in (ops.CAST, ops.COPY, ops.EXPAND):
             pending += node.args
-        elif node.op != "input" or not _is_contiguous(node.attr):
+        elif node.op is not ops.INPUT or not _is_contiguous(node.attr):
             return None
     return sources.popitem()[1] if len(sources) == 1 else None
 

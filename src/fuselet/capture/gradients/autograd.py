@@ -15,7 +15,7 @@ from fuselet.capture.gradients import evaluation, paths
 from fuselet.capture.gradients.formula import Formula, Output
 from fuselet.capture.gradients.nodes import attach
 from fuselet.capture.rules import strides
-from fuselet.ir import graph, rewrite
+from fuselet.ir import graph, ops, rewrite
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Symbol
@@ -65,7 +65,7 @@ class Differentiable:
         starts = [node for node in dict.fromkeys([*self._values, *self._stops]) if node.needs_grad]
         found = self._gradients(starts, [_placeholder(node, False) for node in starts], self._sources)
         roots = list(found.values())
-        reductions = {node for node in graph.in_order(self._values) if node.op == "reduce"}
+        reductions = {node for node in graph.in_order(self._values) if node.op is ops.REDUCE}
         self.statistics = [n for n in graph.in_order(roots, reductions.__contains__) if n in reductions]
         needed = set(graph.in_order(roots))
         self.saved = [position for position, node in enumerate(inputs) if node in needed]
@@ -265,7 +265,7 @@ def _contiguous(node: Node | None) -> Shape:
 def _uncast(node: Node) -> Node:
     """The value that `node` is a conversion of, through types that lose nothing on the way."""
     source = node
-    while source.op == "cast" and (source is node or source.dtype is source.args[0].dtype.compute):
+    while source.op is ops.CAST and (source is node or source.dtype is source.args[0].dtype.compute):
         source = source.args[0]
     return source
 
@@ -282,7 +282,7 @@ def _through_torch(formula: Formula, args: tuple[Any, ...]) -> tuple[Any, ...]:
     roots = [output[0] for output in formula.outputs if output]
     foreign, by_torch = given.keys() - plain.keys(), []
     for node in graph.in_order(roots, given.__contains__):
-        if node not in given and (not foreign.isdisjoint(node.args) or node.op in ("const", "scalar")):
+        if node not in given and (not foreign.isdisjoint(node.args) or node.op in (ops.CONST, ops.SCALAR)):
             by_torch.append(node)
             if node.args:
                 foreign.add(node)

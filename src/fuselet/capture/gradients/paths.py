@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
-from fuselet.ir import graph
+from fuselet.ir import graph, ops
 from fuselet.ir.graph import Node
 
-_MOVES = frozenset(("input", "copy", "cast", "reshape", "permute", "expand", "slice"))
+_MOVES = frozenset({ops.INPUT, ops.COPY, ops.CAST, *(op for op in ops.OPS.values() if op.is_view)})
 # Eager's backward for these needs no saved tensor, so it can run any number of times.
-_SAVES_NOTHING = _MOVES | {"add", "sub", "neg", "cat"}
+_SAVES_NOTHING = _MOVES | {ops.ADD, ops.SUB, ops.NEG, ops.CAT}
 
 
 def reached(roots: Iterable[Node], stops: Collection[Node] = ()) -> list[Node]:
@@ -31,7 +31,7 @@ def for_separate_nodes(outputs: Sequence[Node]) -> list[list[int]]:
     given, ties = set(outputs), {}
     for position, output in enumerate(outputs):
         if nodes := reached([output]):
-            inputs = frozenset(node for node in nodes if node.op == "input")
+            inputs = frozenset(node for node in nodes if node.op is ops.INPUT)
             ties[position] = [inputs, *(node for node in nodes if node in given or node.op not in _MOVES)]
     return _connected(ties)
 

@@ -19,7 +19,7 @@ from fuselet.capture.tape import CallStep, Construct, RegionStep, Slot
 from fuselet.capture.tensors.known import Known
 from fuselet.capture.tensors.traced import to_torch
 from fuselet.errors import Unsupported
-from fuselet.ir import reals, sizes
+from fuselet.ir import ops, reals, sizes
 from fuselet.ir.graph import Buffer, Graph
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Shape, Size, Symbol
@@ -134,7 +134,7 @@ class _Maker:
         own: list[Number] = []
         columns = tuple(self._column(word, list(allocated), own) for word in words)
         read = frozenset(column.position for column in columns if column.source == "list")
-        inputs = {node.attr.address: node.dtype.itemsize for node in flat.nodes() if node.op == "input"}
+        inputs = {node.attr.address: node.dtype.itemsize for node in flat.nodes() if node.op is ops.INPUT}
         shared_reads = tuple((n, inputs[word]) for n, word in enumerate(shared) if word in inputs)
         kernels = Kernels(queue, plan, queue.load(plan), columns, read, written, shared_reads)
 

@@ -13,7 +13,7 @@ from fuselet.capture.rules.arguments import require
 from fuselet.capture.rules.registry import Function, Rule, find
 from fuselet.capture.rules.strides import Layout
 from fuselet.capture.tensors.traced import Traced
-from fuselet.ir import graph
+from fuselet.ir import graph, ops
 from fuselet.ir.dtypes import DType
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
@@ -149,7 +149,7 @@ def _common_device(tensors: Sequence[Traced]) -> torch.device:
 
 def _is_made_of_numbers(x: Traced) -> bool:
     """Such as `torch.tensor(0.5)`: a CPU scalar, which joins an op on any device, and reads no CPU memory."""
-    return x.ndim == 0 and all(node.op != "input" for node in graph.in_order([x.storage.value]))
+    return x.ndim == 0 and all(node.op is not ops.INPUT for node in graph.in_order([x.storage.value]))
 
 
 def layout(x: Traced) -> Layout:

@@ -15,9 +15,9 @@ from fuselet.capture.rules.comparisons import is_infinite
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.selection import clamped
 from fuselet.capture.tensors.traced import Traced
+from fuselet.ir import ops
 from fuselet.ir.dtypes import float32, float64
 from fuselet.ir.graph import Node, const, where
-from fuselet.passes import derivatives
 from fuselet.passes.autodiff import with_gradient, with_zero_gradient
 
 Elementwise = Callable[[Node], Node]
@@ -77,11 +77,7 @@ def frac(x: Node) -> Node:
 
 @formula("sign sgn")
 def sign(x: Node) -> Node:
-    return (
-        with_zero_gradient(derivatives.sign(x), x)
-        if x.dtype.is_float or x.dtype.kind == "signed"
-        else x.ne(0)
-    )
+    return with_zero_gradient(ops.sign(x), x) if x.dtype.is_float or x.dtype.kind == "signed" else x.ne(0)
 
 
 @formula("angle")

@@ -16,8 +16,8 @@ from fuselet.capture.rules.registry import rule
 from fuselet.capture.tensors.traced import Traced
 from fuselet.ir.dtypes import DType, float16, float32, float64
 from fuselet.ir.graph import Node, const, where
+from fuselet.ir.ops import shared, sign
 from fuselet.passes.autodiff import with_gradient
-from fuselet.passes.derivatives import shared, sign
 
 
 def _for_squares(x: Node, stored: DType) -> Node:

@@ -15,9 +15,9 @@ from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, bool_, int32, int64
 from fuselet.ir.graph import Node, where
+from fuselet.ir.ops import shared
 from fuselet.ir.sizes import product
 from fuselet.passes.autodiff import with_gradient
-from fuselet.passes.derivatives import shared
 
 
 def reduced_dims(call: Call, x: Traced, dim: Any) -> list[int]:

@@ -16,8 +16,8 @@ from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph
 from fuselet.ir.dtypes import bool_
 from fuselet.ir.graph import Node, const, where
-from fuselet.passes.autodiff import Derivative, with_gradient
-from fuselet.passes.derivatives import ELEMENTWISE
+from fuselet.ir.ops import OPS, Derivative
+from fuselet.passes.autodiff import with_gradient
 
 # From torch 2.14 on, tensors that tie in `clamp` or `fmax` share the gradient; a tie with a number has none.
 _SHARES_TIES = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
@@ -71,6 +71,12 @@ def _between_sharing_ties(g: Node, y: Node, x: Node, low: Node, high: Node) -> l
     ]
 
 
+def _sharing_ties(extreme: str) -> Derivative:
+    derivative = OPS[extreme].derivative
+    assert derivative
+    return derivative
+
+
 def _clamp_derivative(has_low: bool, has_high: bool, are_numbers: bool) -> Derivative:
     if has_low and has_high:
         if _SHARES_TIES and are_numbers:
@@ -80,7 +86,7 @@ def _clamp_derivative(has_low: bool, has_high: bool, are_numbers: bool) -> Deriv
     if _SHARES_TIES and are_numbers:
         return lambda g, y, x, bound: [where(x.apply(inside, bound), g, 0)]
     if _SHARES_TIES:
-        return ELEMENTWISE["maximum" if has_low else "minimum"]
+        return _sharing_ties("maximum" if has_low else "minimum")
     return lambda g, y, x, bound: [
         where(x.apply("ge" if has_low else "le", bound), g, 0),
         where(x.apply(outside, bound), g, 0),
@@ -117,7 +123,7 @@ def _ignoring_nan(op: str, call: Call, x: Traced, other: Traced) -> Traced:
     a, b = call.load_all(x, other)
     value = where(a.apply(op, b) | b.is_nan(), a, b)
     if _SHARES_TIES:
-        value = with_gradient(value, ELEMENTWISE["maximum" if op == "ge" else "minimum"], a, b)
+        value = with_gradient(value, _sharing_ties("maximum" if op == "ge" else "minimum"), a, b)
     return call.pointwise(value, x, other)
 
 

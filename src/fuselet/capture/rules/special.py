@@ -14,9 +14,9 @@ from fuselet.capture.rules.comparisons import is_finite, is_infinite
 from fuselet.capture.rules.functions import formula, times_power_of_two
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.tensors.traced import Traced
+from fuselet.ir import zeta
 from fuselet.ir.dtypes import float64, int32
 from fuselet.ir.graph import Node, where
-from fuselet.passes import zeta
 from fuselet.passes.autodiff import with_gradient
 
 _ROOT_HALF, _ROOT_TAU = math.sqrt(0.5), math.sqrt(2 * math.pi)

@@ -21,7 +21,7 @@ from fuselet.capture.tensors.proxy import Proxies
 from fuselet.capture.tensors.regions import Regions, Write, inputs_of
 from fuselet.capture.tensors.storages import Storages
 from fuselet.capture.tensors.traced import Storage, Traced, to_torch
-from fuselet.ir import graph
+from fuselet.ir import graph, ops
 from fuselet.ir.graph import Node
 
 # The function may never use a value again. So it is left to be computed anew, unless that would read more
@@ -109,7 +109,7 @@ class Flusher:
     ) -> list[Storage]:
         stale: set[Node] = set()
         for node in graph.in_order(storage.value for storage in holders) if writes else ():
-            family = node.attr.memory.known.family if node.op == "input" else None
+            family = node.attr.memory.known.family if node.op is ops.INPUT else None
             is_written = family and any(self._storages.may_share(write, family) for write in writes)
             if is_written or not stale.isdisjoint(node.args):
                 stale.add(node)
@@ -124,7 +124,7 @@ class Flusher:
         seen, pending, inputs = {value}, [value], {}
         while pending and len(seen) <= _MOST_NODES_AGAIN:
             node = pending.pop()
-            if node.op == "input":
+            if node.op is ops.INPUT:
                 inputs[node.attr.memory] = self._bytes(node)
             pending += [arg for arg in node.args if arg not in seen]
             seen.update(node.args)

@@ -19,7 +19,7 @@ from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Step, 
 from fuselet.capture.tensors.known import Family, Known, Memory, dense_like, memory_of
 from fuselet.capture.tensors.ledger import Ledger
 from fuselet.capture.tensors.traced import Traced
-from fuselet.ir import graph, rewrite, sizes
+from fuselet.ir import graph, ops, rewrite, sizes
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.runtime.private import tensors as private
@@ -69,7 +69,7 @@ class Attached(NamedTuple):
 def inputs_of(roots: Sequence[Node]) -> Inputs:
     found: dict[Memory, list[Node]] = {}
     for node in graph.in_order(roots):
-        if node.op == "input":
+        if node.op is ops.INPUT:
             found.setdefault(node.attr.memory, []).append(node)
     return found
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from fuselet.errors import Unsupported
-from fuselet.ir import graph
+from fuselet.ir import graph, ops
 from fuselet.ir.dtypes import TENSOR_DTYPES, DType
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
@@ -54,7 +54,7 @@ class Storage:
 
     @property
     def is_real(self) -> bool:
-        return self.value.op == "input"
+        return self.value.op is ops.INPUT
 
 
 class Traced:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Pointer, Value
+from fuselet.ir import ops
 from fuselet.ir.dtypes import bool_, float64
 from fuselet.ir.ops import identity
 from fuselet.schedule.nest import Access
@@ -97,7 +98,7 @@ class ColumnTile:
         results = [Scratch(scope, nest.steps[one.value].dtype, self._width) for one in each.sums]
         down = len(nest.kept) + len(nest.reduced) - 1
         steps = (nest.steps[number] for number in nest.needed(each.wanted, each.finds))
-        loads = [step.attr for step in steps if step.op == "load"]
+        loads = [step.attr for step in steps if step.op is ops.LOAD]
         streams = [load for load in loads if load.strides[self._axis] == 1 and load.strides[down] != 0]
         is_short = self._count < _SHORT_STRETCH
         at_once = is_short.select(fn.constant(_ROWS_AT_ONCE), _ROWS_AT_ONCE // (2 if len(streams) > 1 else 1))

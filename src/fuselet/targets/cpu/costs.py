@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.terms import MEMORY_READS
-from fuselet.ir import ops
 from fuselet.schedule.nest import Nest, Step
 
 _MEMORY_ACCESS = 2
@@ -15,10 +13,10 @@ _HALF_ROUNDING = 4
 def step_cost(step: Step, lane_axis: int | None = None) -> int:
     if not step.axes:
         return 0
-    if step.op in MEMORY_READS:
+    if step.op.reads_memory:
         is_strided = lane_axis is not None and step.attr.strides[lane_axis] not in (0, 1)
         return _STRIDED_ACCESS if is_strided else _MEMORY_ACCESS
-    return _MATH_FUNCTION if step.op in ops.COSTLY else _HALF_ROUNDING if step.dtype.is_half else 1
+    return _MATH_FUNCTION if step.op.is_costly else _HALF_ROUNDING if step.dtype.is_half else 1
 
 
 def element_cost(nest: Nest, lane_axis: int | None = None) -> int:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from fuselet.codegen.builder import Function, Module, Variable
 from fuselet.codegen.values import Pointer, Value
+from fuselet.ir import ops
 from fuselet.ir.dtypes import int64
 from fuselet.schedule.lists import ListPlan, Stage
 from fuselet.schedule.nest import Access, Nest
@@ -88,7 +89,7 @@ class _Streaming(Scope):
 
     def __init__(self, fn: Function, nest: Nest, params: Sequence[Value], is_huge: Value) -> None:
         super().__init__(fn, nest, params)
-        read = {step.attr for step in nest.steps if step.op == "load"}
+        read = {step.attr for step in nest.steps if step.op is ops.LOAD}
         self._read_streams = [access for access in nest.accesses if access.axes and access in read]
         self._unread = [access for access, _ in nest.stores if access not in read]
         self._is_huge = is_huge

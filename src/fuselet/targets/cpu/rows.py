@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
+from fuselet.ir import ops
 from fuselet.ir.dtypes import float64
 from fuselet.ir.ops import identity
 from fuselet.schedule.nest import Access, Nest
@@ -70,7 +71,7 @@ def _prefetches(nest: Nest, passes: Sequence[Pass]) -> list[dict[Access, int]]:
 
     The first, which only reads, asks for the place of the result. The longest of the rest gets the next row.
     """
-    loads = [step.attr for step in nest.steps if step.op == "load"]
+    loads = [step.attr for step in nest.steps if step.op is ops.LOAD]
     longest = max(passes[1:], key=lambda each: each.cost(nest), default=None)
     wanted = [dict.fromkeys(loads if each is longest else (), 1) for each in passes]
     if longest:

@@ -11,6 +11,7 @@ from fuselet.codegen.builder import Function, Variable
 from fuselet.codegen.ramps import Ramp
 from fuselet.codegen.terms import Evaluator, storage
 from fuselet.codegen.values import Pointer, Value
+from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bfloat16, bool_, uint8
 from fuselet.schedule.nest import Access, Nest, Param, Step, Store, Stride
 from fuselet.targets.cpu.costs import element_cost
@@ -65,7 +66,7 @@ class Scope:
         self._vector: tuple[Lanes, int] | None = None
         self._waiting: list[Access] = []
         self._loaded: dict[Access, Value] = {}
-        self._indices = {step.attr for step in nest.steps if step.op == "index"}
+        self._indices = {step.attr for step in nest.steps if step.op is ops.INDEX}
         self._bases = {access: self.param(access.base) for access in nest.accesses}
         self._offsets: dict[tuple[Stride, ...], Value | None] = {
             access.strides: None for access in nest.accesses
@@ -159,7 +160,7 @@ class Scope:
             self.values[number] = kept[number][position].cast(steps[number].dtype.compute)
 
     def _expect(self, steps: Iterable[Step]) -> None:
-        self._waiting, self._loaded = [step.attr for step in steps if step.op == "load"][::-1], {}
+        self._waiting, self._loaded = [step.attr for step in steps if step.op is ops.LOAD][::-1], {}
 
     def _next_load(self, access: Access) -> Value:
         if access not in self._loaded:
@@ -168,14 +169,14 @@ class Scope:
         return self._loaded[access]
 
     def _read(self, step: Step, args: list[Value]) -> Value:
-        if step.op == "scalar":
+        if step.op is ops.SCALAR:
             return self.param(step.attr).bitcast(step.dtype)
         stride = self._lane_stride(step.attr)
-        if step.op == "index":
+        if step.op is ops.INDEX:
             first = self._origin(step.attr)
             positions = first if stride is None else first + self.lanes.ramp(stride)
             return Ramp(positions, first, stride) if isinstance(stride, int) else positions
-        if step.op == "load":
+        if step.op is ops.LOAD:
             return self._next_load(step.attr)
         valid, *offsets = args
         pointer = self.pointer(step.attr)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.values import Value
+from fuselet.ir import ops
 from fuselet.ir.ops import identity
 from fuselet.schedule.nest import Nest
 from fuselet.targets.cpu.accumulators import combine, fold, order_matters
@@ -24,7 +25,7 @@ def longest_that_pays(nest: Nest, features: frozenset[str]) -> int:
     # Past two terms for each lane of a row's accumulator, a fold would add in another order.
     longest = min(4 * vector_width(features), LONGEST)
     spread = [access for access in nest.accesses if 0 not in access.strides[-2:]]
-    if len(spread) <= len(nest.passes) or any(step.op == "square" for step in nest.steps):
+    if len(spread) <= len(nest.passes) or any(step.op is ops.SQUARE for step in nest.steps):
         return longest  # `rows.py` sums a short row's squares twice
     return min(longest, 2 * vector_width(features) - 1)
 

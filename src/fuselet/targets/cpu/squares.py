@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from fuselet.codegen.values import Value
+from fuselet.ir import ops
 from fuselet.ir.dtypes import float64
 from fuselet.schedule.nest import Nest
 from fuselet.targets.cpu.passes import Pass, Sum
@@ -32,8 +33,8 @@ def is_in_range(total: Value) -> Value:
 
 def _narrowed(nest: Nest, one: Sum) -> Sum | None:
     step = nest.steps[one.value]
-    if (one.kind, step.op, step.dtype) != ("add", "square", float64):
+    if (one.kind, step.op, step.dtype) != ("add", ops.SQUARE, float64):
         return None
     widened = nest.steps[step.args[0]]
-    is_narrow = widened.op == "cast" and nest.steps[widened.args[0]].dtype.is_float
+    is_narrow = widened.op is ops.CAST and nest.steps[widened.args[0]].dtype.is_float
     return Sum("add", widened.args[0], of_squares=True) if is_narrow else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fuselet.codegen.terms import decode, storage
 from fuselet.codegen.values import Value
+from fuselet.ir import ops
 from fuselet.schedule.nest import Access, Nest, Param
 from fuselet.targets.cpu.lanes import Strided
 from fuselet.targets.cpu.scope import Scope
@@ -49,7 +50,7 @@ def emit_transposing_map(scope: Scope, span: Span) -> None:
     accesses, extents = _transposed_accesses(nest), scope.extents(nest.kept)
     across, last = _dense_axis(accesses[0]), len(nest.kept) - 1
     stages = {access: fn.stack_array(storage(access.dtype), _ROWS * _COLUMNS) for access in accesses}
-    loads = {n: step.attr for n, step in enumerate(nest.steps) if step.op == "load" and step.attr in stages}
+    loads = {n: step.attr for n, step in enumerate(nest.steps) if step.op is ops.LOAD and step.attr in stages}
     direct = [a for a in nest.plain_accesses if a.strides[last] == 1 and a.strides[across] != 0]
     with runs(fn, tile_counts(scope), span, 1) as run:
         corner = run.along(0)

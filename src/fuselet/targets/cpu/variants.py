@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.terms import MEMORY_READS
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
@@ -114,7 +113,7 @@ class _Choice:
         def distance(stride: Stride) -> int:
             return abs(self._shapes.hint(self._part.size(stride)))
 
-        loads = [step.attr.strides for step in self._nest.steps if step.op in MEMORY_READS]
+        loads = [step.attr.strides for step in self._nest.steps if step.op.reads_memory]
         pairs = [(distance(strides[-1]), distance(strides[self._last])) for strides in loads]
         return [down < along for down, along in pairs if down and along]
 

@@ -14,6 +14,7 @@ from fuselet.codegen.builder import Function
 from fuselet.codegen.random import EvenRun
 from fuselet.codegen.terms import Evaluator, storage
 from fuselet.codegen.values import Pointer, Value
+from fuselet.ir import ops
 from fuselet.ir.dtypes import int32, int64, uint8, uint32
 from fuselet.schedule.nest import Access, Step, Store, Stride
 from fuselet.targets.cuda.division import divide_with_remainder
@@ -93,7 +94,7 @@ class Point:
         """Starts the loads among `steps`, ahead of the arithmetic that waits for them."""
         for number in steps:
             step = self.body.nest.steps[number]
-            if step.op == "load" and number not in self.values:
+            if step.op is ops.LOAD and number not in self.values:
                 self._read(step, [])
 
     def evaluate(self, wanted: Iterable[int]) -> None:
@@ -113,11 +114,11 @@ class Point:
 
     def _read(self, step: Step, args: list[Value]) -> Value:
         access = step.attr
-        if step.op == "scalar":
+        if step.op is ops.SCALAR:
             return self.body.number(access).bitcast(step.dtype)
-        if step.op == "index":
+        if step.op is ops.INDEX:
             return self._positions(access)
-        if step.op != "load":
+        if step.op is not ops.LOAD:
             return self._load_where(access, *args)
         if access not in self.loaded:
             self.loaded[access] = self._load(access)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
-from fuselet.ir.ops import COSTLY
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.schedule.nest import Access, Nest, Param
@@ -117,7 +116,7 @@ def _lies_down(layout: Layout) -> bool:
 
 def _is_costly(nest: Nest) -> bool:
     """What is worked out once for each column does not count."""
-    return any(step.op in COSTLY and step.axes & nest.reduced_axes for step in nest.steps)
+    return any(step.op.is_costly and step.axes & nest.reduced_axes for step in nest.steps)
 
 
 def block_size(layout: Layout) -> BlockSize:

@@ -12,9 +12,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from fuselet.codegen.builder import Function
-from fuselet.codegen.terms import MEMORY_READS
 from fuselet.codegen.values import Value
-from fuselet.ir import sizes
+from fuselet.ir import ops, sizes
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Size
 from fuselet.schedule.nest import Access, Nest, Param, Part, Stride
@@ -88,7 +87,7 @@ class BlockSize(NamedTuple):
 
 
 def loads(nest: Nest) -> list[Access]:
-    return list(dict.fromkeys(step.attr for step in nest.steps if step.op in MEMORY_READS))
+    return list(dict.fromkeys(step.attr for step in nest.steps if step.op.reads_memory))
 
 
 def streams(nest: Nest) -> list[Access]:
@@ -134,7 +133,7 @@ class Layout:
         self.params = list(part.params)
         self._fresh_addresses: dict[sizes.Symbol, Size] = dict.fromkeys(plan.allocations.values(), 0)
         self._names: dict[Size, Size] = {}
-        self._counters = [step.attr for step in part.nest.steps if step.op == "index"]
+        self._counters = [step.attr for step in part.nest.steps if step.op is ops.INDEX]
 
     def count(self, extents: Sequence[Param]) -> Size:
         return sizes.product(map(self.size, extents))
@@ -191,7 +190,7 @@ class Layout:
     def code(self, lanes: int, *, flat: bool = False) -> Code:
         nest = self.nest
         written = [store.access for store in nest.stores] + [partial.access for partial in nest.partials]
-        draws = any(step.op == "random_uniform" for step in nest.steps)
+        draws = any(step.op is ops.RANDOM_UNIFORM for step in nest.steps)
         accesses = loads(nest) + written + self._counters * draws
         aligned = [access for access in accesses if self.is_aligned(access, lanes, flat=flat)]
         targets = {symbol for access in written for symbol in self._owners(access)}

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from fuselet.codegen.builder import Function, Module
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
+from fuselet.ir import ops
 from fuselet.ir.dtypes import int64, uint32
 from fuselet.schedule.lists import ListPlan, Stage
 from fuselet.schedule.nest import Access, Nest
@@ -70,7 +71,7 @@ def _combine_block(fn: Function, totals: Sequence[Total]) -> None:
 
 def _emit_item(fn: Function, nest: Nest, params: Sequence[Value]) -> None:
     body, thread = _body(fn, nest, params, 1, ()), threads.thread_index(fn)
-    reductions = {number: step for number, step in enumerate(nest.steps) if step.op == "reduce"}
+    reductions = {number: step for number, step in enumerate(nest.steps) if step.op is ops.REDUCE}
     totals = [Total(fn, step.attr, step.dtype) for step in reductions.values()]
     if totals:
         count, wanted = body.count(nest.reduced[0]), [step.args[0] for step in reductions.values()]

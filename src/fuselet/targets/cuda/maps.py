@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
-from fuselet.ir.ops import COSTLY
+from fuselet.ir import ops
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.schedule.nest import Nest, Param
 from fuselet.targets.cuda import threads, tiles
@@ -53,7 +53,7 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
 
 def _has_costly_columns(nest: Nest) -> bool:
     last = 1 << nest.lane_axis
-    return len(nest.kept) > 1 and any(step.op in COSTLY and step.axes == last for step in nest.steps)
+    return len(nest.kept) > 1 and any(step.op.is_costly and step.axes == last for step in nest.steps)
 
 
 def _lay_out_strips(layout: Layout, lanes: int, block_threads: Size) -> Task:
@@ -140,7 +140,7 @@ def _run_points(points: Sequence[Point], home: Point | None = None) -> None:
         point.values.update(home.values)
         point.preload(body.nest.needed(wanted, point.values))
     # These wait for their conditions, but must not wait for the stores of other points too.
-    conditional = [n for n in body.nest.needed(wanted) if body.nest.steps[n].op in ("load_if", "gather")]
+    conditional = [n for n in body.nest.needed(wanted) if body.nest.steps[n].op in (ops.LOAD_IF, ops.GATHER)]
     for point in points:
         point.evaluate(conditional)
     for point in points:

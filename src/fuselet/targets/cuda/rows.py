@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
+from fuselet.ir import ops
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.schedule.nest import Nest, Param
@@ -173,7 +174,7 @@ class Rows(NamedTuple):
         with body.fn.when((row < stop) & (index < body.count(self.reduced.length))):
             indices = [*body.unflatten(row, self.kept), *body.unflatten(index, self.reduced)]
             for step in body.nest.steps:
-                if step.op == "load" and step.attr in streams(body.nest):
+                if step.op is ops.LOAD and step.attr in streams(body.nest):
                     threads.prefetch(body.address(step.attr, indices))
 
     def _in_cluster(self, body: Body, block: Value) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Value
+from fuselet.ir import ops
 from fuselet.schedule.nest import Access, Nest, Partial, Store
 from fuselet.targets.cuda import threads
 from fuselet.targets.cuda.body import Body, Point, store_run
@@ -174,7 +175,9 @@ def _row_loads(body: Body) -> list[int]:
     """The loads that differ from row to row and along each: unlike a weight, they are not in any cache."""
     nest, mask = body.nest, body.nest.reduced_axes
     return [
-        n for n, step in enumerate(nest.steps) if step.op == "load" and step.axes & mask and step.axes & ~mask
+        n
+        for n, step in enumerate(nest.steps)
+        if step.op is ops.LOAD and step.axes & mask and step.axes & ~mask
     ]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fuselet.ir import ops
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.schedule.nest import Nest
 from fuselet.targets.cuda.clusters import CLUSTER
@@ -106,8 +107,13 @@ def kept_words(nest: Nest) -> int:
         known.update(nest.needed(wanted))
         later = [number for each in passes[ended:] for number in each]
         fresh = nest.needed(later, known)
-        used = {*later, *(arg for n in fresh if nest.steps[n].op != "reduce" for arg in nest.steps[n].args)}
-        waiting = [n for n in fresh if nest.steps[n].op == "load" and nest.steps[n].axes & ~nest.reduced_axes]
+        used = {
+            *later,
+            *(arg for n in fresh if nest.steps[n].op is not ops.REDUCE for arg in nest.steps[n].args),
+        }
+        waiting = [
+            n for n in fresh if nest.steps[n].op is ops.LOAD and nest.steps[n].axes & ~nest.reduced_axes
+        ]
         kept = [nest.steps[number] for number in (*(used & known), *waiting)]
         most = max(most, sum(-(-step.dtype.itemsize // 4) for step in kept if step.axes & nest.reduced_axes))
     return most

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fuselet.codegen.builder import Function
 from fuselet.codegen.terms import storage
 from fuselet.codegen.values import Pointer, Value
+from fuselet.ir import ops
 from fuselet.ir.dtypes import uint8
 from fuselet.ir.sizes import ceil_div, product
 from fuselet.schedule.nest import Access, Nest, Param
@@ -42,7 +43,7 @@ def _columns(lanes: int) -> int:
 
 def _turned(nest: Nest, lanes: int, across: int) -> list[Access]:
     """The inputs that go through shared memory. Any that do not fit are read where they lie."""
-    read = dict.fromkeys(step.attr for step in nest.steps if step.op == "load")
+    read = dict.fromkeys(step.attr for step in nest.steps if step.op is ops.LOAD)
     chosen, room = [], _SHARED_BYTES
     for access in read:
         needed = _ROWS * _columns(lanes) * access.dtype.itemsize

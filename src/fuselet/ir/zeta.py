@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from fuselet.ir.dtypes import float64
-from fuselet.ir.graph import Node, where
+
+Expr = Any
+"""A `graph.Node`. The graph is built on the op table, so the table's formulas use only a node's methods."""
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _LEADING_TERMS = 12
 
 
-def hurwitz_zeta(s: int, q: Node) -> Node:
+def hurwitz_zeta(s: int, q: Expr) -> Expr:
     """The sum of `(q + k) ** -s` over k >= 0, for q > 0 and s >= 2, by the Euler-Maclaurin formula."""
     step = 1 / (q + _LEADING_TERMS)
     series = [
@@ -23,7 +26,7 @@ def hurwitz_zeta(s: int, q: Node) -> Node:
     return total
 
 
-def periodic_zeta(s: int, x: Node) -> Node:
+def periodic_zeta(s: int, x: Expr) -> Expr:
     """The sum of `(x + k) ** -s` over all integers k: a derivative of the cotangent."""
     angle = (x - x.apply("round").detach()) * math.pi
     cotangent = angle.apply("cos") / angle.apply("sin")
@@ -35,20 +38,16 @@ def periodic_zeta(s: int, x: Node) -> Node:
     return polynomial(cotangent, factors) * math.pow(math.pi, s)
 
 
-def polygamma(order: int, x: Node) -> Node:
+def polygamma(order: int, x: Expr) -> Expr:
     """For order >= 1. Works in float64, and reflects negative arguments."""
     s, wide = order + 1, x.cast(float64)
     negative, sign = wide < 0, -1 if s % 2 else 1
-    tail = hurwitz_zeta(s, where(negative, 1 - wide, wide))
-    reflected = periodic_zeta(s, where(negative, wide, 0.5)) - tail * sign
-    return (where(negative, reflected, tail) * (sign * math.factorial(order))).cast(x.dtype)
+    tail = hurwitz_zeta(s, negative.select(1 - wide, wide))
+    reflected = periodic_zeta(s, negative.select(wide, 0.5)) - tail * sign
+    return (negative.select(reflected, tail) * (sign * math.factorial(order))).cast(x.dtype)
 
 
-def trigamma(x: Node) -> Node:
-    return polygamma(1, x)
-
-
-def power(x: Node, exponent: int) -> Node:
+def power(x: Expr, exponent: int) -> Expr:
     """For a constant exponent >= 1."""
     if exponent == 1:
         return x
@@ -56,7 +55,7 @@ def power(x: Node, exponent: int) -> Node:
     return half * half * x if exponent % 2 else half * half
 
 
-def polynomial(x: Node, factors: list[float]) -> Node:
+def polynomial(x: Expr, factors: list[float]) -> Expr:
     """At least two factors, the lowest power first."""
     total = x * factors[-1] + factors[-2]
     for factor in reversed(factors[:-2]):
