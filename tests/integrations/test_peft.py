@@ -162,6 +162,96 @@ def test_half_precision_is_as_close_to_float32_as_it_was(dtype, use_dora, autoca
         assert errors[0] <= 1.25 * errors[1]
 
 
+def one_layer(device, dtype, w, a, b, dtypes=(torch.float32, torch.float32), **settings):
+    """A model of one linear layer with these weights and a scaling of 1, and that layer."""
+    w, a, b = (torch.as_tensor(value, dtype=torch.float64, device=device) for value in (w, a, b))
+    base = nn.Sequential(nn.Linear(*w.shape[::-1], bias=False, device=device, dtype=dtype))
+    base[0].weight.data.copy_(w)
+    model = adapted(base, one={"r": len(a), "lora_alpha": len(a), "target_modules": ["0"], **settings})
+    layer = model.base_model.model[0]
+    layer.lora_A["one"].weight.data, layer.lora_B["one"].weight.data = a.to(dtypes[0]), b.to(dtypes[1])
+    return model, layer
+
+
+def test_doras_norm_does_not_overflow_float16(device):
+    model, _ = one_layer(device, torch.float16, [[300, 0]], [[300, 400]], [[0]], use_dora=True)
+    x = torch.ones(1, 2, dtype=torch.float16, device=device)
+    assert patched_copy(model)[0](x).item() == model(x).item() == 300
+
+
+@pytest.mark.parametrize(
+    ("dtype", "w"), [(torch.bfloat16, [3, 7]), (torch.float16, [33, 47]), (torch.float32, [3001, 4001])]
+)
+def test_doras_update_nearly_cancels_the_weight(dtype, w, device):
+    model, layer = one_layer(device, dtype, [w], [[w[0], w[1] - 2**-4]], [[-1]], use_dora=True)
+    layer.lora_magnitude_vector["one"].weight.data.fill_(1)
+    x = torch.tensor([[0, 1]], dtype=dtype, device=device)
+    assert patched_copy(model)[0](x).item() == model(x).item() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"lora_dropout": 1e-9}], ids=str)
+def test_a_float32_adapter_keeps_its_accuracy_in_training(dtype, settings, device):
+    """4097 and 4096 are one number in half precision, so a rounded adapter gives 0."""
+    model, _ = one_layer(device, dtype, [[0, 0]], [[4097, -4096]], [[1 + 2**-12]], **settings)
+    models = patched_copy(model.train())[0], model
+    x = torch.ones(16, 2, dtype=dtype, device=device)
+    for m in models:
+        m.base_model.model[0].lora_magnitude_vector.apply(
+            lambda part: [p.data.fill_(4096) for p in part.parameters()]
+        )
+    got, wanted = (m(x) for m in models)
+    assert wanted.all() and torch.equal(got, wanted)
+    (got.sum() + wanted.sum()).backward()
+    for mine, theirs in zip(*(m.parameters() for m in models), strict=True):
+        torch.testing.assert_close(mine.grad, theirs.grad, rtol=1e-6, atol=0)
+
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("base", FLOATS, ids=str)
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_every_mix_of_dtypes_that_peft_takes(base, use_dora, device):
+    w, a, b, x = (torch.randn(shape, device=device) for shape in [(6, 8), (2, 8), (6, 2), (12, 8)])
+    model, layer = one_layer(device, base, w, a, b, use_dora=use_dora)
+    other, x = patched_copy(model)[0], x.to(base)
+    mixes = [(dtype, dtype, False) for dtype in FLOATS]
+    mixes += [(*pair, True) for pair in [FLOATS[2::-2], FLOATS[::2], FLOATS[:2], FLOATS[3:] * 2]]
+    for first, second, autocast in mixes:
+        for each in (layer, other.base_model.model[0]):
+            each.lora_A["one"].weight.data, each.lora_B["one"].weight.data = a.to(first), b.to(second)
+        narrowest = max(torch.finfo(dtype).eps for dtype in (base, first, *FLOATS[:autocast]))
+        for rows, grad in [(2, False), (12, True)]:
+            with torch.autocast(device, torch.bfloat16, enabled=autocast), torch.set_grad_enabled(grad):
+                got, wanted = other(x[:rows]), model(x[:rows])
+            torch.testing.assert_close(got, wanted, rtol=0, atol=8 * narrowest * wanted.abs().max().item())
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+def test_adapters_that_cancel_are_added_before_rounding(rows, device):
+    model, layer = one_layer(device, torch.bfloat16, [[1, 0]], [[1024, 0]], [[1]])
+    model.add_adapter("two", config(r=1, lora_alpha=1, target_modules=["0"]))
+    layer.lora_A["two"].weight.data = -layer.lora_A["one"].weight.data
+    layer.lora_B["two"].weight.data = layer.lora_B["one"].weight.data
+    model.base_model.set_adapter(["one", "two"])
+    x = torch.ones(rows, 2, dtype=torch.bfloat16, device=device)
+    with torch.no_grad():
+        assert patched_copy(model)[0](x).eq(1).all() and model(x).eq(1).all()
+
+
+def test_a_part_whose_class_changes(device, monkeypatch):
+    model, layer = one_layer(device, torch.float32, [[1, 2]], [[1, 1]], [[4]], use_dora=True)
+    other, x = patched_copy(model)[0], torch.ones(1, 2, device=device)
+    for kind in (type(layer.lora_magnitude_vector["one"]), nn.Linear, type(layer)):
+        before = other(x)
+        with monkeypatch.context() as changed:
+            plain = kind.forward
+            changed.setattr(kind, "forward", lambda *args, plain=plain, **kwargs: plain(*args, **kwargs) + 1)
+            torch.testing.assert_close(other(x), model(x))
+            assert other(x) != before
+
+
 def test_hooks_on_a_layers_parts_run(device):
     model, _ = patched_copy(adapted(llama(device), one={}))
     layer, ids, seen = model.base_model.model.model.layers[0].mlp.up_proj, tokens(2, device), []

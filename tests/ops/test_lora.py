@@ -1,5 +1,8 @@
 """`lora`, with one adapter and with one for each row."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -137,7 +140,7 @@ def test_a_new_scale_compiles_nothing(device):
 
 # Many adapters
 
-IDS = [2, -1, 0, 3, 1, -7, 2**31 - 1, 2, 0, 0, 1, -1]
+IDS = [2, -1, 0, 2, 1, -1, -1, 2, 0, 0, 1, -1]
 SCALES = [0.5, 2.0, -1.0]
 SPELLINGS = {
     "list": lambda device: SCALES,
@@ -166,9 +169,9 @@ def test_each_row_takes_its_own_adapter(target, depth, rank, kind, scale):
 
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize("target", ["cpu", "emulated"], indirect=True)
-def test_an_id_out_of_range_reads_nothing(target, side):
+def test_a_row_with_no_adapter_reads_nothing(target, side):
     x, a, b = problem(8, 21, 3, 5, target, stack=[3])
-    ids = torch.tensor([-1, 3, 0, 2, -2, 2**40, -(2**63), 2**32])
+    ids = torch.tensor([-1, -1, 0, 2, -1, 1, 2, -1])
     inputs = [
         beside_guard_page(side, each.flatten()).view(each.shape)
         for each in (x, a, b, torch.tensor(SCALES), ids)
@@ -179,7 +182,34 @@ def test_an_id_out_of_range_reads_nothing(target, side):
 
 def test_an_empty_stack(target):
     x, a, b = problem(2, 8, 4, 8, target, stack=[0])
-    assert not fuselet.lora(x, a, b, adapter_ids=torch.tensor([0, -1], device=target)).any()
+    assert not fuselet.lora(x, a, b, adapter_ids=torch.tensor([-1, -1], device=target)).any()
+
+
+@pytest.mark.parametrize("bad", [3, -2, 2**32, 2**63 - 1, -(2**63)])
+@pytest.mark.parametrize("case", ["few rows", "many rows", "float64", "with a gradient"])
+def test_an_id_outside_the_stack_raises_before_anything_is_written(bad, case):
+    rows, dtype = 70 if case == "many rows" else 2, torch.float64 if case == "float64" else torch.float32
+    x, a, b = (torch.ones(shape, dtype=dtype) for shape in [(rows, 4), (3, 1, 4), (3, 5, 1)])
+    x.requires_grad_(case == "with a gradient")
+    for _ in range(3):
+        ids, out = torch.zeros(rows, dtype=torch.int64), torch.zeros(rows, 5, dtype=dtype)
+        assert fuselet.lora(x, a, b, adapter_ids=ids, out=out, accumulate=True).eq(4).all()
+        ids[-1] = bad
+        with pytest.raises(IndexError):
+            fuselet.lora(x, a, b, adapter_ids=ids, out=out, accumulate=True)
+        assert out.eq(4).all()
+
+
+@pytest.mark.cuda
+@needs_cuda
+@pytest.mark.parametrize("rank", [4, 100])
+def test_an_id_outside_the_stack_is_a_device_side_assertion_on_cuda(rank):
+    script = (
+        f"import torch, fuselet; a = torch.ones(2, {rank}, {rank}).cuda()\n"
+        "fuselet.lora(a[0, :2], a, a, adapter_ids=torch.tensor([-1, 2]).cuda()).cpu()"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert "device-side assert" in done.stderr and "adapter_id < num_adapters" in done.stderr
 
 
 def test_the_formula_agrees_with_the_kernels(device):

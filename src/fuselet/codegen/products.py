@@ -8,7 +8,7 @@ from fuselet.codegen import halves
 from fuselet.codegen.terms import decode, storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, float32, float64, int64, uint64
-from fuselet.schedule.product import Matrix, Product
+from fuselet.schedule.product import Adapters, Matrix, Product
 
 
 def element(matrix: Matrix, row: Value | int, column: Value | int, layer: Value | int = 0) -> Pointer:
@@ -59,6 +59,13 @@ def choose(product: Product, row: Value) -> Choice:
         with fn.when(active):
             scale.value *= read(element(product.scales, 0, 0, layer), product.scales.dtype)
     return Choice(layer, active, scale.value)
+
+
+def has_bad_id(adapters: Adapters, row: Value) -> Value:
+    """Whether the row's id is neither -1 nor in the stack."""
+    chosen = element(adapters.ids, row, 0).load().cast(int64)
+    count: Value = adapters.count
+    return chosen.ne(-1) & (chosen.cast(uint64) >= count.cast(uint64))
 
 
 def addend(product: Product, row: Value, column: Value, lanes: int = 1) -> Value:

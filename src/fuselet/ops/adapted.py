@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from fuselet import config
 from fuselet.capture.fuse import is_tracing
+from fuselet.ops import split_products
 from fuselet.ops.lora import lora
 from fuselet.ops.matmul import instead_of_linear
+from fuselet.ops.products import is_autocast
 
 Adapter = tuple[Tensor, Tensor, float, Tensor | None, slice | None]
 """a, b and the scale; its own input, if dropout has made one; and its part of the batch, if not all."""
@@ -27,30 +30,49 @@ def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *adapters: Ad
     if torch.is_grad_enabled() or x.numel() > _FEW_ROWS * x.shape[-1]:
         return _by_torch(x, weight, bias, adapters)
     result = instead_of_linear(x, weight, bias)
+    dtype = result.dtype
+    if len(adapters) > 1:
+        result = _for_sums(result, adapters)
     for a, b, scale, dropped, rows in adapters:
         source = x if dropped is None else dropped
+        if a.dtype != b.dtype or (a.dtype != torch.float32 and a.dtype != result.dtype):
+            if torch.float64 in (a.dtype, b.dtype):
+                return _by_torch(x, weight, bias, adapters)
+            a, b = a.float(), b.float()
         if source.dtype != result.dtype:
+            if source.dtype != x.dtype:  # Dropout has widened it.
+                return _by_torch(x, weight, bias, adapters)
             source = source.to(result.dtype)  # as autocast has done for the layer
-        if a.dtype != torch.float32 and a.dtype != result.dtype:
-            a, b = a.to(result.dtype), b.to(result.dtype)
         source, out = (source, result) if rows is None else (source[rows], result[rows])
         lora(source, a, b, scale=scale, out=out, accumulate=True)
-    return result
+    return result if result.dtype == dtype else result.to(dtype)
+
+
+def _for_sums(result: Tensor, adapters: Sequence[Adapter]) -> Tensor:
+    """Several adapters on the same rows add up in the widest of their dtypes, and are rounded once."""
+    dtypes = [a.dtype for a, _, _, _, rows in adapters if rows is None]
+    if len(dtypes) < 2 or is_autocast(result):
+        return result
+    return result.to(functools.reduce(torch.promote_types, dtypes, result.dtype))
 
 
 def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[Adapter]) -> Tensor:
     """On matrices, so that autograd needs no node for a view between the products."""
     matrix = x.flatten(0, -2)
-    result = F.linear(matrix, weight, bias)
+    base = F.linear(matrix, weight, bias)
+    result = _for_sums(base, adapters)
     for a, b, scale, dropped, rows in adapters:
         source, out = matrix if dropped is None else dropped.flatten(0, -2), result
         if rows is not None:
             each = x.shape[1:-1].numel()
             source, out = (part[rows.start * each : rows.stop * each] for part in (source, result))
-        if result.dtype == torch.float16 and a.dtype == torch.float32 and x.dtype == weight.dtype:
-            # An adapter's gradients are often too small for float16, though not for bfloat16.
-            out.add_(F.linear(F.linear(source.float(), a), b), alpha=scale)
-        else:
-            dtype = result.dtype
+        is_converted = is_autocast(x) and a.dtype != torch.float64
+        dtype = out.dtype if is_converted else torch.promote_types(out.dtype, a.dtype)
+        if dtype == out.dtype:
             out.addmm_(F.linear(source.to(dtype), a.to(dtype)), b.to(dtype).t(), alpha=scale)
-    return result.view(*x.shape[:-1], result.shape[1])
+        elif dtype == torch.float32 and split_products.serves(out, source):
+            split_products.add_low_rank(out, source, a.float(), b.float(), float(scale))
+        else:
+            # Scaling the hidden values spares backward a pass over the result.
+            out.add_(F.linear(F.linear(source.to(dtype), a.to(dtype)) * scale, b.to(dtype)))
+    return result.to(base.dtype).view(*x.shape[:-1], result.shape[1])

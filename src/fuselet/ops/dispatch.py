@@ -89,6 +89,7 @@ class Operator:
         if watched and torch.overrides.has_torch_function(tensors):
             return self._show_to_mode(args, tensors)
         self._check(*args)
+        self._check_storages(args)
         if state.intercepted or not all(map(_kernels_can_use, tensors)):
             counters.count("fallbacks")
             return self._formula(*args)
@@ -98,6 +99,16 @@ class Operator:
         assert result is not MISSING, f"{self.name}: a program refused the call that it was made from"
         self.launcher.add(program)
         return result
+
+    def _check_storages(self, args: tuple[Any, ...]) -> None:
+        """Torch's own products do not check this, so it comes before the formula too."""
+        for position, x in enumerate(args):
+            has_memory = type(x) in (Tensor, torch.nn.Parameter) and (x.is_cpu or x.is_cuda) and is_plain(x)
+            if has_memory and not effects.covers(x, x.shape, x.stride()):
+                raise RuntimeError(
+                    f"{self.name}: the storage of {self._parameters()[position].name} has "
+                    f"{x.untyped_storage().nbytes()} bytes, too few for its shape {tuple(x.shape)}"
+                )
 
     def _parameters(self) -> list[inspect.Parameter]:
         return [*inspect.signature(self._public).parameters.values()]
@@ -229,11 +240,6 @@ class Recording:
     def _buffer(self, position: int) -> Buffer:
         """Sizes of 0 and 1 are literal, as is a stride of 1. A dim of one element gets the stride 0."""
         x, symbol = self.args[position], self.shapes.symbol
-        if not effects.covers(x, x.shape, x.stride()):
-            raise RuntimeError(
-                f"{self._op}: the storage of {self._names[position]} has {x.untyped_storage().nbytes()} "
-                f"bytes, too few for its shape {tuple(x.shape)}"
-            )
         shape = tuple(size if size < 2 else symbol("size", size, 2).size for size in x.shape)
         strides = [
             None if size < 2 else 1 if stride == 1 else symbol("stride", stride).size

@@ -128,12 +128,15 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, lookup: Operator, *args: Any) -> Any:
         ids, weight, padding_idx, start = args[:4]
         ctx.save_for_backward(ids)
+        ctx.set_materialize_grads(False)
         ctx.rows, ctx.start, ctx.unused = len(weight), start or 0, (None,) * (len(args) - 2)
         ctx.padding_idx = padding_idx + ctx.rows if padding_idx and padding_idx < 0 else padding_idx
         return lookup.launcher.call(args, NO_KEYWORDS)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None, None, *ctx.unused
         (ids,) = ctx.saved_tensors
         table = embedding_backward(grad, ids, ctx.rows, start_index=ctx.start, padding_idx=ctx.padding_idx)
         return None, None, table, *ctx.unused
@@ -144,10 +147,13 @@ class _Gradient(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> Any:
         _, ids, _, ctx.start, ctx.padding_idx, *_ = args
         ctx.save_for_backward(ids)
+        ctx.set_materialize_grads(False)
         return _BACKWARD.launcher.call(args, NO_KEYWORDS)
 
     @staticmethod
-    def backward(ctx: Any, table: Tensor) -> Any:
+    def backward(ctx: Any, table: Tensor | None) -> Any:
+        if table is None:
+            return (None,) * 8
         (ids,) = ctx.saved_tensors
         grad = embedding(ids, table, start_index=ctx.start)
         if ctx.padding_idx is not None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -42,7 +43,8 @@ def lora(
     once. `out` and `accumulate` are as in `matmul`.
 
     With `adapter_ids`, an id for each row of x, a and b are stacks of shape [A, r, K] and [A, N, r],
-    and `scale` may have a number for each adapter. A row whose id is -1, or out of range, gives zeros.
+    and `scale` may have a number for each adapter. A row whose id is -1 gives zeros. Any other id outside
+    the stack raises `IndexError` on the CPU, and is a device-side assertion on CUDA.
     """
     args = x, a, b, scale, out, accumulate, adapter_ids
     if is_dynamo_compiling():
@@ -92,6 +94,19 @@ def _check_stacks(x: Tensor, a: Tensor, b: Tensor, ids: Tensor) -> None:
         )
 
 
+def _check_ids(a: Tensor, ids: Tensor) -> None:
+    """Reads them, so it is only for the CPU."""
+    # For a few ids, a list is quicker than a call to torch.
+    found = ids.tolist() if ids.dim() == 1 and len(ids) <= 64 else _extremes(ids)
+    for number in (min(found), max(found)) if found else ():
+        if not -1 <= number < len(a):
+            raise IndexError(f"lora: adapter_ids has {number} but must have -1 or ids below {len(a)}")
+
+
+def _extremes(ids: Tensor) -> list[int]:
+    return [int(value) for value in torch.aminmax(ids)] if ids.numel() else []
+
+
 def _check_scale(scale: Any, a: Tensor) -> None:
     if isinstance(scale, Tensor):
         if scale.dtype not in FLOATS:
@@ -128,6 +143,10 @@ def _formula(
 def _terms(x: Tensor, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> Tensor:
     if ids is None:
         return torch.matmul(x @ a.T * scale, b.T)
+    # Looking each id up has torch refuse a bad one, without the host reading it.
+    ids = ids.long()
+    places = (ids + 1).masked_fill(ids < -1, len(a) + 1)
+    ids = F.embedding(places, torch.arange(-1, len(a), device=ids.device).unsqueeze(1))
     result = (x[..., :0] @ x.new_zeros(0, b.shape[1])).detach()
     for number in range(len(a)):
         chosen = (ids == number).reshape(*x.shape[:-1], 1)
@@ -181,11 +200,14 @@ class _Lora(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
         scales, addend, ids, ctx.scale = rest
         ctx.save_for_backward(x, a, b, scales, ids)
+        ctx.set_materialize_grads(False)
         scale, out = ctx.scale if scales is None else scales, None if addend is None else addend.clone()
         return lora(x, a, b, scale=scale, out=out, accumulate=out is not None, adapter_ids=ids)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 7
         x, a, b, scales, ids = ctx.saved_tensors
         for_x, *for_adapter, for_addend, _, _ = ctx.needs_input_grad
         scale = ctx.scale if scales is None else scales
@@ -240,6 +262,8 @@ def _record(call: Recording) -> Handle:
     id_stride = ids and products.common_stride(shapes, ids.shape, ids.strides)
     if rows is None or (out and result is None) or (ids and id_stride is None):
         return call.delegate(_of_copies)
+    if ids is not None and given_x.is_cpu:
+        call.delegate(_check_ids, (1, 6))
     adapters = ids and Adapters(Matrix(ids.dtype, ids.address, id_stride), a.shape[0])
     return (products.launch(call, shape, result, lambda y: _pair(call, rows, adapters, y)) or written)[0]
 

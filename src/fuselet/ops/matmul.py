@@ -143,7 +143,9 @@ class _Matmul(torch.autograd.Function):
         return matmul(x, w) if addend is None else matmul(x, w, out=addend.clone(), accumulate=True)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
         (x, w), (for_x, for_w, for_addend) = ctx.saved_tensors, ctx.needs_input_grad
         return (
             linear(grad, w) if for_x else None,
@@ -162,7 +164,9 @@ class _Linear(torch.autograd.Function):
         return linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return (
             matmul(grad, weight) if for_x else None,
@@ -174,6 +178,7 @@ class _Linear(torch.autograd.Function):
 def _save_factors(ctx: Any, x: Tensor, w: Tensor) -> None:
     """Each is needed only for the other's gradient."""
     for_x, for_w, _ = ctx.needs_input_grad
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(x if for_w else None, w if for_x else None)
 
 

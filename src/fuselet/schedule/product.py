@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
 
 
 class Adapters(NamedTuple):
-    """Row m takes the matrix `ids[m]` of the weights' stack, or gives zeros if that is not below `count`."""
+    """Row m takes the matrix `ids[m]` of the weights' stack, of which there are `count`, or else zeros."""
 
     ids: Matrix
     count: Any

@@ -106,7 +106,7 @@ def products():
         )
         results = fuselet.matmul(x, w), fuselet.linear(x, w.view(width, depth), bias)
         assert all(result.cpu().min() >= depth * 0.99 for result in results)
-    ids = torch.tensor([1, -1, 2, 2**40, 0]).cuda()
+    ids = torch.tensor([1, -1, 1, -1, 0]).cuda()
     for depth, rank in [(257, 3), (1160, 16), (1160, 56), (64, 72)]:
         x, a, b = ones(5, depth), ones(2, rank, depth), ones(2, 97, rank)
         out = fuselet.lora(x, a, b, scale=ones(2), adapter_ids=ids)

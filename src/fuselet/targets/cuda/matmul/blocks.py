@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fuselet.codegen import arguments
+from fuselet.codegen import arguments, products
 from fuselet.codegen.builder import Function
 from fuselet.codegen.values import Value
 from fuselet.ir import sizes
@@ -13,7 +13,7 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 from fuselet.schedule.plan import Plan
 from fuselet.schedule.product import ROWS, Matrix, Product, runs_along_depth
-from fuselet.targets.cuda import threads
+from fuselet.targets.cuda import assertions, threads
 from fuselet.targets.cuda.matmul import inline
 from fuselet.targets.cuda.matmul.runs import VECTOR_BYTES, is_aligned
 from fuselet.targets.cuda.matmul.tiles import Tiling
@@ -97,3 +97,14 @@ def group_rows(product: Product, group: Value) -> tuple[Value, Value]:
     """The first row of a group that shares its weights, and how many there are."""
     row = group.cast(int32) * product.group_height
     return row, (product.rows.cast(int32) - row).min(product.group_height)
+
+
+def choose_checked(product: Product, row: Value) -> products.Choice:
+    """The row's adapter. A bad id is a device-side assertion, and reads no weights meanwhile."""
+    if product.adapters is not None:
+        fn = row.fn
+        with fn.when(
+            products.has_bad_id(product.adapters, row) & threads.thread_index(fn).eq(0), rarely=True
+        ):
+            assertions.fail(fn, "lora", "-1 <= adapter_id && adapter_id < num_adapters")
+    return products.choose(product, row)

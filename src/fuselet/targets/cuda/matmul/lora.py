@@ -98,7 +98,7 @@ def _emit(shape: _Shape, form: _Work, features: frozenset[str]) -> Module:
     m = (thread // shape.columns).cast(int32)
     own = (block * shape.columns + thread % shape.columns).cast(int32)
     threads.wait_for_last_kernel(fn)
-    choice = products.choose(up, first_row)
+    choice = blocks.choose_checked(up, first_row)
     rank, columns = choice.only(up.depth.cast(int32)), (m < rows).select(up.columns.cast(int32), 0)
     inbox = Inbox(fn, ROWS * shape.most_rank, rows * rank) if shape.block.cluster > 1 else None
 

@@ -102,7 +102,7 @@ def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[
     if "early_start" in features and product.adapters is None and block.cluster == 1:
         _prefetch_weights(tiling, product, (column, columns), (start, depth))
     threads.wait_for_last_kernel(fn)
-    choice = products.choose(product, row)
+    choice = blocks.choose_checked(product, row)
     inbox = Inbox(fn, tiling.places, rows * columns.min(tiling.width)) if block.cluster > 1 else None
     inline.prefetch_if(product.bias.address.ne(0) & thread.eq(0), element(product.bias, 0, column))
 
