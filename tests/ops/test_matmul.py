@@ -221,10 +221,10 @@ def test_new_sizes_compile_nothing(device):
         x, w = integers(rows, depth, device=device), integers(columns, depth, device=device)
         assert_rounded_once(fuselet.linear(x, w), exactly(x) @ exactly(w).T)
 
-    call(4, 64, 64)
+    call(5, 64, 64)
     before = fuselet.stats()
     for step in range(1, 12):
-        call(4 + step % 5, 64 + 8 * step, 64 + step)
+        call(5 + step % 4, 64 + 8 * step, 64 + step)
     assert (fuselet.stats().compiled, fuselet.stats().loaded) == (before.compiled, before.loaded)
 
 

@@ -17,6 +17,7 @@ from fuselet.ir.dtypes import DType, float32, float64
 from fuselet.ir.graph import Buffer, Graph, Node, in_order
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Symbol
+from fuselet.loops.summation import total_dtype
 from fuselet.schedule.flattening import LENGTH
 from fuselet.schedule.nest import Access, Kind, Nest, Param, Partial, Step, Store
 
@@ -215,7 +216,7 @@ class _NestBuilder:
 
     def _combine(self, node: Node) -> int:
         partials = self._load(node.dtype, Argument("partials", self._scheduler.reductions[node]), True)
-        if node.dtype is not float32 or node.attr not in ("add", "mul"):
+        if total_dtype(node.attr, node.dtype) is node.dtype:
             return self._add(ops.REDUCE, node.dtype, partials, attr=node.attr)
         total = self._add(ops.REDUCE, float64, self._add(ops.CAST, float64, partials), attr=node.attr)
         return self._add(ops.CAST, float32, total)

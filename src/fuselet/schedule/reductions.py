@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fuselet.ir import ops, sizes
-from fuselet.ir.dtypes import float64
 from fuselet.ir.graph import Graph, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
+from fuselet.loops.summation import total_dtype
 from fuselet.schedule.layout import Pace, pace_of
 from fuselet.schedule.nest import Limits
 
@@ -185,8 +185,8 @@ class _Rewriter:
         value = Node(ops.PARTIALS, [operand], node.dtype, shape, Reduce(kind, dims, order, piece, rides))
         self.add(value, partial_pace)
         if count != 1:
-            if node.dtype.is_float and node.dtype is not float64 and kind in ("add", "mul"):
-                value = self.add(value.cast(float64), partial_pace)
+            if (wide := total_dtype(kind, node.dtype)) is not node.dtype:
+                value = self.add(value.cast(wide), partial_pace)
             combine = Reduce(kind, (node.ndim,), order, count if order == "column" else None)
             value = self.add(Node(ops.REDUCE, [value], value.dtype, (*node.shape, 1), combine), (*pace, 0))
         value = self.add(value.reshape(node.shape), pace)

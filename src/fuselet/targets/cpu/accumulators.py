@@ -1,9 +1,4 @@
-"""The order in which a row's values are combined.
-
-Element `i` of a run of at most `RUN` goes to lane `i % lanes`, where the lanes fill two registers of float32.
-At the run's end they are folded in halves down to four. A float sum then goes on in float64, so its error
-does not grow with the row's length.
-"""
+"""Accumulators that reduce a row in the order of `loops.summation`, with vectors of any width."""
 
 from __future__ import annotations
 
@@ -12,33 +7,22 @@ from collections.abc import Sequence
 from fuselet.codegen import elementwise
 from fuselet.codegen.builder import Variable
 from fuselet.codegen.values import Value
-from fuselet.ir.dtypes import SIGNED, DType, float64
+from fuselet.ir.dtypes import SIGNED, DType
 from fuselet.ir.ops import identity
+from fuselet.loops.summation import ROW_LANES, TOTAL_LANES, order_matters, total_dtype
 from fuselet.targets.cpu.lanes import Lanes, vector_width
 from fuselet.targets.cpu.scope import Scope
-
-RUN = 2048
-_TOTAL_LANES = 4
 
 
 def combine(kind: str, a: Value, b: Value) -> Value:
     return elementwise.apply(kind, *a.unify(b))
 
 
-def order_matters(kind: str, dtype: DType) -> bool:
-    return dtype.is_float and kind in ("add", "mul")
-
-
-def total_dtype(kind: str, dtype: DType) -> DType:
-    """The type in which the results of runs or pieces are combined."""
-    return float64 if order_matters(kind, dtype) else dtype
-
-
 def fold(kind: str, lanes: Sequence[Value]) -> Value:
     """The result of a run whose lanes are given one by one, each with a value for several rows."""
     dtype = lanes[0].dtype
     while len(lanes) > 1:
-        if len(lanes) == _TOTAL_LANES:
+        if len(lanes) == TOTAL_LANES:
             lanes = [lane.cast(total_dtype(kind, dtype)) for lane in lanes]
         half = len(lanes) // 2
         lanes = [combine(kind, a, b) for a, b in zip(lanes[:half], lanes[half:], strict=True)]
@@ -46,7 +30,7 @@ def fold(kind: str, lanes: Sequence[Value]) -> Value:
 
 
 class RowAccumulator:
-    """Vectors that are narrower than the lanes take turns, so the order does not depend on their width.
+    """Vectors that are narrower than the lanes rotate through several accumulators.
 
     The extremes of floats are found as integers of the same order: x86 has no quick maximum that keeps NaN.
     """
@@ -56,8 +40,9 @@ class RowAccumulator:
         self._ranks = dtype.is_float and not order_matters(kind, dtype)
         self._held = SIGNED[dtype.bits] if self._ranks else dtype
         self._identity = identity(kind, self._held)
-        self._turn_count = max(2 * vector_width(scope.fn.module.features) // scope.width, 1)
-        self.total = Variable(scope.fn.constant(self._identity, total_dtype(kind, self._held), _TOTAL_LANES))
+        lanes = ROW_LANES if order_matters(kind, dtype) else 2 * vector_width(scope.fn.module.features)
+        self._turn_count = max(lanes // scope.width, 1)
+        self.total = Variable(scope.fn.constant(self._identity, total_dtype(kind, self._held), TOTAL_LANES))
 
     def begin_run(self) -> list[Variable]:
         """The variables that the run's loop must carry."""
@@ -74,10 +59,10 @@ class RowAccumulator:
     def end_run(self, last: Lanes) -> None:
         """Only the last vector can be short, so its spare lanes are undone here, outside the loop."""
         *others, latest = (turn.value for turn in self._turns)
-        value = last.mask.select(latest, self._before)
-        for other in others:
-            value = combine(self._kind, other, value)
-        value = self._halve(value, _TOTAL_LANES).cast(self.total.value.dtype)
+        vectors = [*others, last.mask.select(latest, self._before)]
+        while half := len(vectors) // 2:  # the same pairs meet, however far the accumulators have rotated
+            vectors = [combine(self._kind, a, b) for a, b in zip(vectors[:half], vectors[half:], strict=True)]
+        value = self._halve(vectors[0], TOTAL_LANES).cast(self.total.value.dtype)
         self.total.value = combine(self._kind, self.total.value, value)
 
     def result(self) -> Value:

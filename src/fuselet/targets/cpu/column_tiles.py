@@ -14,9 +14,10 @@ from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import bool_, float64
 from fuselet.ir.ops import identity
+from fuselet.loops.summation import order_matters, total_dtype
 from fuselet.schedule.nest import Access
 from fuselet.targets.cpu import squares
-from fuselet.targets.cpu.accumulators import combine, order_matters, total_dtype
+from fuselet.targets.cpu.accumulators import combine
 from fuselet.targets.cpu.passes import Pass, passes_of, stores_after_passes
 from fuselet.targets.cpu.scope import Scope, Scratch, Write
 from fuselet.targets.cpu.walks import Span, runs, whole

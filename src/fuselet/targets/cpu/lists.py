@@ -13,6 +13,7 @@ from fuselet.codegen.builder import Function, Module, Variable
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import int64
+from fuselet.loops import summation
 from fuselet.schedule.lists import ListPlan, Stage
 from fuselet.schedule.nest import Access, Nest
 from fuselet.schedule.plan import Kernel
@@ -23,7 +24,7 @@ from fuselet.targets.cpu.scope import Scope, Write
 from fuselet.targets.cpu.walks import Span, divide
 from fuselet.targets.table import ListKernel, TableReader, kernel_name
 
-PIECE = 1 << 14
+PIECE = summation.ROW_PIECE
 
 _WORK_PER_THREAD = 100_000
 _ITEMS_PER_THREAD = 2000

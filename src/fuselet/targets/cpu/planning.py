@@ -6,8 +6,8 @@ import functools
 
 from fuselet.ir import sizes
 from fuselet.ir.graph import Graph
-from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, Symbol
+from fuselet.loops import summation
 from fuselet.schedule.nest import Limits, Part
 from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.schedule.scheduler import schedule
@@ -19,18 +19,13 @@ from fuselet.targets.cpu.kernels import emit_kernel
 _WORK_PER_THREAD = 100_000
 
 
-def _column_piece(length: Size, shapes: Shapes) -> Size:
-    """Up to 32 pieces of at least 16 rows, and from there on pieces of 256."""
-    return 16 * sizes.ceil_div(length, 512) if shapes.at_least(8192, length) else 256
-
-
 LIMITS = Limits(
-    longest_row=1 << 17,
-    row_piece=1 << 14,
-    longest_column=512,
-    column_piece=_column_piece,
-    partials_in_rows=1 << 17,
-    row_partial_piece=_column_piece,
+    longest_row=summation.LONGEST_ROW,
+    row_piece=summation.ROW_PIECE,
+    longest_column=summation.LONGEST_COLUMN,
+    column_piece=summation.column_piece,
+    partials_in_rows=summation.LONGEST_ROW,
+    row_partial_piece=summation.column_piece,
     elements_for_reuse=1 << 17,
     elements_to_untangle=variants.LARGE,
     short_row=12,

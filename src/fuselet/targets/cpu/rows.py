@@ -10,9 +10,10 @@ from fuselet.codegen.values import Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import float64
 from fuselet.ir.ops import identity
+from fuselet.loops.summation import LONGEST_SHORT_ROW, RUN
 from fuselet.schedule.nest import Access, Nest
-from fuselet.targets.cpu import short_rows, squares
-from fuselet.targets.cpu.accumulators import RUN, RowAccumulator, combine
+from fuselet.targets.cpu import squares
+from fuselet.targets.cpu.accumulators import RowAccumulator, combine
 from fuselet.targets.cpu.passes import Pass, passes_of, scratches, stores_after_passes
 from fuselet.targets.cpu.scope import Scope, Scratch, Write
 from fuselet.targets.cpu.walks import Span, piece_count, piece_span, product, runs, whole
@@ -92,7 +93,7 @@ def _emit_pass(
     for at, exact in repeats.items():
         total = row.fn.variable(results[at].cast(float64))
         # Short rows must get the bits that their own schedule gives them.
-        is_long = span.end - span.begin > short_rows.LONGEST
+        is_long = span.end - span.begin > LONGEST_SHORT_ROW
         with row.fn.when(~(is_long & squares.is_in_range(total.value)), rarely=True):
             (total.value,) = _emit_loops(row.moved({}), span, exact, None, {})
         results[at] = total.value

@@ -8,8 +8,9 @@ from fuselet.codegen.builder import Variable
 from fuselet.codegen.values import Value
 from fuselet.ir import ops
 from fuselet.ir.ops import identity
+from fuselet.loops.summation import LONGEST_SHORT_ROW, order_matters
 from fuselet.schedule.nest import Nest
-from fuselet.targets.cpu.accumulators import combine, fold, order_matters
+from fuselet.targets.cpu.accumulators import combine, fold
 from fuselet.targets.cpu.lanes import vector_width
 from fuselet.targets.cpu.passes import Pass, Sum, passes_of, scratches, stores_after_passes
 from fuselet.targets.cpu.scope import Scope, Scratch
@@ -17,13 +18,10 @@ from fuselet.targets.cpu.walks import Span, runs
 
 LENGTH_CLASSES = (4, 8, 16, 32)
 
-LONGEST = 28
-
 
 def longest_that_pays(nest: Nest, features: frozenset[str]) -> int:
     """A row that fills a vector costs an access an element here, and only a fold a pass in `rows.py`."""
-    # Past two terms for each lane of a row's accumulator, a fold would add in another order.
-    longest = min(4 * vector_width(features), LONGEST)
+    longest = min(4 * vector_width(features), LONGEST_SHORT_ROW)
     spread = [access for access in nest.accesses if 0 not in access.strides[-2:]]
     if len(spread) <= len(nest.passes) or any(step.op is ops.SQUARE for step in nest.steps):
         return longest  # `rows.py` sums a short row's squares twice

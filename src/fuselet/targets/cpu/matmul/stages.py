@@ -19,6 +19,7 @@ from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import int64, uint64
 from fuselet.ir.reals import Number
+from fuselet.loops import summation
 from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.schedule.product import LowRank, Product, in_pieces, runs_along_depth
 from fuselet.targets.cpu.kernels import thread_and_count
@@ -46,7 +47,7 @@ def plan_lora(plan: Plan, pair: LowRank, features: frozenset[str]) -> None:
 def _launch(plan: Plan, name: str, steps: Sequence[Product], features: frozenset[str]) -> None:
     stages: list[Stage] = []
     params: list[Number] = []
-    for stage in itertools.chain.from_iterable(_stages(plan, product) for product in steps):
+    for stage in itertools.chain.from_iterable(_stages(plan, product, features) for product in steps):
         form, numbers = arguments.split(stage.form)
         stages.append(stage._replace(form=form))
         params += numbers
@@ -56,11 +57,12 @@ def _launch(plan: Plan, name: str, steps: Sequence[Product], features: frozenset
     plan.launches.append(Launch(kernel, params, work // _WORK_PER_THREAD + 1))
 
 
-def _stages(plan: Plan, product: Product) -> list[Stage]:
+def _stages(plan: Plan, product: Product, features: frozenset[str]) -> list[Stage]:
     along_depth = runs_along_depth(plan, product)
-    piece = tiles.DEPTH_PIECE if along_depth else tiles.COLUMN_PIECE
+    piece = summation.DOT_PIECE if along_depth else summation.SLICED_DOT_PIECE
     rows = product.rows if product.adapters is None else 1
-    height = next((h for h in tiles.TILE_ROWS[:-1] if plan.shapes.at_least(h, rows)), tiles.TILE_ROWS[-1])
+    heights = tiles.heights(features, along_depth)
+    height = next((h for h in heights[:-1] if plan.shapes.at_least(h, rows)), heights[-1])
     whole = Stage("along_depth" if along_depth else "along_columns", product, height)
     if plan.shapes.at_least(piece, product.depth):
         return [whole._replace(form=product._replace(piece=piece))]

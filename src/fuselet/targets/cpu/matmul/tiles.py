@@ -7,32 +7,31 @@ overhang their very end reads a copy.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from fuselet.codegen import products
 from fuselet.codegen.builder import Function, Variable, each
-from fuselet.codegen.terms import storage
+from fuselet.codegen.terms import decode, storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import float32, int32
+from fuselet.loops.summation import DOT_LANES, DOT_PIECE, DOT_SLICE, SLICED_DOT_PIECE
 from fuselet.schedule import product
 from fuselet.schedule.product import Matrix
 from fuselet.targets.cpu.lanes import LINE_BYTES, vector_width
-
-TILE_ROWS = (1, 3, 4)
-"""The heights of tiles. The tallest takes several turns if there are more rows."""
-
-DEPTH_PIECE, COLUMN_PIECE = 4096, 1024
-"""The most depth to sum at once, in each of the two layouts."""
 
 # How many sums wait on the stack at once. Where rows are contiguous, long runs of columns stream best.
 _MOST_SUMS = 36864
 
 _LINE = LINE_BYTES // float32.itemsize
-_SLICE = 8
 
 # How far ahead weights are asked for: at least so far between columns, and so far along each row of a slice.
 _COLUMN_BYTES_AHEAD, _ROW_BYTES_AHEAD = 1024, 256
 _VECTORS_AHEAD = 16  # wide vectors get through a row sooner
+
+
+def heights(features: frozenset[str], along_depth: bool) -> tuple[int, ...]:
+    """Of tiles. The tallest is repeated if there are more rows."""
+    return (1, 4, 8) if along_depth and vector_width(features) > DOT_LANES else (1, 3, 4)
 
 
 class _Tiler:
@@ -41,10 +40,12 @@ class _Tiler:
         features = fn.module.features
         self.width = vector_width(features)
         self.has_fma = bool(features)
+        self.height = rows
+        """The vectors of sums that a tile has for each vector of weights."""
         registers = 32 if {"avx512", "neon"} & features else 16
         self.vectors = 4 if registers == 32 or rows < 4 else 3
         """The vectors of sums that a tile has for each row."""
-        held = product.ROWS if rows == TILE_ROWS[-1] else rows
+        held = product.ROWS if rows >= 4 else rows
         self.span = most_sums // max(held, 3)
         """The most columns in a run."""
         # An odd number of cache lines between rows spreads them over the cache's sets.
@@ -76,30 +77,35 @@ class _Tiler:
         return self.fn.constant(0, float32, self.width)
 
     def _tile(self) -> list[Variable]:
-        return [self.fn.variable(self._zero()) for _ in range(self.rows * self.vectors)]
+        zero = self.fn.constant(0, float32, self.width * self.rows // self.height)
+        return [self.fn.variable(zero) for _ in range(self.height * self.vectors)]
 
     def _weights(self, pointer: Pointer) -> Value:
         return products.read(pointer, self.w.dtype, self.width)
 
     def _step(self, tile: Sequence[Variable], xs: Iterable[Value], ws: Iterable[Value]) -> None:
         """Holds the shorter side in registers, and loads the other as it goes. There is no room for both."""
-        if self.rows < self.vectors:
+        if self.height < self.vectors:
             held = [*enumerate(xs)]
             pairs = ((x, w) for w in enumerate(ws) for x in held)
         else:
             held = [*enumerate(ws)]
             pairs = ((x, w) for x in enumerate(xs) for w in held)
         for (row, x), (column, w) in pairs:
-            total = tile[column * self.rows + row]
+            total = tile[column * self.height + row]
             total.value = x.fma(w, total.value) if self.has_fma else x * w + total.value
 
 
 class AlongDepth(_Tiler):
-    """Each column is contiguous. A lane sums every `width`-th product, and the lanes are added in a tree."""
+    """Each column is contiguous. A register with twice `DOT_LANES` holds the sums of two rows."""
 
     def __init__(self, fn: Function, w: Matrix, rows: int) -> None:
-        super().__init__(fn, w, rows, DEPTH_PIECE, _MOST_SUMS // 4)
-        self.grain = self.vectors
+        super().__init__(fn, w, rows, DOT_PIECE, _MOST_SUMS // 4)
+        if self.width > DOT_LANES:
+            self.height = -(-rows // 2)
+        elif self.has_fma and self.width < DOT_LANES and rows >= 4:
+            self.vectors = 3  # each takes two registers
+        self.grain, self.width = self.vectors, DOT_LANES if self.has_fma else self.width
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, stride = self.fn, self.w.column_stride
@@ -115,16 +121,27 @@ class AlongDepth(_Tiler):
             with each(0, whole, self.width, tile) as k:
                 for start in later:
                     (start + k).prefetch()
-                self._step(
-                    tile, ((x + k).load(self.width) for x in xs), (self._weights(s + k) for s in starts)
-                )
+                self._step(tile, self._x_vectors(xs, k), (self._weights(s + k) for s in starts))
             with fn.when(whole < depth):
                 tails = self._tails([start + whole for start in starts], end, depth - whole)
-                self._step(tile, [(x + whole).load(self.width) for x in xs], tails)
-            for number, sums in enumerate(self._sums_rows(row)):
-                totals = [total.value for total in tile[number :: self.rows]]
-                for c in range(0, self.vectors, 4):
-                    (sums + n + c).store(_add_lanes(totals[c : c + 4]))
+                self._step(tile, list(self._x_vectors(xs, whole)), tails)
+            places, together = self._sums_rows(row), self.rows // self.height
+            for number in range(self.height):
+                results = _add_lanes([total.value for total in tile[number :: self.height]], self.width)
+                for sums, result in zip(places[number * together :], results):
+                    (sums + n).store(result)
+
+    def _x_vectors(self, xs: Sequence[Pointer], k: Value) -> Iterator[Value]:
+        vectors = ((x + k).load(self.width) for x in xs)
+        if self.height == self.rows:
+            return vectors
+        return (first.shuffle(range(2 * self.width), second) for first, second in zip(vectors, vectors))
+
+    def _weights(self, pointer: Pointer) -> Value:
+        """Once for each row that a vector holds."""
+        if self.height == self.rows:
+            return super()._weights(pointer)
+        return decode(pointer.load(self.width).shuffle([*range(self.width)] * 2), self.w.dtype)
 
     def _tails(self, starts: Sequence[Pointer], end: Pointer, count: Value) -> list[Value]:
         """`count` weights from each of these rising addresses, and then zeros."""
@@ -137,7 +154,7 @@ class AlongDepth(_Tiler):
                 with fn.loop(0, count) as k:
                     (copy + k).store((start + k).load())
                 source.value = copy.address()
-        in_use = fn.vector(range(self.width), int32) < count.cast(int32)
+        in_use = fn.vector([*range(self.width)] * (self.rows // self.height), int32) < count.cast(int32)
         return [in_use.select(self._weights(source.value.as_pointer(dtype)), 0.0) for source in sources]
 
 
@@ -145,8 +162,8 @@ def _round_up(count: Value, step: int) -> Value:
     return (count + (step - 1)) // step * step
 
 
-def _add_lanes(vectors: Sequence[Value]) -> Value:
-    """Four lanes, of which each holds the sum of one of up to four vectors."""
+def _add_lanes(vectors: Sequence[Value], width: int) -> list[Value]:
+    """For each `width` lanes of up to four vectors, four lanes that hold each vector's sum."""
 
     def fold(a: Value, b: Value, picks: Sequence[int]) -> Value:
         """In each four lanes, adds the upper two to the lower two. Adding neighbours is slower on x86."""
@@ -156,16 +173,17 @@ def _add_lanes(vectors: Sequence[Value]) -> Value:
     a, b, c, d = [*vectors, *[vectors[-1]] * 3][:4]
     by_lane, by_pair = (0, a.lanes, 1, a.lanes + 1), (0, 1, a.lanes, a.lanes + 1)
     sums = fold(fold(a, b, by_lane), fold(c, d, by_lane), by_pair)
-    while (half := sums.lanes // 2) >= 4:
-        sums = sums.shuffle(range(half)) + sums.shuffle(range(half, sums.lanes))
-    return sums
+    quads = [sums.shuffle(range(at, at + 4)) for at in range(0, sums.lanes, 4)] if sums.lanes > 4 else [sums]
+    while len(quads) > sums.lanes // width:
+        quads = [low + high for low, high in zip(quads[::2], quads[1::2], strict=True)]
+    return quads
 
 
 class AlongColumns(_Tiler):
     """Any other layout. A lane is one column, summed a slice of the depth at a time."""
 
     def __init__(self, fn: Function, w: Matrix, rows: int) -> None:
-        super().__init__(fn, w, rows, COLUMN_PIECE, _MOST_SUMS)
+        super().__init__(fn, w, rows, SLICED_DOT_PIECE, _MOST_SUMS)
         self.grain = self.vectors * self.width
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
@@ -176,12 +194,12 @@ class AlongColumns(_Tiler):
         with fn.loop(0, _round_up(rows, self.rows)) as row:
             with fn.loop(0, _round_up(columns, self.grain), self.width) as n:
                 (self.sums_row(row) + n).store(self._zero())
-        with each(0, depth, _SLICE) as top, fn.loop(0, columns, self.grain) as n:
-            length = (depth - top).min(_SLICE)
+        with each(0, depth, DOT_SLICE) as top, fn.loop(0, columns, self.grain) as n:
+            length = (depth - top).min(DOT_SLICE)
             corner = first + top * w.row_stride + n * w.column_stride
             source, stride = self._slice(corner, end, length, (columns - n).min(self.grain))
             # Past the end of the run, the weights to come are those of the next slice.
-            ahead = (n + lead < columns).select(lead, _SLICE * w.row_stride + lead - columns)
+            ahead = (n + lead < columns).select(lead, DOT_SLICE * w.row_stride + lead - columns)
             with fn.loop(0, rows, self.rows) as row:
                 xs, tile = [x + top for x in self._x_rows(row)], self._tile()
                 with fn.loop(0, length, carry=tile) as k:
@@ -201,7 +219,7 @@ class AlongColumns(_Tiler):
         source, stride = fn.variable(corner.address()), fn.variable(w.row_stride)
         overhangs = (corner + (length - 1) * w.row_stride + self.grain).address() > end.address()
         with fn.when(overhangs | w.column_stride.ne(1), rarely=True):
-            copy = fn.stack_array(storage(w.dtype), _SLICE * self.grain)
+            copy = fn.stack_array(storage(w.dtype), DOT_SLICE * self.grain)
             with fn.loop(0, length) as k, fn.loop(0, self.grain) as n:
                 weight = (corner + k * w.row_stride + n.min(columns - 1) * w.column_stride).load()
                 (copy + k * self.grain + n).store(weight)
