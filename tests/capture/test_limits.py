@@ -5,7 +5,7 @@ import torch
 
 import fuselet
 from fuselet.capture import tracer
-from fuselet.capture.python import sources
+from fuselet.capture.python import guards
 
 
 def test_too_many_torch_calls(device, monkeypatch):
@@ -23,12 +23,14 @@ def test_too_many_torch_calls(device, monkeypatch):
         fuselet.fuse(count_up, strict=True)(inputs[0])
 
 
-def test_too_many_objects_within_reach(device):
-    table = [[0.0] for _ in range(sources.MOST_READS + 1)]
-    fused, x = fuselet.fuse(lambda x: x + table[-1][0], strict=True), torch.zeros(2, device=device)
-    for value in (1.0, 1.0, 2.0):
-        table[-1][0] = value
-        assert fused(x).tolist() == [value] * 2
+def test_too_many_values_read(device, monkeypatch):
+    monkeypatch.setattr(guards, "MOST_LOADS", 50)
+    table = [[0.0] for _ in range(50)]
+    fused, x = fuselet.fuse(lambda x: x + sum(row[0] for row in table)), torch.zeros(2, device=device)
+    with pytest.warns(fuselet.FallbackWarning, match="more than 50 Python values"):
+        for value in (1.0, 1.0, 1.0, 2.0):
+            table[-1][0] = value
+            assert fused(x).tolist() == [value] * 2
 
 
 def test_a_result_that_is_nested_past_pythons_recursion_limit(device):

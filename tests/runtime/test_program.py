@@ -55,7 +55,7 @@ def test_attribute_is_missing_when_absent_and_raises_other_errors(build):
 
 
 def test_instance_dict_runs_no_user_code(build):
-    namespace = build(lambda b, x: b.list([b.instance_dict(x)]))
+    namespace = build(lambda b, x: b.list([b.own_attribute(x, "__dict__")]))
     thing = Thing()
     assert namespace(thing)[0] is vars(thing)
     assert namespace(Secretive()) == [{}]
@@ -155,14 +155,6 @@ def test_objects_are_released_after_their_last_use(build):
         return b.tuple([alive, b.call(reference)])
 
     assert build(body)() == (True, None)
-
-
-def test_a_weak_constant_misses_once_it_is_dead(build):
-    things = [Thing()]
-    same = build(lambda b, x: b.check_is(x, b.weak_constant(things[0])))
-    assert same(things[0]) is True
-    things.clear()
-    assert same(None) is MISSING
 
 
 @pytest.mark.parametrize("ending", [0, "miss", 1, 2])

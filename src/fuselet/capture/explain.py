@@ -8,9 +8,9 @@ from typing import Any
 
 from fuselet import collector, compiler, config
 from fuselet.capture.fuse import INTERCEPTED, unfused
-from fuselet.capture.python.loans import History
+from fuselet.capture.history import History
 from fuselet.capture.tensors.known import DISABLED
-from fuselet.capture.tracer import Tracer, follow
+from fuselet.capture.tracer import Tracer
 from fuselet.compiler import Listing
 from fuselet.runtime.state import State
 
@@ -55,15 +55,10 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
         if state.intercepted or config.is_disabled():
             plain(*args, **kwargs)
             return Report(name, fallback=INTERCEPTED if state.intercepted else DISABLED)
-        history = History()
-
-        def make_tracer() -> Tracer:
-            tracer = Tracer(state, history, strict=False, recompute=True)
-            tracer.obeys_strict, tracer.trace.tape.graphs = False, []
-            return tracer
-
         with collector.paused():
-            tracer, _ = follow(make_tracer, plain, args, kwargs)
+            tracer = Tracer(state, History(), strict=False, recompute=True)
+            tracer.obeys_strict, tracer.trace.tape.graphs = False, []
+            tracer.run(plain, args, kwargs)
             tape = tracer.trace.tape
             kernels = [
                 k

@@ -14,11 +14,11 @@ from torch.compiler import is_dynamo_compiling
 from fuselet import collector, config, counters
 from fuselet.capture import trees
 from fuselet.capture.fuse import MOST_VARIANTS, Failure, Fused, fuse_quietly, signature_of, unfused
+from fuselet.capture.history import History
 from fuselet.capture.lists.arguments import Item, ListCall, Place, transposed
 from fuselet.capture.lists.recipes import Recipe, Reply, make_recipe
 from fuselet.capture.lists.routes import NoRecipe, Route
 from fuselet.capture.lists.tracing import ItemTracer
-from fuselet.capture.python.loans import History
 from fuselet.capture.tracer import Tracer
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private

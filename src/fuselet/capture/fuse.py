@@ -14,10 +14,10 @@ import torch
 
 from fuselet import collector, config, counters
 from fuselet.capture import replay
-from fuselet.capture.python.loans import History
+from fuselet.capture.history import History
 from fuselet.capture.tape import Effect
 from fuselet.capture.tensors.known import DISABLED
-from fuselet.capture.tracer import Tracer, follow
+from fuselet.capture.tracer import Tracer
 from fuselet.errors import FallbackWarning, NotFusable
 from fuselet.runtime import kernels, private
 from fuselet.runtime.launcher import Front, Launcher
@@ -87,7 +87,6 @@ def _as_method(fused: Fused) -> Callable[..., Any]:
     def fused_method(*args: Any, **kwargs: Any) -> Any:
         return fused(*args, **kwargs)
 
-    fused._fuselet_variants.identity = id(fused_method)
     return fused_method
 
 
@@ -210,14 +209,11 @@ class _Variants:
         if config.debug_level():
             print(f"fuselet: tracing {self._name}", file=sys.stderr)
 
-        def make_tracer() -> Tracer:
-            tracer = Tracer(state, self._history, strict=self.strict, recompute=self.recompute)
-            tracer.trace.tape.name = self._name
-            return tracer
-
         with collector.paused():
-            tracer, result = follow(make_tracer, self._fn, args, kwargs)
+            tracer = Tracer(state, self._history, strict=self.strict, recompute=self.recompute)
             tape = tracer.trace.tape
+            tape.name = self._name
+            result = tracer.run(self._fn, args, kwargs)
             self._draws_seeds |= tape.draws_seeds
             refusal = tracer.fallback or tape.unrepeatable
             self.outcome = Outcome(tape.regions, tape.effect is Effect.WRITE, tape.draws_seeds, refusal)
@@ -260,16 +256,26 @@ class _Variants:
                 FallbackWarning(f"{where}{self._name} {what}, because {reason}"), stacklevel=_outside()
             )
 
-    def _handler(self, effect: Effect) -> Callable[..., Any]:
-        return functools.partial(self._on_surprise, effect)
+    def _handler(self, effect: Effect, is_of_state: bool) -> Callable[..., Any]:
+        return functools.partial(self._on_surprise, effect, is_of_state)
 
-    def _on_surprise(self, effect: Effect, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A torch call has given a result unlike the trace's, too late to try another program."""
-        self._history.forbids_guesses = True
+    def _on_surprise(
+        self, effect: Effect, is_of_state: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A torch call has gone unlike the trace's, too late to try another program."""
+        if is_of_state:
+            self._history.calls_change_state = True
+        else:
+            self._history.forbids_guesses = True
         self.launcher.clear()
         if effect is Effect.WRITE:
+            what = (
+                "changed a value that is read later"
+                if is_of_state
+                else "gave a result whose shape or type depends on data"
+            )
             raise RuntimeError(
-                f"fuse: a torch call in {self._name} gave a result whose shape or type depends on data, "
+                f"fuse: a torch call in {self._name} {what}, "
                 "after the function had written to a tensor. Move that call out of the fused function"
             )
         return self._run_plain(args, kwargs)

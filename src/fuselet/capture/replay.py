@@ -5,19 +5,21 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from fuselet.capture import trees
-from fuselet.capture.python import objects
-from fuselet.capture.python.sources import Check, Source
-from fuselet.capture.tape import CallStep, Construct, Effect, RecheckStep, RegionStep, Slot, Step
+from fuselet.capture.python.guards import Check
+from fuselet.capture.python.sources import Source, is_unchanged
+from fuselet.capture.tape import CallStep, Construct, Effect, GuardStep, RecheckStep, RegionStep, Slot, Step
 from fuselet.capture.tensors.known import Known
 from fuselet.capture.trace import Trace
 from fuselet.ir import reals
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Polynomial, Symbol
+from fuselet.runtime.instructions import Holder
 from fuselet.runtime.program import Handle, Program, ProgramBuilder
 from fuselet.runtime.spans import clash
 from fuselet.runtime.state import State
@@ -25,16 +27,26 @@ from fuselet.runtime.state import State
 Handler = Callable[..., Any]
 
 
-def build(trace: Trace, state: State, result: Any, handler_after: Callable[[Effect], Handler]) -> Program:
-    """`handler_after(effect)` takes over a call that goes unlike the trace once that much has happened."""
+def build(
+    trace: Trace, state: State, result: Any, handler_after: Callable[[Effect, bool], Handler]
+) -> Program:
+    """`handler_after(effect, is_of_state)` takes over a call that goes unlike the trace after that effect.
+
+    What differs is Python's state if `is_of_state`, and otherwise the result of a torch call.
+    """
     replay = _Replay(trace)
     replay.check_entry(state)
     effect = Effect.NONE
     for step in trace.tape.steps:
         if step.effect > effect:
             effect = step.effect
-            replay.commit(handler_after(effect))
-        replay.add(step)
+            replay.commit(handler_after(effect, False))
+        if not isinstance(step, GuardStep):
+            replay.add(step)
+        elif step.sources or step.checks:
+            replay.commit(handler_after(effect, True))
+            replay.check_again(step)
+            replay.commit(handler_after(effect, False))
     return replay.finish(result)
 
 
@@ -45,6 +57,7 @@ class _Replay:
         self._handles: dict[Slot, Handle] = {}
         self._roots = {"args": b.args, "kwargs": b.kwargs}
         self._built: dict[int, Handle] = {}
+        self._held: list[tuple[Holder, Handle, object, object]] = []
         self._guards = list(self._shapes.guards)
         self._fallible = [number for step in trace.tape.steps for number in _reals_in(step)]
 
@@ -52,10 +65,11 @@ class _Replay:
         b, trace = self._b, self._trace
         b.check_state(state)
         tensors = set(trace.ledger.entries.values())
-        for check in trace.reads.checks:
-            if not (check.test == "type" and (check.source in tensors or check.source.parent is None)):
+        for check in trace.guards.checks:
+            if not (check.test == "type" and check.source in tensors):
                 self._check(check)
-        for source, symbol in trace.loans.symbols.items():
+        self._check_held()
+        for source, symbol in trace.guards.symbols.items():
             self._bind_number(source, symbol)
         for known, source in trace.ledger.entries.items():
             self._bind(known, self._fetch(source))
@@ -68,7 +82,19 @@ class _Replay:
         assert not self._guards, f"{self._guards} cannot be checked before the first effect"
         self._b.commit(handler)
 
-    def add(self, step: Step) -> None:
+    def check_again(self, step: GuardStep) -> None:
+        b = self._b
+        for source in step.sources:
+            assert source.parent is not None
+            old, new = self._fetch(source), self._read(source, self._fetch(source.parent))
+            if source.kind in ("lookup", "item", "class_attribute"):
+                b.check_is(old, new)
+            else:
+                b.check_is(b.call(b.constant(is_unchanged), [old, new]), b.constant(True))
+        for check in step.checks:
+            self._check(check)
+
+    def add(self, step: CallStep | RegionStep | RecheckStep) -> None:
         b = self._b
         if isinstance(step, RecheckStep):
             self._bind(step.new, self._handles[step.old])
@@ -90,12 +116,12 @@ class _Replay:
 
     def _check_distinct(self) -> None:
         """Objects that were found twice have a check that they still are one. This is its converse."""
-        reads = self._trace.reads
+        guards = self._trace.guards
         groups: dict[type, list[Source]] = collections.defaultdict(list)
-        for source in reads.objects.values():
-            if isinstance(source.value, torch.Tensor):
+        for key, source in guards.objects.items():
+            if issubclass(type(source.value), torch.Tensor):
                 groups[torch.Tensor].append(source)
-            elif reads.guards.tests_identity and _has_identity(source):
+            elif key in guards.identified:
                 groups[type(source.value)].append(source)
         for group in groups.values():
             if len(group) > 1 and not all(source.is_fixed for source in group):
@@ -117,20 +143,24 @@ class _Replay:
 
     def _read(self, source: Source, parent: Handle) -> Handle:
         b = self._b
-        if source.kind == "result":
-            return b.call(parent)
+        if source.kind in ("call", "attribute"):
+            self._check_held()  # It may run code, which the function would reach only if those hold.
+        if source.kind == "call":
+            return b.call(parent, list(map(self._build, source.key)))
         if source.kind == "view":
             return b.call(b.constant(tuple), [b.call(b.constant(source.key), [parent])])
-        key = () if source.kind in ("instance_dict", "context_value") else (source.key,)
-        return Handle(getattr(b, source.kind)(parent, *key))
+        if source.kind == "lookup":
+            return b.entry(parent, self._build(source.key))
+        return Handle(getattr(b, source.kind)(parent, source.key))
 
     def _check(self, check: Check) -> None:
         b, (test, source, expected) = self._b, check
+        if test == "is" and source.parent and (holder := _holder_of(source)) is not None:
+            self._held.append((holder, self._fetch(source.parent), source.key, expected))
+            return
         handle = self._fetch(source)
         if test == "is":
             b.check_is(handle, b.constant(expected))
-        elif test == "identity":
-            b.check_is(handle, b.weak_constant(expected))
         elif test == "equals" and hasattr(expected, "tobytes"):
             # Equality of numpy's scalars does not tell -0.0 from 0.0.
             b.check_type(handle, type(expected))
@@ -138,7 +168,11 @@ class _Replay:
         elif test == "same":
             b.check_is(handle, self._fetch(expected))
         else:
-            getattr(b, "check_equals" if test == "contents" else f"check_{test}")(handle, expected)
+            getattr(b, f"check_{test}")(handle, expected)
+
+    def _check_held(self) -> None:
+        self._b.check_holds(self._held)
+        self._held = []
 
     def _bind_number(self, source: Source, symbol: Symbol) -> None:
         b, handle, kind = self._b, self._fetch(source), type(source.value)
@@ -237,9 +271,13 @@ class _Replay:
         return (b.list if isinstance(template, list) else b.tuple)(list(map(self._build, template)))
 
 
-def _has_identity(source: Source) -> bool:
-    """Whether it is an instance, rather than a container or something that is guarded by identity anyway."""
-    return objects.is_described(source.value) and not isinstance(source.value, tuple | list | dict)
+def _holder_of(source: Source) -> Holder | None:
+    assert source.parent is not None
+    if source.kind == "lookup" and len(source.inputs) == 1:
+        return Holder.DICT
+    if source.key == "__code__" and type(source.parent.value) is FunctionType:
+        return Holder.FUNCTION
+    return Holder.CLASS if source.kind == "class_attribute" else None
 
 
 def _is_constant(template: Any) -> bool:

@@ -24,9 +24,12 @@ from fuselet.ir.sizes import Polynomial, Size, Symbol
 from fuselet.runtime import private
 
 # Past these, the launcher's 64-bit arithmetic would not be Python's, or an expression is a loop unrolled.
-_LARGEST_INT = 1 << 53
+LARGEST_INT = 1 << 53
 _DEEPEST = 64
 _MOST_ATOMS = 1024
+# No size that fits in memory overflows when it is multiplied by this.
+_SMALL_FACTOR = 1 << 12
+_COMPARISONS = ("lt", "le", "eq")
 
 
 class Numbers:
@@ -171,11 +174,27 @@ def _calculate(op: str, left: Any, right: Any) -> Any:
     if numbers.open and all(type(x) in (int, float, Polynomial, Real) for x in operands):
         examples = list(map(numbers.example, operands))
         expected = function(*examples)  # Raises what Python raises.
-        if all(type(x) is float or abs(x) < _LARGEST_INT for x in (*examples, expected)):
+        if all(type(x) is float or abs(x) < LARGEST_INT for x in (*examples, expected)):
             exact = all(type(x) is int for x in examples) and op != "div"
             a, b = operands
-            result = (_on_ints if exact else _on_floats)(numbers.shapes, op, a, b, expected)
+            if (exact and op in _COMPARISONS) or all(_stays_exact(numbers.shapes, x) for x in operands):
+                result = (_on_ints if exact else _on_floats)(numbers.shapes, op, a, b, expected)
+            if not _stays_exact(numbers.shapes, result):
+                result = None
     return function(concrete(left), concrete(right)) if result is None else numbers.wrap(result)
+
+
+def _stays_exact(shapes: Shapes, number: Any) -> bool:
+    """Whether 64 bits hold each term of a whole number. It guards that they will on later calls too."""
+    if not isinstance(number, Polynomial):
+        return True
+    terms = number.terms.items()
+    is_of_sizes = all(symbol.lowest is not None for symbol in sizes.symbols(number))
+    if is_of_sizes and all(len(atoms) <= 1 and abs(factor) <= _SMALL_FACTOR for atoms, factor in terms):
+        return True
+    if sum(max(abs(shapes.hint(sizes.term(*term))), abs(term[1])) for term in terms) >= LARGEST_INT:
+        return False
+    return shapes.at_least(LARGEST_INT, number) and shapes.at_least(number, -LARGEST_INT)
 
 
 def _on_ints(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
@@ -210,7 +229,7 @@ def _on_floats(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
     result = reals.real(op, reals.as_real(a), reals.as_real(b))
     if result.depth > _DEEPEST:
         return None
-    return shapes.holds(result) if op in ("lt", "le", "eq") else result
+    return shapes.holds(result) if op in _COMPARISONS else result
 
 
 def _on_value(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

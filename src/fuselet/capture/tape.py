@@ -104,7 +104,20 @@ class RecheckStep:
     effect: Effect = Effect.NONE
 
 
-Step = CallStep | RegionStep | RecheckStep
+@dataclass(eq=False)
+class GuardStep:
+    """Checks that `callee`, which runs a user's Python, has not changed what the function reads after it."""
+
+    callee: str
+    names: set[str] = field(default_factory=set)
+    containers: set[str] = field(default_factory=set)
+    """The variables and attributes that its code stores to, and those whose items it may change."""
+    sources: dict[Any, None] = field(default_factory=dict)
+    checks: list[Any] = field(default_factory=list)
+    effect: Effect = Effect.NONE
+
+
+Step = CallStep | RegionStep | RecheckStep | GuardStep
 
 
 class Tape:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuselet.capture.python.loans import History, Loans
-from fuselet.capture.python.reads import Reads
+from fuselet.capture.history import History
+from fuselet.capture.python.guards import Guards
 from fuselet.capture.symbolic import Numbers
 from fuselet.capture.tape import Tape
 from fuselet.capture.tensors.flushing import Flusher
@@ -17,14 +17,19 @@ from fuselet.capture.tensors.storages import Storages
 
 
 class Trace:
-    def __init__(self, history: History, on_escape: Callable[[], None], *, recompute: bool) -> None:
+    def __init__(
+        self,
+        history: History,
+        on_escape: Callable[[], None],
+        refuse: Callable[[str], None],
+        *,
+        recompute: bool,
+    ) -> None:
         self.history, self.tape = history, Tape()
         shapes = self.tape.shapes
         self.numbers = Numbers(shapes)
-        self.numbers.open = not history.forbids_symbols
-        self.loans = Loans(self.numbers, history)
-        self.reads = Reads(self.tape, self.loans)
-        self.ledger = Ledger(self.tape, self.reads, self.numbers)
+        self.guards = Guards(self.numbers, history, refuse)
+        self.ledger = Ledger(self.tape, self.guards, self.numbers)
         self.proxies = Proxies(shapes, on_escape)
         self.storages = Storages(shapes, self.ledger, self.proxies)
         self.regions = Regions(self.tape, self.ledger, history, recompute=recompute)
@@ -33,5 +38,7 @@ class Trace:
         self.flusher.exposes_gradients = history.exposes_gradients
 
     def close(self) -> None:
-        self.reads.forget()
+        self.guards.forget()
+        self.ledger.forget()
+        self.proxies.forget()
         self.regions.forget()

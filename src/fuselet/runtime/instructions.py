@@ -42,6 +42,7 @@ class Op(IntEnum):
     # Checks
     CHECK_TYPE = auto()  # object, type
     CHECK_IS = auto()  # object, object, WANTED
+    CHECK_HOLDS = auto()  # *(HOLDER, owner, key, object): reads and CHECK_IS in one, with no references taken
     CHECK_EQUALS = auto()  # object, object
     CHECK_LENGTH = auto()  # object, LENGTH
     CHECK_RANGE = auto()  # integer, LOWEST, HIGHEST, WANTED
@@ -71,6 +72,14 @@ class Op(IntEnum):
     ALLOCATE = auto()  # result, its address, allocator, dtype, HUGE_PAGES, *sizes, *strides
     LAUNCH_CPU = auto()  # profiling, name, blocks, entry point, *parameters
     LAUNCH_CUDA = auto()  # profiling, name, blocks, function, threads, early, context, stream, *parameters
+
+
+class Holder(IntEnum):
+    """What CHECK_HOLDS reads: as LOOKUP does, as CLASS_ATTRIBUTE does, or a function's code."""
+
+    DICT = 0
+    CLASS = auto()
+    FUNCTION = auto()
 
 
 REAL_OPERATORS = ("add", "sub", "mul", "div", "pow", "lt", "le", "eq")

@@ -6,13 +6,14 @@ Each instruction is a function of the frame and its operands, which returns True
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from fuselet.ir import reals
 from fuselet.runtime import effects, private
-from fuselet.runtime.instructions import INT_MAX, INT_MIN, MISSING, REAL_OPERATORS, Op, Program
+from fuselet.runtime.instructions import INT_MAX, INT_MIN, MISSING, REAL_OPERATORS, Holder, Op, Program
 from fuselet.runtime.spans import clash
 from fuselet.runtime.table import Table
 
@@ -125,6 +126,18 @@ def _check_type(frame: Frame, value: int, kind: int) -> bool:
 
 def _check_is(frame: Frame, a: int, b: int, wanted: int) -> bool:
     return (frame[a] is frame[b]) != wanted
+
+
+def _check_holds(frame: Frame, *operands: int) -> bool:
+    for holder, owner, key, expected in zip(*[iter(operands)] * 4):
+        found = [None, frame[owner], frame[key]]
+        if holder == Holder.FUNCTION:
+            found[0] = frame[owner].__code__ if type(frame[owner]) is FunctionType else MISSING
+        elif (_lookup if holder == Holder.DICT else _class_attribute)(found, 0, 1, 2):
+            return True
+        if found[0] is not frame[expected]:
+            return True
+    return False
 
 
 def _check_equals(frame: Frame, value: int, expected: int) -> bool:

@@ -15,9 +15,7 @@ overflows or that Python would refuse. Before `commit` that is a miss, and the n
 from __future__ import annotations
 
 import builtins
-import contextvars
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NewType
 
@@ -28,7 +26,7 @@ from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.runtime import private
 from fuselet.runtime.arithmetic import ArithmeticBuilder
-from fuselet.runtime.instructions import COMPARISONS, MISSING, Instruction, Op, Program, assemble
+from fuselet.runtime.instructions import COMPARISONS, MISSING, Holder, Instruction, Op, Program, assemble
 from fuselet.runtime.state import State
 
 if TYPE_CHECKING:
@@ -81,7 +79,10 @@ class ObjectBuilder(ArithmeticBuilder):
 
     def lookup(self, mapping: Handle, key: object) -> Handle:
         """`dict.get(mapping, key, MISSING)`, which ignores what a subclass overrides."""
-        return self._produce(Op.LOOKUP, [mapping], mapping, self.constant(key))
+        return self.entry(mapping, self.constant(key))
+
+    def entry(self, mapping: Handle, key: Handle) -> Handle:
+        return self._produce(Op.LOOKUP, [mapping, key], mapping, key)
 
     def bind_int(self, value: Handle, size: Symbol | Size) -> None:
         """Checks for exactly an int. Binds a symbol that is still unknown, or else checks equality."""
@@ -155,16 +156,6 @@ class ProgramBuilder(ObjectBuilder):
 
     # Reading
 
-    def weak_constant(self, value: object) -> Handle:
-        """Fails once `value` is dead. Something that takes no weak reference is held as a plain constant."""
-        try:
-            reference = weakref.ref(value)
-        except TypeError:
-            return self.constant(value)
-        handle = self.call(self.constant(reference))
-        self.check_is_not(handle, self.constant(None))
-        return handle
-
     def item(self, sequence: Handle, index: int) -> Handle:
         """Of a tuple or a list, or of a subclass whatever it overrides. `index` is not negative."""
         return self._produce(Op.ITEM, [sequence], sequence, index)
@@ -173,13 +164,9 @@ class ProgramBuilder(ObjectBuilder):
         """`getattr`, or MISSING if it raises AttributeError or, as an empty cell does, ValueError."""
         return self._produce(Op.ATTRIBUTE, [owner], owner, self.constant(sys.intern(name)))
 
-    def instance_dict(self, owner: Handle) -> Handle:
-        """`owner.__dict__` or MISSING, without running `__getattribute__` or `__getattr__`."""
-        return self._produce(Op.OWN_ATTRIBUTE, [owner], owner, self.constant("__dict__"))
-
-    def context_value(self, variable: Handle) -> Handle:
-        """What a `ContextVar` holds now, or MISSING."""
-        return self.call(self.constant(contextvars.ContextVar.get), [variable, self.constant(MISSING)])
+    def own_attribute(self, owner: Handle, name: str) -> Handle:
+        """As `attribute`, but without running `__getattribute__` or `__getattr__`."""
+        return self._produce(Op.OWN_ATTRIBUTE, [owner], owner, self.constant(sys.intern(name)))
 
     def class_attribute(self, owner: Handle, name: str) -> Handle:
         """The entry for `name` in the first class of `owner.__mro__` that has one, or MISSING."""
@@ -227,6 +214,15 @@ class ProgramBuilder(ObjectBuilder):
 
     def check_is_not(self, a: Handle, b: Handle) -> None:
         self._use(Op.CHECK_IS, [a, b], a, b, 0)
+
+    def check_holds(self, entries: Sequence[builtins.tuple[Holder, Handle, object, object]]) -> None:
+        """That each owner has a constant under a constant key. Most guards are of this kind."""
+        operands: builtins.list[int] = []
+        for holder, owner, key, expected in entries:
+            name = sys.intern(key) if type(key) is str else key
+            operands += (int(holder), owner, self.constant(name), self.constant(expected))
+        if entries:
+            self._use(Op.CHECK_HOLDS, [entry[1] for entry in entries], *operands)
 
     def check_equals(self, value: Handle, expected: Any) -> None:
         """The same type and `==`. Floats compare by their bits; tuples and slices part by part."""

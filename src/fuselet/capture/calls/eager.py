@@ -16,6 +16,7 @@ from fuselet.capture.tape import CallStep, Effect, Modes
 from fuselet.capture.tensors.known import Family, why_foreign
 from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
+from fuselet.runtime.lists.walking import require_memory
 from fuselet.runtime.private import tensors as private
 
 # Calls that ask autograd about a tensor: the first argument, or the `inputs`.
@@ -35,6 +36,10 @@ class EagerCall:
         trace.flusher.flush(self.tensors if nature.is_fresh else None)
         self._check_gradient_targets(args, kwargs)
         self._operands = [trace.ledger.find(tensor) for tensor in self.tensors]
+        for tensor, known in zip(self.tensors, self._operands, strict=True) if nature.computes else ():
+            require_memory("fuse", "a tensor", tensor)
+            if known in trace.ledger.entries:
+                known.start(trace.tape.shapes)  # A replay then checks the storage too.
         self._versions = list(map(private.version, self.tensors))
         self._template = trace.ledger.template((tuple(args), dict(kwargs)))
         self.args, self.kwargs = trees.map_leaves(self._example, (tuple(args), dict(kwargs)))

@@ -50,8 +50,6 @@ class LazyCalls:
         func: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        *,
-        strict: bool = False,
     ) -> Any:
         """Raises `Unsupported` if torch must run it."""
         flusher = self._trace.flusher
@@ -75,8 +73,7 @@ class LazyCalls:
         self._keys = 0
 
     def current_gpu(self) -> int:
-        self._trace.reads.setting(private.current_device)
-        return private.current_device()
+        return int(self._trace.guards.result(private.current_device))
 
     def seed(self, device: torch.device) -> Node:
         if device not in self._seeds:

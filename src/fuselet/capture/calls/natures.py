@@ -49,6 +49,8 @@ class Nature(NamedTuple):
     computes: bool = True
     reshapes: bool = False
     """Whether it may give an argument another shape."""
+    runs_python: bool = False
+    """Whether it may run a user's Python."""
 
 
 def name_of(func: Callable[..., Any]) -> str:
@@ -68,15 +70,23 @@ def classify(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     renormalizes = name.startswith("embedding") and kwargs.get("max_norm") is not None
     # A collective overwrites its tensors, and leaves their versions alone.
     mutates = True if module.startswith("torch.distributed") else private.mutates(func)
+    is_custom = not module.startswith(("torch.distributed", "fuselet.")) and _is_custom(func, module)
     if has_out or is_in_place or kwargs.get("inplace") or renormalizes or mutates or _writes(name, kwargs):
         reshapes = has_out or bool(_RESHAPING.fullmatch(name))
-        return Nature(name, Effect.WRITE, True, computes=computes, reshapes=reshapes)
+        return Nature(name, Effect.WRITE, True, computes=computes, reshapes=reshapes, runs_python=is_custom)
     if is_library_op:
         return Nature(name, Effect.NONE, False, is_fresh=True, computes=False)
     if mutates is not None or module.partition(".")[0] != "torch" or module.startswith(_OWN_CODE_MODULES):
-        return Nature(name, Effect.HIDDEN, True)
+        return Nature(name, Effect.HIDDEN, True, runs_python=is_custom)
     effect = Effect.HIDDEN if _RANDOM.search(name) or _drops_out(name, args, kwargs) else Effect.NONE
     return Nature(name, effect, False, bool(_FRESH.fullmatch(name)), computes)
+
+
+def _is_custom(func: Any, module: str) -> bool:
+    """An operator or function of a user's, or a backward pass, which runs their hooks."""
+    if module.startswith("torch._ops"):
+        return not module.endswith((".aten", ".prims"))
+    return module.partition(".")[0] != "torch" or module.startswith(_OWN_CODE_MODULES)
 
 
 def written(nature: Nature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -48,10 +48,10 @@ def answer(trace: Trace, func: Any, name: str, args: Sequence[Any], kwargs: dict
         if value is None:
             trace.ledger.find(x).is_checked = True
         return value.requires_grad if value else x.requires_grad
-    source = trace.reads.objects.get(id(x))
+    source = trace.guards.objects.get(id(x))
     # A replay fetches it before anything runs, so nothing must have had the chance to change it.
     if name == "grad" and is_bare and source and not trace.ledger.epoch:
-        return trace.reads.attribute(source, name)
+        return trace.guards.load(source, "attribute", name)
     return UNANSWERED
 
 

@@ -103,7 +103,9 @@ class _Maker:
         self._resolve = functools.cache(self._shapes.resolve)
         self._shape: Shape = tuple(map(self._resolve, shape))
         self._addresses = {known.start(self._shapes): known for known in laid_out}
-        numbers = [symbol for source, symbol in self._trace.loans.symbols.items() if self._is_of_item(source)]
+        numbers = [
+            symbol for source, symbol in self._trace.guards.symbols.items() if self._is_of_item(source)
+        ]
         layouts = [size for known in laid_out for part in known.layout(self._shapes) for size in part]
         self._varying: frozenset[Symbol] = frozenset(numbers).union(
             *map(sizes.symbols, [*layouts, *self._addresses])
@@ -115,9 +117,10 @@ class _Maker:
         return self._places.index(source.key) if is_argument and source.key in self._places else None
 
     def _is_of_item(self, source: Source) -> bool:
-        while source.parent and self._position(source) is None:
-            source = source.parent
-        return source.parent is not None
+        pending = [source]
+        while pending and self._position(pending[-1]) is None:
+            pending += pending.pop().inputs
+        return bool(pending)
 
     def make(self, graph: Graph, device: torch.device) -> Recipe:
         graph = simplify(graph, self._resolve)
@@ -142,7 +145,7 @@ class _Maker:
         reply = _packed(shared), _packed(own), sizes.product(self._shape), outputs
         self._trace.tape.steps.clear()
         launcher = Launcher(_no_reply, 1)
-        launcher.add(replay.build(self._trace, self._tracer.state, reply, lambda effect: _no_reply))
+        launcher.add(replay.build(self._trace, self._tracer.state, reply, lambda *_: _no_reply))
         versioned = written - {self._entries.get(known) for known in self._trace.regions.unversioned}
         return Recipe(launcher, kernels, self._sharing(own), versioned, result)
 
@@ -177,13 +180,13 @@ class _Maker:
 
     def _sharing(self, own: Sequence[Number]) -> Sharing:
         """A walk of the lists sees sizes, but neither the values of other things nor which are one object."""
-        reads = self._trace.reads
-        if reads.guards.tests_identity:
+        python = self._trace.guards
+        if any(map(self._is_of_item, python.identified.values())):
             return Sharing.NONE
-        for source in filter(self._is_of_item, reads.sources):
+        for source in filter(self._is_of_item, python.sources):
             if self._position(source) is None or not isinstance(source.value, torch.Tensor | None):
                 return Sharing.NONE
-        for test, source, other in reads.checks:
+        for test, source, other in python.checks:
             if test == "same" and (self._is_of_item(source) or self._is_of_item(other)):
                 return Sharing.NONE
         guards = [reals.symbols(guard.value) for guard in self._shapes.guards]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuselet.capture.python.loans import History
+from fuselet.capture.history import History
 from fuselet.capture.tensors.traced import to_torch
 from fuselet.capture.tracer import Tracer
 from fuselet.ir.graph import Graph

@@ -1,1 +1,1 @@
-"""The Python that a traced function runs: what it reads, and the guards that tell when that has changed."""
+"""Follows the Python that a traced function runs, and guards the state that it reads."""

@@ -1,278 +1,292 @@
-"""For each kind of object that a function can reach: the checks that tell a change, and its parts."""
+"""Builds the guards on Python's state: one source for each value that the running code loads.
+
+An object is *outside* if it existed before the call. Every outside object that can change has a source by
+the time that the code holds it, so one that has none was made by the call and needs no guard.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextvars
-import functools
-import logging
-import operator
 import types
-import weakref
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-from fuselet.capture.python import objects, purity
-from fuselet.capture.python.attributes import Attributes
-from fuselet.capture.python.loans import Loans
-from fuselet.capture.python.sources import MOST_READS, Check, Source, Sources
-from fuselet.runtime.private import custom_functions, memoised
+from fuselet.capture.history import History
+from fuselet.capture.python import objects, sources
+from fuselet.capture.python.sources import Source
+from fuselet.capture.symbolic import LARGEST_INT, Numbers, concrete
+from fuselet.capture.tape import GuardStep
+from fuselet.ir import reals
+from fuselet.ir.sizes import Symbol
+from fuselet.runtime.instructions import MISSING
 
-# Every call checks each result that a cached function holds, since the trace cannot see which one it takes.
-MOST_CACHED_RESULTS = 64
+MOST_LOADS = 100_000
 
+# A tuple is loaded whole and needs no identity, unless it is longer or deeper than this.
+_LONGEST_TUPLE, _DEEPEST_TUPLE = 64, 8
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
     slice: ("start", "stop", "step"),
 }
-_DESCRIPTORS: dict[type, tuple[str, ...]] = {
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
-_BARE_CONTAINERS = (tuple, list, dict, torch.Size, collections.OrderedDict)
+
+
+class Check(NamedTuple):
+    """`test` is "is", "equals", "type", "length", "keys", or "same" as another source."""
+
+    test: str
+    source: Source
+    expected: Any
 
 
 class Guards:
-    """`refuse` is told why the function cannot be replayed, when something has no guard."""
+    """`refuse` is told why the function cannot be replayed."""
 
-    def __init__(self, sources: Sources, loans: Loans, refuse: Callable[[str], None]) -> None:
-        self._sources, self._loans, self._refuse = sources, loans, refuse
+    def __init__(self, numbers: Numbers, history: History, refuse: Callable[[str], None]) -> None:
+        self._numbers, self._history, self.refuse = numbers, history, refuse
+        self.sources: list[Source] = []
         self.checks: list[Check] = []
-        self.attributes = Attributes(sources, self._check_keys, self._check_length)
-        self.watched: list[Check] = []
-        """Checks that only tell whether the function itself has changed something."""
         self.objects: dict[int, Source] = {}
-        """The first way found to each tensor or other object with an identity."""
-        self.hides_a_gradient = False
-        """Whether the code can reach an `autograd.Function` by a way that the watcher would not see."""
-        self.reaches_getattr = False
-        """Whether the code can reach `getattr` or `hasattr` under another name."""
-        self.reaches_an_array = False
-        """Whether the code can reach a NumPy array, whose reads and writes nothing reports."""
-        self.tests_identity = False
-        """Whether the code may tell objects apart by identity: with `is` or `id`, or as keys."""
-        self.callable_names: set[str] = set()
-        """The names in the code of the functions that it can reach."""
-        self._visited: set[Source] = set()
-        self._keyed: set[Source] = set()
-        self._alias_tables: set[str] = set()
-        self._functions: dict[types.CodeType, list[Source]] = {}
-        self._running: set[types.CodeType] = set()
+        """The source of each outside object, by its `id`."""
+        self.symbols: dict[Source, Symbol] = {}
+        self.identified: dict[int, Source] = {}
+        """The objects that the code has told apart by identity, which a replay must find distinct."""
+        self.after_call: GuardStep | None = None
+        """Collects what is read after the latest call of a user's code that the trace did not follow."""
+        self._constants: dict[int, Source] = {}
+        self._written: set[Source] = set()
+        self._checked: set[tuple[str, Source]] = set()
 
-    def add(self, *roots: Source) -> None:
-        """Guards `roots`, the sources that are pending, and all that they lead to."""
-        sources = self._sources
-        sources.pending += roots
-        while sources.pending:
-            batch, sources.pending = sources.pending, []
-            for source in batch:
-                if sources.is_exhausted:
-                    self._refuse(f"it can reach more than {MOST_READS} Python objects")
-                elif source not in self._visited:
-                    self._visited.add(source)
-                    self._visit(source)
+    def arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        positional, named = Source("args", None, None, args), Source("kwargs", None, None, kwargs)
+        self.check("length", positional, len(args))
+        self.check("keys", named, tuple(kwargs))
+        return (
+            tuple(self.load(positional, "item", index) for index in range(len(args))),
+            {name: self.load(named, "lookup", name) for name in kwargs},
+        )
 
-    def enter(self, code: types.CodeType) -> None:
-        self._running.add(code)
-        self.attributes.enter(code)
-        for function in self._functions.get(code, ()):
-            self._open(function)
+    def source_of(self, value: object) -> Source | None:
+        """None for something that the call has made, or that cannot change."""
+        source = self.objects.get(id(value))
+        return self.fixed(value) if source is None and issubclass(type(value), type) else source
 
-    def has_found(self, code: types.CodeType) -> bool:
-        return code in self._functions
+    def fixed(self, value: object) -> Source:
+        """The source of an outside object that is the same on every call."""
+        if (source := self._constants.get(id(value))) is None:
+            source = self._constants[id(value)] = Source("constant", None, None, value)
+            self._guard(source, 0)
+        return source
 
-    def add_aliases(self, tables: frozenset[str]) -> None:
-        """An attribute hook reads `tables`, so each string in them may be an attribute's name."""
-        self._alias_tables |= tables
-        self.attributes.learn([source.value for source in self._sources.fetched if self._is_alias(source)])
+    def load(self, parent: Source, kind: str, key: Any, *, name: str | None = None) -> Any:
+        """Reads a part of an outside object, and guards it. A number that varies comes as a symbol."""
+        return self._load(parent, kind, key, 0, name)
 
-    def pin(self, source: Source, test: str) -> None:
-        if not source.is_pinned:
-            self._check(test, source, source.value)
-            source.is_pinned = True
+    def result(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, which a replay calls again. `args` are constants and sources."""
+        return self.load(self.fixed(function), "call", args)
 
-    def pin_identity(self, value: object) -> None:
-        """An ordinary tensor is another object on each call."""
-        self.tests_identity = True
-        if type(value) is not torch.Tensor and (source := self.objects.get(id(value))):
-            self.pin(source, "identity")
-        else:
-            self._refuse(f"it takes the id of a {type(value).__name__}, which a later call would not have")
+    def member(self, kind: type, name: str) -> Any:
+        """What `kind` or its bases hold under `name`, or MISSING."""
+        if objects.is_changeable_class(kind):
+            return self.load(self.fixed(kind), "class_attribute", name)
+        return sources.class_attribute(kind, name)
 
-    def forget(self) -> None:
-        for source in self._visited:
-            source.value = None
-        self.checks.clear()
+    def child(self, parent: Source, kind: str, key: Any) -> Source:
+        """A source with no guard of its own, on the way to others."""
+        value = sources.read(kind, parent.value, key)
+        source = parent.children.get(sources.cache_key(kind, key)) or self._add(parent, kind, key, value)
+        self._note_read(source, value)
+        return source
 
-    def _check(self, test: str, source: Source, expected: object) -> None:
-        if not source.is_fixed or test in ("length", "keys", "contents"):
+    def check(self, test: str, source: Source, expected: object) -> None:
+        is_of_contents = test in ("length", "keys") and type(source.value) is not tuple
+        if is_of_contents and any(each.parent is source and each.value is MISSING for each in self._written):
+            self.refuse(f"it changes {source}")
+        if is_of_contents and self.after_call:
+            self.after_call.checks.append(Check(test, source, expected))
+            if source.label in self.after_call.containers:
+                self._refuse_after_call(source)
+        if (test, source) not in self._checked and (is_of_contents or test == "same" or not source.is_fixed):
+            self._checked.add((test, source))
             self.checks.append(Check(test, source, expected))
 
-    def _check_length(self, container: Source) -> None:
-        self._check("length", container, len(container.value))
+    def register(self, source: Source) -> None:
+        """Makes its object an outside one. Two ways to one object must go on leading to one."""
+        first = self.objects.setdefault(id(source.value), source)
+        if first is not source and not (first.is_fixed and source.is_fixed):
+            self.check("same", source, first)
 
-    def _check_keys(self, mapping: Source) -> None:
-        if mapping not in self._keyed:
-            self._keyed.add(mapping)
-            is_ordered = isinstance(mapping.value, collections.OrderedDict)
-            self._check("keys", mapping, tuple(mapping.value if is_ordered else dict.keys(mapping.value)))
+    def identify(self, value: object) -> None:
+        """The code is about to compare `value` with others by identity."""
+        if (source := self.objects.get(id(value))) and not objects.is_lasting(type(value)):
+            self.identified[id(value)] = source
 
-    def _is_alias(self, source: Source) -> bool:
-        table = source.parent
-        return type(source.value) is str and table is not None and table.key in self._alias_tables
+    def template(self, value: Any) -> Any:
+        """How a replay comes by a key or an argument: MISSING if the call itself has made it."""
+        if source := self.objects.get(id(value)):
+            self.identify(value)
+            return source
+        if type(value) is not tuple:
+            return value if objects.is_key(value) else MISSING
+        parts = tuple(map(self.template, value))
+        return MISSING if any(part is MISSING for part in parts) else parts
 
-    def _visit(self, source: Source) -> None:
-        value = source.value
-        kind = type(value)
+    def is_stored(self, parent: Source, kind: str, key: Any, value: Any) -> Source | None:
+        """Before a store into an outside object. Gives the source if that already holds `value`.
+
+        Any other store must be undone before the function returns.
+        """
+        current = self.load(parent, kind, key)
+        if (source := parent.children.get(sources.cache_key(kind, key))) is None:
+            return None
+        if current is value and source not in self._written:
+            return source
+        concrete(source.loaded)  # Whether the store is undone depends on the number that was there.
+        self._written.add(source)
+        return None
+
+    def changed(self) -> Source | None:
+        """Something that the function has stored to, and not restored."""
+        for source in self._written:
+            assert source.parent is not None
+            if not sources.is_unchanged(
+                source.value, sources.read(source.kind, source.parent.value, source.key)
+            ):
+                return source
+        return None
+
+    def drop_symbols(self) -> None:
+        """The function has returned. A symbol that is still alive after this has been stored somewhere."""
+        for source in self.sources:
+            source.loaded = None
+
+    def forget(self) -> None:
+        """Drops every reference to the user's objects, rather than leaving that to the cycle collector."""
+        for source in (*self.sources, *self._constants.values()):
+            if source.parent:
+                source.parent.value = None
+            source.value = source.loaded = None
+        self.checks.clear()
+
+    def _add(self, parent: Source, kind: str, key: Any, value: Any) -> Source:
+        source = parent.children[sources.cache_key(kind, key)] = Source(kind, parent, key, value)
+        self.sources.append(source)
+        return source
+
+    def _load(self, parent: Source, kind: str, key: Any, depth: int, name: str | None = None) -> Any:
+        value = sources.read(kind, parent.value, key)
+        if (source := parent.children.get(sources.cache_key(kind, key))) is None:
+            if len(self.sources) >= MOST_LOADS:
+                self.refuse(f"it reads more than {MOST_LOADS} Python values")
+                return value
+            source = self._add(parent, kind, key, value)
+            source.name = name
+        if not self._note_read(source, value):
+            return value
+        if not source.is_guarded:
+            self._guard(source, depth)
+        return source.loaded
+
+    def _note_read(self, source: Source, value: Any) -> bool:
+        """Whether it still gives what it gave at first."""
+        if (step := self.after_call) and not source.is_fixed:
+            assert source.parent is not None
+            step.sources[source] = None
+            is_item = source.parent.key != "__dict__" and isinstance(source.parent.value, list | dict)
+            is_named = source.label in step.names or (is_item and source.parent.label in step.containers)
+            if is_named or self._history.calls_change_state:
+                self._refuse_after_call(source)
+        if value is source.value or sources.is_unchanged(source.value, value):
+            return True
+        if source not in self._written:
+            self.refuse(f"{source} changed while it ran")
+        return False
+
+    def _refuse_after_call(self, source: Source) -> None:
+        assert self.after_call is not None
+        self.refuse(f"it reads {source} after {self.after_call.callee}, which may change it")
+
+    def _guard(self, source: Source, depth: int) -> None:
+        value, kind = source.value, type(source.value)
+        source.loaded, source.is_guarded = value, True
         if objects.is_value(kind):
-            is_number = kind is int or issubclass(kind, float)
-            if not (is_number and self._loans.lend(source)):
-                self._check("equals", source, value)
-            if kind is str and self.attributes.reads_everything:
-                self.attributes.learn([value], [value])
-            elif self._is_alias(source):
-                self.attributes.learn([value])
-        elif kind is operator.attrgetter:
-            self._check("is", source, value)
-            self.attributes.learn({part for path in value.__reduce__()[1] for part in path.split(".")})
-        elif objects.is_immutable(value) or objects.is_stateless(value) or custom_functions.is_script(value):
-            self._check("is", source, value)
-            if objects.is_immutable(value) and objects.is_python_class(
-                kind
-            ):  # An enum, or such as a `str` subclass
-                self.attributes.own(self._sources.constant(value))
-        elif issubclass(kind, logging.Logger):
-            self._check("is", source, value)
-            for name in memoised.LOGGER_STATE:
-                self._sources.reach(self._sources.constant(vars(value)), "lookup", name)
-        elif kind in _DESCRIPTORS:
-            self._check("is", source, value)
-            self._reach_parts(self._sources.constant(value), _DESCRIPTORS[kind])
-        elif kind is tuple or kind in _PARTS or self.objects.setdefault(id(value), source) is source:
-            self._visit_object(source, kind)
+            if not self._symbolize(source):
+                self.check("equals", source, value)
+        elif objects.is_stateless(kind):
+            self.check("is", source, value)
+        elif kind in _PARTS or _is_small_tuple(value, depth):
+            self.check("type", source, kind)
+            source.loaded = self._load_parts(source, depth + 1)
+        elif source.kind != "constant" and _is_guarded_by_identity(source):
+            self.check("is", source, value)
+            constant = self.fixed(value)
+            constant.name = constant.name or (source.name or source.key if type(source.key) is str else None)
         else:
-            self.checks.append(Check("same", source, self.objects[id(value)]))
-
-    def _visit_object(self, source: Source, kind: type) -> None:
-        value, sources = source.value, self._sources
-        if kind is types.FunctionType:
-            self._visit_function(source)
-        elif issubclass(kind, type | types.ModuleType):
-            self._check("is", source, value)
-            self.attributes.own(sources.constant(value))
-        elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
-            self._visit_builtin(source)
-        elif kind is memoised.Memoised:
-            self._visit_memoised(source)
-        elif kind in (contextvars.ContextVar, torch.Generator):
-            self._check("is", source, value)
-            if kind is contextvars.ContextVar:
-                sources.reach(source, "context_value", None)
-        elif kind in (set, frozenset) and all(map(objects.is_key, value)):
-            self._check("contents", source, kind(value))
-        elif kind in (set, frozenset, collections.deque, weakref.ref, *_PARTS):
-            self._check("type", source, kind)
-            self._visit_holder(source, kind)
-        elif issubclass(kind, torch.Tensor | tuple | list | dict) or objects.is_described(value):
             # Most of a module's guards are on its tables of hooks, and an empty one runs nothing.
-            if not (kind is collections.OrderedDict and not value and str(source.key).endswith("_hooks")):
-                self._check("type", source, kind)
-            self._visit_items(source)
-            if kind not in _BARE_CONTAINERS:
-                self.attributes.own(source)
-        else:
-            self.reaches_an_array |= hasattr(kind, "__array_interface__")
-            self._refuse(f"it may read {source}, a {kind.__name__} whose state cannot be checked")
+            is_hooks = kind is collections.OrderedDict and not value and str(source.key).endswith("_hooks")
+            is_dict = source.key == "__dict__" and source.kind == "own_attribute"
+            if not (is_hooks or is_dict or id(value) in self.objects):
+                self.check("type", source, kind)
+            self.register(source)
+            if kind in objects.BOUND_C_METHODS and not isinstance(value.__self__, types.ModuleType | None):
+                self.fixed(value.__self__)
 
-    def _reach_parts(self, source: Source, names: tuple[str, ...]) -> None:
-        for name in names:
-            self._sources.reach(source, "attribute", name)
-
-    def _visit_holder(self, source: Source, kind: type) -> None:
+    def _load_parts(self, source: Source, depth: int) -> Any:
+        value, kind = source.value, type(source.value)
         if kind in _PARTS:
-            self._reach_parts(source, _PARTS[kind])
-            if kind is functools.partial:
-                self.attributes.own(source)
-                if not purity.may_run_unwatched(source.value.func):
-                    self._refuse(f"{source} calls {source.value.func.__name__} where the trace cannot see")
-        elif kind is weakref.ref:
-            self._sources.reach(source, "result", None)
+            old = [getattr(value, name) for name in _PARTS[kind]]
+            new = [self._load(source, "own_attribute", name, depth) for name in _PARTS[kind]]
         else:
-            self.tests_identity = True
-            self._sources.reach(source, "view", iter)
+            self.check("length", source, len(old := list(tuple.__iter__(value))))
+            new = [self._load(source, "item", index, depth) for index in range(len(old))]
+        if all(a is b for a, b in zip(old, new, strict=True)):
+            return value
+        if kind in _PARTS:
+            return kind(*new)
+        return tuple.__new__(kind, new) if objects.is_python_class(kind) else kind(new)
 
-    def _visit_items(self, source: Source) -> None:
-        value, sources = source.value, self._sources
-        if isinstance(value, tuple | list):
-            self._check_length(source)
-            for index in range(min(len(value), MOST_READS)):
-                sources.reach(source, "item", index)
-        elif isinstance(value, dict) and all(map(objects.is_key, dict.keys(value))):
-            self._check_keys(source)
-            for key in list(dict.keys(value))[:MOST_READS]:
-                sources.reach(source, "lookup", key)
-        elif isinstance(value, dict):
-            # Such as an optimizer's state. A program that held the keys would keep them alive.
-            self.tests_identity = True
-            mapping = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
-            sources.reach(source, "view", mapping.keys)
-            sources.reach(source, "view", mapping.values)
+    def _symbolize(self, source: Source) -> bool:
+        """Arguments are parameters at once. Other numbers are constants, which fold, until they change."""
+        value, kind = source.value, type(source.value)
+        is_float = issubclass(kind, float)
+        if not (is_float or (kind is int and abs(value) < LARGEST_INT)) or not self._numbers.open:
+            return False
+        if source.is_fixed or (source.parent and self._may_be_a_literal(source.parent)):
+            return False
+        if not (source.is_argument or self._history.varies(source.path, value)):
+            return False
+        symbol = self.symbols[source] = self._numbers.shapes.symbol(
+            "n", reals.to_bits(value) if is_float else value
+        )
+        if kind not in (int, float):
+            self._numbers.kinds[symbol] = kind
+        source.loaded = self._numbers.wrap(reals.real("bits", symbol.size) if is_float else symbol.size)
+        return True
 
-    def _visit_builtin(self, source: Source) -> None:
-        value = source.value
-        self._check("is", source, value)
-        self.reaches_getattr |= value is getattr or value is hasattr
-        if custom_functions.shown_alias(value) and not self._loans.lend(source):
-            self.hides_a_gradient = True
-        # The watcher is told of a builtin's calls, but not of a wrapper's.
-        is_state = objects.is_described(value.__self__) or type(value) is types.MethodWrapperType
-        if is_state and not isinstance(value.__self__, type | types.ModuleType | None):
-            self._sources.reach(source, "attribute", "__self__")
+    def _may_be_a_literal(self, source: Source | None) -> bool:
+        """A tuple with an identity may also be a constant of the code, which a later call does not change."""
+        while source and issubclass(type(source.value), tuple):
+            if id(source.value) in self.objects:
+                return True
+            source = source.parent
+        return False
 
-    def _visit_memoised(self, source: Source) -> None:
-        """A hit runs no Python, and a miss is a side effect."""
-        self._check("is", source, source.value)
-        self._reach_parts(self._sources.constant(source.value), ("__wrapped__",))
-        if (contents := memoised.contents(source.value)) is None:
-            return self._refuse(f"it may call {source}, whose cache cannot be checked")
-        table, results = self._sources.constant(contents[0]), contents[1]
-        table.name = f"the cache of {source}"
-        self.watched.append(Check("keys", table, tuple(table.value)))
-        held = [x for x in (*table.value, *results) if not objects.is_key(x)]
-        self.tests_identity |= not all(map(objects.is_key, table.value))
-        if len(results) <= MOST_CACHED_RESULTS:
-            for key in list(table.value):
-                self.pin(self._sources.child(table, "lookup", key), "identity")
-            self._sources.pending += map(self._sources.constant, held)
-        elif held:
-            self._refuse(f"it may call {source}, which has cached more than {MOST_CACHED_RESULTS} objects")
 
-    def _visit_function(self, source: Source) -> None:
-        function = source.value
-        if "<" in function.__qualname__ and not objects.is_torchs(function):
-            # One that is made anew for each call is as good as the last, if its parts are.
-            self._check("type", source, types.FunctionType)
-            self._check("is", self._sources.child(source, "attribute", "__globals__"), function.__globals__)
-            self._sources.reach(source, "attribute", "__code__")
-        else:
-            self._check("is", source, function)
-        self._functions.setdefault(function.__code__, []).append(source)
-        self.callable_names.update(function.__code__.co_names)
-        self.attributes.own(source)
-        if function.__code__ in self._running:
-            self._open(source)
+def _is_small_tuple(value: Any, depth: int) -> bool:
+    kind = type(value)
+    if not issubclass(kind, tuple) or tuple.__len__(value) > _LONGEST_TUPLE or depth > _DEEPEST_TUPLE:
+        return False
+    return kind in (tuple, torch.Size) or (not kind.__dictoffset__ and hasattr(kind, "_make"))
 
-    def _open(self, source: Source) -> None:
-        function, sources = source.value, self._sources
-        if not objects.is_torchs(function):
-            sources.reach(source, "attribute", "__code__")
-            self._reach_parts(
-                source, tuple(n for n in ("__defaults__", "__kwdefaults__") if getattr(function, n))
-            )
-        for index, name in enumerate(function.__code__.co_freevars):
-            cell = sources.child(sources.child(source, "attribute", "__closure__"), "item", index)
-            holder = sources.constant(cell.value) if cell.is_fixed else cell
-            sources.reach(holder, "attribute", "cell_contents").name = name
+
+def _is_guarded_by_identity(source: Source) -> bool:
+    """A nested function may be made anew for each call, and is as good as the last if its parts are."""
+    value = source.value
+    if type(value) is types.FunctionType:
+        is_torchs = str(value.__globals__.get("__name__")).startswith("torch.")
+        return "<" not in value.__qualname__ or source.kind == "class_attribute" or is_torchs
+    return objects.is_lasting(type(value))

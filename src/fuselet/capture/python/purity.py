@@ -1,159 +1,154 @@
-"""What is known of the code that a trace does not read: trusted Python, and functions written in C."""
+"""What is known of the code that a trace does not follow: functions in C, and some Python of torch's.
+
+Whatever is not listed here is foreign: it may have an effect, or give another value each time.
+"""
 
 from __future__ import annotations
 
-import collections
-import contextvars
 import enum
-import functools
-import inspect
-import math
 import re
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fuselet.capture.python import objects
-from fuselet.runtime.private import modules
-
-# Frames of these modules only pass a call on to the function mode, or use torch's settings.
-_TRUSTED_MODULES = frozenset(
-    "torch torch._tensor torch._jit_internal torch._VF torch._ops torch.functional torch.nn.functional "
-    "torch.nn._reduction torch.overrides torch.compiler torch.autograd torch.autograd.grad_mode "
-    "torch.amp.autocast_mode torch.cuda torch.jit._trace torch.utils._device abc typing enum "
-    "fuselet.ops.weight_norm".split()
-)
-_RANGE = torch.autograd.profiler.record_function
-_TRUSTED_CODE = frozenset(
-    function.__code__
-    for function in (torch.nn.Module.__getattr__, _RANGE.__init__, _RANGE.__enter__, _RANGE.__exit__)
-)
-# These ops hand the whole call to the function mode before they read anything.
-_OPS_SEEN_WHOLE = tuple(f"fuselet.ops.{name}" for name in "adapted dispatch embedding lora matmul".split())
-_OWN_MODULES = ("fuselet.capture", "fuselet.runtime", "fuselet.ir", "fuselet.config", *_OPS_SEEN_WHOLE)
-# What an import gives is guarded through `sys.modules`.
-_IMPORT_MODULES = ("importlib", "_frozen_importlib")
-
-_PURE_OWNERS = (
-    *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, slice, range),
-    *(collections.deque, re.Pattern, contextvars.ContextVar),
-)
-_PURE_CLASSES = (*_PURE_OWNERS, object, type, collections.OrderedDict)
-_PURE_MODULES = frozenset({"math", "cmath", "_operator", "_functools", "itertools", "_abc", "_bisect"})
-_PURE_BUILTINS = frozenset(
-    "abs all any bin callable chr divmod format getattr hasattr hex isinstance issubclass iter len max "
-    "min next ord pow repr round sorted sum".split()
-)
-# A function that can reach an array from outside is not replayed, so these work on its own.
-_PURE_IN_NUMPY = frozenset("array asarray asanyarray arange reduce item tolist astype sum prod mean".split())
-_TYPE_TESTS = ("__instancecheck__", "__subclasscheck__")
-_CHECKED_BY_LAUNCHER = frozenset(
-    "is_grad_enabled is_inference_mode_enabled is_autocast_enabled is_autocast_cpu_enabled "
-    "get_default_dtype "
-    "_get_tracing_state _is_tracing _has_torch_function _has_torch_function_unary _set_grad_enabled "
-    "_has_torch_function_variadic _log_api_usage_once _are_functorch_transforms_active".split()
-)
-_PURE_BY_PACKAGE = {"builtins": _PURE_BUILTINS, "torch": _CHECKED_BY_LAUNCHER, "numpy": _PURE_IN_NUMPY}
-_GETTER = re.compile(
-    r"_get_(deterministic_algorithms\w*|float32_matmul_precision|\w+_sdp_enabled|"
-    r"(cudnn|cublas|mkldnn)_(enabled|benchmark|deterministic|allow_tf32))|"
-    r"get_num_(interop_)?threads|is_anomaly_enabled|_cuda_getDevice|_get_warnAlways|get_autocast_(.pu_)?dtype"
-)
-# The launcher checks these only where autocast is on.
-_AUTOCAST_DTYPES = tuple(functools.partial(torch.get_autocast_dtype, kind) for kind in ("cpu", "cuda"))
-_SETTER = re.compile(r"_?set_(?!grad_enabled|autocast)\w+|_cuda_(set\w+|exchangeDevice|synchronize)")
-_FIELD = re.compile(r"\{[^{}:]*\.")
-_SEEDERS = ("manual_seed", "seed", "set_state", "get_state")
-# These cannot be given a proxy: newer torch refuses to retype what `__torch_dispatch__` returns.
-_SUBCLASSERS = ("as_subclass", "_make_subclass")
-_TENSOR_MODULES = frozenset({"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"})
-_TOLERANT_MODULES = frozenset(
-    "builtins collections functools itertools operator types typing numpy _warnings".split()
-)
-_TOLERANT_CLASSES = (torch.Size, torch.device, torch.finfo, torch.iinfo, torch.autograd.Function)
+from fuselet.runtime.instructions import MISSING
 
 
-class Builtin(enum.Enum):
-    PURE = enum.auto()
-    SETTING = enum.auto()
-    """It gives one of torch's settings."""
+class Role(enum.Enum):
+    FOLLOWED = enum.auto()
+    """Python that runs as an instrumented copy."""
     TENSOR_OP = enum.auto()
-    """The function mode should be given the call next."""
+    """It hands the call to the function mode before it reads anything but its arguments."""
+    PURE = enum.auto()
+    """Its result follows from its arguments' values, or from modes that the launcher checks."""
+    SETTING = enum.auto()
+    """It gives one of torch's settings, so a replay calls it again."""
+    MODE = enum.auto()
+    """A method of one of torch's context managers, whose effect a replay repeats around each step."""
+    OWN = enum.auto()
+    """It is fuselet's, and comes back to the trace for whatever it calls."""
     UNSEEN = enum.auto()
     """It is torch's, and may change what later ops do, or use a tensor behind the mode's back."""
     FOREIGN = enum.auto()
-    """It may have an effect, or give another value each time."""
 
 
-def is_trusted(module: str, code: types.CodeType) -> bool:
-    return module in _TRUSTED_MODULES or code in _TRUSTED_CODE
+_OPS = (f"fuselet.ops.{name}" for name in "adapted dispatch embedding lora matmul".split())
+_BY_MODULE = {
+    **dict.fromkeys("torch._tensor torch._ops torch.functional torch.nn.functional".split(), Role.TENSOR_OP),
+    **dict.fromkeys(_OPS, Role.TENSOR_OP),
+    **dict.fromkeys(("re", "fuselet.config"), Role.PURE),
+    **dict.fromkeys(("fuselet", "fuselet.capture.fuse", "fuselet.capture.foreach"), Role.OWN),
+    "fuselet.capture.python.hooks": Role.OWN,
+    **dict.fromkeys(("torch._compile", "torch.random", "torch.utils.checkpoint"), Role.UNSEEN),
+    **dict.fromkeys("importlib linecache random threading traceback warnings".split(), Role.FOREIGN),
+}
+_BY_NAME = {
+    "json": {"dumps": Role.PURE},
+    "torch._jit_internal": {"fn": Role.TENSOR_OP, "is_scripting": Role.PURE},
+    "torch.amp.autocast_mode": {"is_autocast_available": Role.PURE},
+    "torch.autograd": dict.fromkeys(("grad", "backward"), Role.TENSOR_OP),
+    "torch.compiler": dict.fromkeys(("is_compiling", "is_dynamo_compiling", "is_exporting"), Role.PURE),
+    "torch.cuda": {
+        **dict.fromkeys(("is_available", "device_count"), Role.PURE),
+        **dict.fromkeys(("current_device", "get_device_capability", "is_bf16_supported"), Role.SETTING),
+    },
+    "torch.jit._trace": {"is_tracing": Role.PURE},
+    "torch.overrides": {"handle_torch_function": Role.TENSOR_OP},
+    "fuselet.capture.fuse": {"fused_method": Role.FOLLOWED},
+}
+_MANAGERS = (
+    *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode),
+    *(torch.autocast, torch.autograd.profiler.record_function),
+)
+_MODE_CODE = {
+    id(vars(manager)[name].__code__)
+    for manager in _MANAGERS
+    for name in ("__init__", "__enter__", "__exit__")
+    if name in vars(manager)
+}
+
+_PURE_MODULES = ("math", "cmath")
+_PURE_NAMES = {
+    "builtins": frozenset("ascii bin chr divmod hex oct ord pow".split()),
+    "sys": frozenset("exc_info getfilesystemencoding intern".split()),
+    "numpy": frozenset(
+        "all any arange array asanyarray asarray astype clip cumprod cumsum item linspace max mean min ones "
+        "prod reduce round sum tolist zeros".split()
+    ),
+    "torch": frozenset(
+        "is_grad_enabled is_inference_mode_enabled is_autocast_enabled is_autocast_cpu_enabled "
+        "get_default_dtype _get_tracing_state _is_tracing _set_grad_enabled _log_api_usage_once "
+        "_are_functorch_transforms_active _has_torch_function _has_torch_function_unary "
+        "_has_torch_function_variadic".split()
+    ),
+}
+_PURE_CLASSES = (str, bytes, int, float, complex, range, re.Pattern, re.Match, slice)
+_COMPARING = ("__eq__", "__ne__", "__repr__", "__str__")
+_COMPARED_BY_PARTS = (type, types.SimpleNamespace, types.MethodType, *objects.BOUND_C_METHODS, BaseException)
+_PURE_CLASSES_OF_TORCH = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
+_SETTING = re.compile(
+    r"_get_(deterministic_algorithms\w*|float32_matmul_precision|\w+_sdp_enabled|warnAlways|"
+    r"(cudnn|cublas|mkldnn)_(enabled|benchmark|deterministic|allow_tf32))|"
+    r"get_num_(interop_)?threads|is_anomaly_enabled|_cuda_getDevice|get_autocast_(.pu_)?dtype"
+)
+_SEEDERS = ("manual_seed", "seed", "set_state", "get_state")
+# These cannot be given a proxy: newer torch refuses to retype what `__torch_dispatch__` returns.
+_SUBCLASSERS = ("as_subclass", "_make_subclass")
+_TENSOR_MODULES = ("torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft")
 
 
-def is_ignored(module: str, code: types.CodeType) -> bool:
-    """Whether neither its frames nor those that they call are the traced function's business."""
-    is_own = module == "fuselet" or module.startswith((*_OWN_MODULES, *_IMPORT_MODULES))
-    # A signature follows from the function's code, which has a guard.
-    return (is_own and module != modules.__name__) or code is inspect.signature.__code__
+def of_python(function: types.FunctionType) -> Role:
+    code, namespace = function.__code__, function.__globals__
+    if id(code) in _MODE_CODE:
+        return Role.MODE
+    module = str(namespace.get("__name__"))
+    role = _BY_NAME.get(module, {}).get(code.co_name) or _BY_MODULE.get(module, Role.FOLLOWED)
+    is_as_shipped = role is Role.FOLLOWED or code.co_filename == namespace.get("__file__")
+    return role if is_as_shipped or role is Role.FOREIGN else Role.FOLLOWED
 
 
-def classify(function: Any, *, by_trusted_code: bool = False) -> Builtin:
-    name, owner = function.__name__, getattr(function, "__self__", None)
-    module = owner.__name__ if isinstance(owner, types.ModuleType) else function.__module__
-    package = (module or type(owner).__module__).partition(".")[0]
-    if package == "torch" and _GETTER.fullmatch(name):
-        return Builtin.SETTING
-    if by_trusted_code:
-        is_setter = (
-            package == "torch" and _SETTER.fullmatch(name) and not issubclass(type(owner), torch.Tensor)
-        )
-        return Builtin.UNSEEN if is_setter else Builtin.PURE
-    if (
-        name in _PURE_BY_PACKAGE.get(package, ())
-        or name in _TYPE_TESTS
-        or module in _PURE_MODULES
-        or isinstance(owner, _PURE_OWNERS)
-        or (isinstance(owner, type) and owner in _PURE_CLASSES)
-    ):
-        return Builtin.PURE
-    is_op = module in _TENSOR_MODULES or function.__qualname__.startswith("_VariableFunctionsClass.")
-    if is_op or isinstance(owner, torch.Tensor):
-        return Builtin.UNSEEN if name in _SUBCLASSERS else Builtin.TENSOR_OP
-    is_torchs = package == "torch" or name in _SUBCLASSERS
-    return Builtin.UNSEEN if is_torchs and name not in _SEEDERS else Builtin.FOREIGN
-
-
-def getters(setting: Callable[..., Any]) -> tuple[Callable[[], Any], ...]:
-    """Functions of no argument that tell all that a `Builtin.SETTING` may give."""
-    return _AUTOCAST_DTYPES if setting.__name__.startswith("get_autocast") else (setting,)
-
-
-def may_run_unwatched(function: Any) -> bool:
-    """The profiling hook does not report a builtin that other C calls."""
-    is_builtin = type(function) is types.BuiltinFunctionType
-    return not is_builtin or classify(function) in (Builtin.PURE, Builtin.TENSOR_OP)
-
-
-def formats_attributes(function: Any) -> bool:
-    """Whether it is the `format` of a string such as "{0.name}"."""
-    template = getattr(function, "__self__", None)
-    return type(template) is str and function.__name__.startswith("format") and bool(_FIELD.search(template))
-
-
-def is_plain_builtin(name: str, value: Any) -> bool:
-    """Whether it is part of the language, like `len` and `range`, and has no state to guard."""
-    is_known = isinstance(value, type) or (
-        type(value) is types.BuiltinFunctionType and name in _PURE_BUILTINS
-    )
-    return is_known and value.__module__ == "builtins"
-
-
-def wants_plain_numbers(callee: Any) -> bool:
-    """Whether it is C that may refuse symbolic ones, such as `time.sleep`, `Decimal` or `torch.Tensor`."""
-    if type(callee) is types.BuiltinFunctionType:
-        is_foreign = callee.__module__ not in _TOLERANT_MODULES and classify(callee) is Builtin.FOREIGN
-        return is_foreign or callee is math.ldexp
-    if not isinstance(callee, type) or issubclass(callee, _TOLERANT_CLASSES):
+def runs_python(member: Any) -> bool:
+    """Whether C code that calls this special method would run Python that the trace must follow."""
+    if member is MISSING or member is None or type(member) in objects.C_METHODS:
         return False
-    return not all(b.__module__ in _TOLERANT_MODULES or objects.is_python_class(b) for b in callee.__mro__)
+    if type(member) is not types.FunctionType:
+        return True
+    return member is not enum.Enum.__hash__ and of_python(member) is not Role.TENSOR_OP
+
+
+def of_c(function: Any, owner: Any) -> Role:
+    """`owner` is the class that defines a method or that is being called, and otherwise None."""
+    name = function.__name__
+    module = str(getattr(owner or function, "__module__", None) or type(function).__module__)
+    package = module.partition(".")[0]
+    if package == "torch":
+        return _of_torch(function, name, owner, module)
+    if owner is None:
+        is_ufunc = type(function).__name__ == "ufunc" and package == "numpy"
+        is_pure = module in _PURE_MODULES or name in _PURE_NAMES.get(package, ()) or is_ufunc
+    elif package == "numpy":
+        is_pure = name in _PURE_NAMES[package] or name.startswith("__") or objects.is_value(owner)
+    elif package == "decimal":
+        is_pure = name in ("Decimal", "__float__", "__int__")  # Its arithmetic has a context.
+    else:
+        is_pure = owner in _PURE_CLASSES or objects.is_stateless(owner)
+        is_pure |= name in _COMPARING and issubclass(owner, _COMPARED_BY_PARTS)
+    return Role.PURE if is_pure else Role.FOREIGN
+
+
+def _of_torch(function: Any, name: str, owner: Any, module: str) -> Role:
+    if name in _SUBCLASSERS:
+        return Role.UNSEEN
+    if owner in _PURE_CLASSES_OF_TORCH or (owner and objects.is_stateless(owner)):
+        return Role.PURE
+    if owner is not None and function is not owner and issubclass(torch.Tensor, owner):
+        return Role.TENSOR_OP
+    if name in _PURE_NAMES["torch"]:
+        return Role.PURE
+    if _SETTING.fullmatch(name):
+        return Role.SETTING
+    if module in _TENSOR_MODULES or function.__qualname__.startswith("_VariableFunctionsClass."):
+        return Role.TENSOR_OP
+    return Role.FOREIGN if name in _SEEDERS or function is owner else Role.UNSEEN

@@ -1,158 +1,142 @@
-"""Ways to fetch a Python object again, and checks of what comes back."""
+"""Sources: the ways in which a replay fetches a Python object again."""
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from fuselet.capture.python import objects
 from fuselet.capture.tape import Slot
-from fuselet.runtime.private import custom_functions
-from fuselet.runtime.program import MISSING
+from fuselet.runtime.instructions import MISSING
 
-MOST_READS = 100_000
-
-_READ_ONLY = frozenset("__func__ __self__ __closure__ __globals__ func args keywords fget fset".split())
-_UNNAMED = ("__self__", "_parameters", "_buffers", "_modules")
+_READ_ONLY: dict[type, tuple[str, ...]] = {
+    types.FunctionType: ("__closure__", "__globals__"),
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinFunctionType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    types.ModuleType: ("__dict__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+_UNNAMED = ("__dict__", "__self__", "_parameters", "_buffers", "_modules")
+_LONGEST_NAME = 12
 
 
 class Source(Slot):
     """`kind` is a root ("args", "kwargs", "constant"), or the `ProgramBuilder` method that reads `key`.
 
-    Or it is "result", of calling the parent; or "view", the tuple of what `key(parent)` iterates over.
+    Or it is "call", of the parent on the arguments `key`; or "view", the tuple that `key(parent)` iterates
+    over. The key of a lookup and the arguments of a call may hold other sources.
     """
 
     def __init__(self, kind: str, parent: Source | None, key: Any, value: Any) -> None:
         self.kind, self.parent, self.key, self.value = kind, parent, key, value
-        self.children: dict[tuple[str, Any], Source] = {}
+        self.children: dict[Any, Source] = {}
         self.name: str | None = None
-        self.is_pinned = False
-        self.depth: int = parent.depth + 1 if parent else 0
+        self.loaded: Any = MISSING
+        """What the code is given for `value`, with symbols for its numbers. MISSING until it has guards."""
+        self.is_guarded = False
         self.is_fixed: bool = (
             (parent.is_fixed and self._is_read_only(parent)) if parent else kind == "constant"
         )
         """Whether it is the same object on every call."""
+        self.is_argument: bool = (
+            parent.is_argument and kind in ("item", "lookup") if parent else kind != "constant"
+        )
+        root = id(value) if kind == "constant" else kind
+        self.path: int = hash((parent.path, *(getattr(x, "path", x) for x in _flat(key))) if parent else root)
+        """The same for the same read in another trace."""
 
     def _is_read_only(self, parent: Source) -> bool:
         if self.kind == "item":
             return type(parent.value) is tuple
-        return self.kind == "attribute" and self.key in _READ_ONLY
-
-    def lineage(self) -> Iterator[Source]:
-        """From this one to its root."""
-        source: Source | None = self
-        while source:
-            yield source
-            source = source.parent
+        return self.kind == "own_attribute" and self.key in _READ_ONLY.get(type(parent.value), ())
 
     @property
-    def path(self) -> tuple[Any, ...]:
-        """The same for the same read in another trace."""
-        *steps, root = self.lineage()
-        return (id(root.value) if root.kind == "constant" else root.kind, *(step.key for step in steps))
+    def label(self) -> Any:
+        """The variable, attribute or key that holds it."""
+        return self.name or self.key
 
-    def read_again(self) -> Any:
-        assert self.parent is not None
-        return _read(self.kind, self.parent.value, self.key)
-
-    def holds(self, expected: Any) -> bool:
-        now = self.read_again()
-        if self.kind == "view":
-            return len(now) == len(expected) and all(map(operator.is_, now, expected))
-        return now is expected or (self.kind == "result" and type(now) in (int, str) and now == expected)
+    @property
+    def inputs(self) -> list[Source]:
+        """The sources that must be fetched before it."""
+        return [x for x in (self.parent, *_flat(self.key)) if type(x) is Source]
 
     def __str__(self) -> str:
+        lineage = [self]
+        while (parent := lineage[-1].parent) and len(lineage) < _LONGEST_NAME:
+            lineage.append(parent)
         text = ""
-        for source in reversed(list(self.lineage())):
+        for source in reversed(lineage):
             parent, key = source.parent, source.key
             if source.name or parent is None:
                 text = source.name or ("" if source.kind == "constant" else source.kind)
-            elif source.kind in ("instance_dict", "view", "result") or key in _UNNAMED:
-                text = text or "self"
-            elif source.kind == "item" or (source.kind == "lookup" and text and not _holds_names(parent)):
-                text = f"{text}[{key!r}]"
+            elif source.kind in ("view", "call") or key in _UNNAMED:
+                text = text or ("" if isinstance(parent.value, types.ModuleType) else "self")
+            elif source.kind == "item" or (source.kind == "lookup" and text and parent.key not in _UNNAMED):
+                text = f"{text}[{key if type(key) is Source else repr(key)}]"
             else:
                 text = f"{text}.{key}".lstrip(".")
-        return text
+        return text or f"a {type(self.value).__name__}"
 
 
-def _holds_names(mapping: Source) -> bool:
-    return mapping.kind == "instance_dict" or mapping.key in _UNNAMED
+def _flat(key: Any) -> Iterator[Any]:
+    if type(key) is tuple:
+        for part in key:
+            yield from _flat(part)
+    else:
+        yield key
 
 
-class Sources:
-    """Those of one trace, each made once. `pending` has the ones whose values are still to be guarded."""
-
-    def __init__(self) -> None:
-        self.fetched: list[Source] = []
-        self.pending: list[Source] = []
-        self._constants: dict[int, Source] = {}
-
-    @property
-    def is_exhausted(self) -> bool:
-        return len(self.fetched) >= MOST_READS
-
-    def constant(self, value: object) -> Source:
-        if id(value) not in self._constants:
-            self._constants[id(value)] = Source("constant", None, None, value)
-        return self._constants[id(value)]
-
-    def child(self, parent: Source, kind: str, key: object) -> Source:
-        if (kind, key) not in parent.children:
-            parent.children[kind, key] = Source(kind, parent, key, _read(kind, parent.value, key))
-            self.fetched.append(parent.children[kind, key])
-        return parent.children[kind, key]
-
-    def reach(self, parent: Source, kind: str, key: object) -> Source:
-        self.pending.append(self.child(parent, kind, key))
-        return self.pending[-1]
-
-    def forget(self) -> None:
-        for source in (*self.fetched, *self._constants.values()):
-            source.value = None
+def _value_of(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_value_of, key))
+    return key.value if type(key) is Source else key
 
 
-class Check(NamedTuple):
-    """`test` is "is", "equals", "type", "length", "keys", "contents", or "same" as another source.
-
-    "identity" is "is" for an object that the program must not keep alive.
-    """
-
-    test: str
-    source: Source
-    expected: Any
-
-    def has_changed(self) -> bool:
-        value = self.source.value
-        match self.test:
-            case "length":
-                return bool(len(value) != self.expected)
-            case "keys":
-                return bool(tuple(value) != self.expected)
-            case "contents":
-                return bool(value != self.expected)
-        return False
+def cache_key(kind: str, key: Any) -> Any:
+    """A call tells 1 from 1.0 and True."""
+    return (kind, key, *map(type, _flat(key))) if kind == "call" else (kind, key)
 
 
-def _read(kind: str, owner: Any, key: Any) -> Any:
+def class_attribute(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in (members := vars(base)):
+            return members[name]
+    return MISSING
+
+
+def read(kind: str, owner: Any, key: Any) -> Any:
+    """What a replay would fetch now."""
+    match kind:
+        case "lookup":
+            return dict.get(owner, _value_of(key), MISSING)
+        case "class_attribute":
+            return class_attribute(owner, key)
+        case "item":
+            sequence: Any = tuple if issubclass(type(owner), tuple) else list
+            return sequence.__getitem__(owner, key)
+        case "call":
+            return owner(*_value_of(key))
+        case "view":
+            return tuple(key(owner))
+    get: Callable[[Any, str], Any] = object.__getattribute__ if kind == "own_attribute" else getattr
     try:
-        match kind:
-            case "item":
-                sequence: Any = tuple if isinstance(owner, tuple) else list
-                return sequence.__getitem__(owner, key)
-            case "lookup":
-                return dict.get(owner, key, MISSING)
-            case "instance_dict":
-                return object.__getattribute__(owner, "__dict__")
-            case "context_value":
-                return owner.get(MISSING)
-            case "result":
-                return owner()
-            case "view":
-                return tuple(key(owner))
-            case "class_attribute":
-                members = (vars(base)[key] for base in owner.__mro__ if key in vars(base))
-                return custom_functions.as_usual(next(members, MISSING))
-        return getattr(owner, key)
-    except (AttributeError, IndexError, ValueError):
+        return get(owner, key)
+    except (AttributeError, ValueError):
         return MISSING
+
+
+def is_unchanged(old: Any, new: Any) -> bool:
+    """Whether two reads gave the same thing. Some make a new number or tuple each time."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) is tuple:
+        return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(is_unchanged, old, new)))
+    return objects.is_value(type(old)) and repr(old) == repr(new)

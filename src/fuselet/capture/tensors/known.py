@@ -39,7 +39,7 @@ class Known(Slot):
         self.kind, self.family = TensorKind.of(tensor), family
         self.example = tuple(tensor.shape), tensor.stride()
         self.example_address = tensor.data_ptr()
-        self.reference = weakref.ref(tensor)
+        self.reference: Callable[[], torch.Tensor | None] = weakref.ref(tensor)
         self.shape: Shape | None = None
         self.strides: Shape = ()
         self.address: Size | None = None

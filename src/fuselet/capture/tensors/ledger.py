@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fuselet.capture import templates
-from fuselet.capture.python.reads import Reads
+from fuselet.capture.python.guards import Guards
 from fuselet.capture.python.sources import Source
 from fuselet.capture.symbolic import Numbers, Symbolic
 from fuselet.capture.tape import RecheckStep, Tape
@@ -18,9 +18,10 @@ from fuselet.ir.sizes import Shape
 
 
 class Ledger:
-    def __init__(self, tape: Tape, reads: Reads, numbers: Numbers) -> None:
-        self._tape, self._reads, self._numbers = tape, reads, numbers
+    def __init__(self, tape: Tape, guards: Guards, numbers: Numbers) -> None:
+        self._tape, self._guards, self._numbers = tape, guards, numbers
         self._known: dict[int, Known] = {}
+        self._described: list[Known] = []
         self.entries: dict[Known, Source] = {}
         """The tensors that the function found, rather than computed."""
         self.overlaps = Overlaps(tape.shapes)
@@ -39,6 +40,7 @@ class Ledger:
     def add(self, tensor: torch.Tensor, family: Family) -> Known:
         known = self._known[id(tensor)] = Known(tensor, family)
         known.epoch = self.epoch
+        self._described.append(known)
         return known
 
     def add_computed(self, tensor: torch.Tensor, family: Family, shape: Shape, strides: Shape) -> Memory:
@@ -71,19 +73,24 @@ class Ledger:
         for known in self._known.values():
             known.family.private = False
 
+    def forget(self) -> None:
+        """`torch.utils.swap_tensors` refuses a tensor that has a weak reference."""
+        for known in self._described:
+            known.reference = lambda: None
+
     def _slot(self, value: Any) -> Any:
         if isinstance(value, Symbolic):
             return self._numbers.unwrap(value)
         if isinstance(value, torch.Tensor):
-            if vars(value) and id(value) not in self._reads.objects:
+            if vars(value) and id(value) not in self._guards.objects:
                 self._tape.forbid_replay(f"it gives a tensor the attribute {next(iter(vars(value)))}")
             return self.find(value)
-        return self._reads.objects.get(id(value))
+        return self._guards.objects.get(id(value))
 
     def _enter(self, tensor: torch.Tensor) -> Known:
         known = self.add(tensor, Family(private=False))
         known.family.root, known.epoch, known.is_checked = known, 0, True
-        if source := self._reads.objects.get(id(tensor)):
+        if source := self._guards.objects.get(id(tensor)):
             self.entries[known] = source
         else:
             self._tape.forbid_replay("it uses a tensor that a later call could not find again")

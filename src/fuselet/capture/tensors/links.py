@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
 from fuselet.capture.gradients.autograd import Differentiable
-from fuselet.capture.tape import CallStep, RecheckStep, RegionStep, Slot, Step, Tape
+from fuselet.capture.tape import CallStep, GuardStep, RecheckStep, RegionStep, Slot, Step, Tape
 from fuselet.capture.tensors.known import Known, Memory, memory_of
 from fuselet.capture.tensors.origins import Origins
 from fuselet.capture.tensors.regions import Attached, replaced
@@ -133,6 +133,8 @@ class Links:
         for step in reversed(steps):
             if isinstance(step, RecheckStep):
                 used.add(step.old)
+            elif isinstance(step, GuardStep):
+                pass
             elif step in self._optional and used.isdisjoint(_slots(step.result)):
                 continue
             else:

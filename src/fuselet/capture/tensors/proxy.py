@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from fuselet.capture import trees
-from fuselet.capture.tensors import reflection
 from fuselet.capture.tensors.traced import Traced, to_torch
 from fuselet.ir.shapes import Shapes
 from fuselet.runtime.private import tensors as private
@@ -40,8 +39,6 @@ class Proxy(torch.Tensor):
         return func(*args, **(kwargs or {}))
 
 
-for _name in reflection.OPERATORS:
-    setattr(Proxy, f"__{_name}__", reflection.comparison(_name))
 Proxy.__name__ = "Tensor"  # For `type(x).__name__`, which is common in messages.
 
 
@@ -97,6 +94,9 @@ class Proxies:
         found = {id(x): x for reference in self._issued if (x := reference()) is not None and x in self}
         self._issued = list(map(weakref.ref, found.values()))
         return list(found.values())
+
+    def forget(self) -> None:
+        self._issued.clear()
 
     def _blank(self, value: Traced) -> torch.Tensor:
         shape, strides = map(self._shapes.hint_all, (value.shape, value.strides))

@@ -13,7 +13,7 @@ from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
 from fuselet.capture.gradients.autograd import Differentiable
 from fuselet.capture.gradients.formula import Output
-from fuselet.capture.python.loans import History
+from fuselet.capture.history import History
 from fuselet.capture.rules.strides import contiguous
 from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Step, Tape
 from fuselet.capture.tensors.known import Family, Known, Memory, dense_like, memory_of

@@ -31,6 +31,7 @@ OBJECTS: dict[str, object] = {
     "True": True,
     "int": int,
     "float": float,
+    "function": type(lambda: None),
     "Exception": Exception,
     "absent": (AttributeError, ValueError),
     "launcher_name": "_fuselet_launcher",

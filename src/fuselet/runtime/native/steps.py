@@ -7,7 +7,7 @@ import operator
 
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, float64, int8, int32, int64
-from fuselet.runtime.instructions import COMPARISONS, INT_MIN, REAL_OPERATORS
+from fuselet.runtime.instructions import COMPARISONS, INT_MIN, REAL_OPERATORS, Holder
 from fuselet.runtime.native.writer import Step
 from fuselet.runtime.private import abi
 
@@ -28,15 +28,24 @@ def item(s: Step) -> None:
 
 
 def _or_missing(s: Step, borrowed: Value) -> Value:
-    return s.retain(borrowed.eq(0).select(s.object("MISSING"), borrowed))
+    return borrowed.eq(0).select(s.object("MISSING"), borrowed)
+
+
+def _entry(s: Step, mapping: Value, key: Value) -> Value:
+    s.fail_if((s.flags_of(mapping) & abi.DICT_FLAG).eq(0))
+    found = s.call("PyDict_GetItemWithError", mapping, key)
+    with s.fn.when(found.eq(0)):
+        s.raise_if(s.call("PyErr_Occurred").ne(0))
+    return _or_missing(s, found)
+
+
+def _member(s: Step, kind: Value, name: Value) -> Value:
+    s.fail_if((s.flags_of(kind) & abi.TYPE_FLAG).eq(0))
+    return _or_missing(s, s.call("_PyType_Lookup", kind, name))
 
 
 def lookup(s: Step) -> None:
-    s.fail_if((s.flags_of(s[1]) & abi.DICT_FLAG).eq(0))
-    found = s.call("PyDict_GetItemWithError", s[1], s[2])
-    with s.fn.when(found.eq(0)):
-        s.raise_if(s.call("PyErr_Occurred").ne(0))
-    s[0] = _or_missing(s, found)
+    s[0] = s.retain(_entry(s, s[1], s[2]))
 
 
 def attribute(s: Step, getter: str = "PyObject_GetAttr") -> None:
@@ -51,8 +60,7 @@ def own_attribute(s: Step) -> None:
 
 
 def class_attribute(s: Step) -> None:
-    s.fail_if((s.flags_of(s[1]) & abi.TYPE_FLAG).eq(0))
-    s[0] = _or_missing(s, s.call("_PyType_Lookup", s[1], s[2]))
+    s[0] = s.retain(_member(s, s[1], s[2]))
 
 
 def unbox_int(s: Step) -> None:
@@ -122,6 +130,18 @@ def check_type(s: Step) -> None:
 
 def check_is(s: Step) -> None:
     s.fail_if(s[0].eq(s[1]) ^ s.literal(2).ne(0))
+
+
+def check_holds(s: Step) -> None:
+    with s.each(s.count >> 2) as index:
+        holder, (owner, key, expected) = s.literal(4 * index), (s[4 * index + part] for part in (1, 2, 3))
+        with s.fn.when(holder.eq(Holder.DICT)):
+            s.fail_if(_entry(s, owner, key).ne(expected))
+        with s.fn.when(holder.eq(Holder.CLASS)):
+            s.fail_if(_member(s, owner, key).ne(expected))
+        with s.fn.when(holder.eq(Holder.FUNCTION)):
+            s.fail_if(s.type_of(owner).ne(s.object("function")))
+            s.fail_if(s.call("PyFunction_GetCode", owner).ne(expected))
 
 
 def _fail_on_error(s: Step, status: Value) -> Value:

@@ -21,7 +21,9 @@ PYTHON_FUNCTIONS: dict[str, DType | None] = {
     **dict.fromkeys(["PyErr_ExceptionMatches", "PyErr_BadArgument", "PyObject_RichCompareBool"], int32),
     **dict.fromkeys(["PyDict_SetItem"], int32),
     **dict.fromkeys(["PyErr_Occurred", "PyErr_NoMemory", "PyMem_Malloc", "PyEval_SaveThread"], int64),
-    **dict.fromkeys(["PyThreadState_Get", "PyThreadState_GetID", "_PyType_Lookup"], int64),
+    **dict.fromkeys(
+        ["PyThreadState_Get", "PyThreadState_GetID", "_PyType_Lookup", "PyFunction_GetCode"], int64
+    ),
     **dict.fromkeys(["PyObject_GetAttr", "PyObject_GenericGetAttr", "PyObject_Size"], int64),
     **dict.fromkeys(["PyObject_VectorcallDict", "PyDict_GetItemWithError", "PyDict_New"], int64),
     **dict.fromkeys(["PyTuple_New", "PyList_New", "PyFloat_FromDouble"], int64),

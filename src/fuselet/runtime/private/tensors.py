@@ -14,8 +14,6 @@ from fuselet.runtime.private import dispatch_keys, without_function_modes
 _C: Any = torch._C
 
 bump_versions: Callable[[tuple[torch.Tensor, ...]], None] = _C._increment_version
-MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
-"""The dicts in which `nn.Module.__getattr__` looks."""
 
 
 def wrapper(kind: type[Any], sizes: list[int], strides: list[int], **options: Any) -> Any:

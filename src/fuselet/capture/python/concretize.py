@@ -1,52 +1,44 @@
-"""Puts plain numbers and real tensors where a symbolic number or a proxy would be found out."""
+"""Replaces symbolic numbers with plain ones, in values that are about to leave the trace's sight."""
 
 from __future__ import annotations
 
 import collections
 import gc
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 
 from fuselet.capture import trees
-from fuselet.capture.python import bytecode
+from fuselet.capture.python import objects
 from fuselet.capture.symbolic import Numbers, Symbolic
-from fuselet.capture.trace import Trace
-from fuselet.runtime import private
-from fuselet.runtime.private import frames
 
 Changes = dict[int, tuple[Any, Any]]
 """By the `id` of each object to replace: the object, and what takes its place."""
 
+NEARBY = 256
+"""How many values are worth searching on the way. `recall` finds whatever lay further off."""
 _DEEPEST = 32
+_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
 
 
-def before_type_tests(trace: Trace, frame: types.FrameType, typed: frozenset[str]) -> None:
-    """For a frame that is about to test the exact types of `typed`."""
-    variables = dict(frame.f_locals)
-    if not typed.issubset(variables):
-        trace.loans.pin_all()
-    is_any_number = bytecode.ANYTHING in typed or bytecode.ANY_NUMBER in typed
-    trace.numbers.open &= not is_any_number
-    for name, value in variables.items():
-        if (is_any_number or name in typed) and (unmasked := plain(value, Symbolic.pin)) is not value:
-            frames.set_variables(frame, {name: unmasked})
-        if bytecode.ANYTHING in typed or name in typed:
-            with private.without_function_modes():
-                trace.flusher.flush(x for x in trees.reachable(value) if isinstance(x, torch.Tensor))
+def replace(value: Any, convert: Callable[[Symbolic], Any], outside: Container[int], most: float) -> Any:
+    """`value` with its symbolic numbers converted, in place where it can be changed.
 
-
-def plain(value: Any, convert: Callable[[Symbolic], Any]) -> Any:
-    """`value` with its symbolic numbers converted. Lists and dicts stay the same objects."""
+    It searches the `most` nearest values, and no object whose `id` is in `outside`: those never hold one.
+    """
     done: dict[int, Any] = {}
 
     def visit(value: Any, depth: int) -> Any:
+        nonlocal most
         kind = type(value)
         if issubclass(kind, Symbolic):
             return convert(value)
-        if depth < _DEEPEST and id(value) not in done and (kind in (list, dict) or issubclass(kind, tuple)):
+        if id(value) in done or id(value) in outside or depth > _DEEPEST or not _may_hold(value):
+            return done.get(id(value), value)
+        most -= len(value) if kind in _CONTAINERS else 1
+        if most >= 0 or depth < 2:
             done[id(value)] = value
             done[id(value)] = _updated(value, lambda item: visit(item, depth + 1))
         return done.get(id(value), value)
@@ -54,14 +46,27 @@ def plain(value: Any, convert: Callable[[Symbolic], Any]) -> Any:
     return visit(value, 0)
 
 
+def _may_hold(value: object) -> bool:
+    kind = type(value)
+    if kind is slice or issubclass(kind, _CONTAINERS):
+        return True
+    if (
+        not kind.__dictoffset__
+        or objects.is_lasting(kind)
+        or issubclass(kind, torch.Tensor | torch.nn.Module)
+    ):
+        return False
+    return kind is types.SimpleNamespace or objects.is_changeable_class(kind)
+
+
 def recall(numbers: Numbers) -> None:
-    """Puts plain numbers wherever the function has stored symbolic ones."""
+    """Puts plain numbers wherever symbolic ones have outlived their trace."""
     changes: Changes = {id(x): (x, numbers.example(x.number)) for x in numbers.alive()}
     while changes:
-        changes = _replace(changes)
+        changes = _replace_everywhere(changes)
 
 
-def _replace(changes: Changes) -> Changes:
+def _replace_everywhere(changes: Changes) -> Changes:
     """Gives the tuples that must be replaced in turn."""
     mark = object()
     olds = (mark, *(old for old, _ in changes.values()))
@@ -79,27 +84,28 @@ def _replace(changes: Changes) -> Changes:
 def _updated(holder: Any, update: Callable[[Any], Any]) -> Any:
     """`holder` with `update` applied to what it holds directly: in place, unless it cannot be changed."""
     kind = type(holder)
-    if issubclass(kind, dict):
-        old = [part for item in dict.items(holder) for part in item]
-    elif issubclass(kind, tuple | frozenset | list | set | collections.deque):
-        old = list(holder)
-    else:
+    if kind is slice:
+        return trees.map_leaves(update, holder)
+    if kind not in _CONTAINERS:
         _update_fields(holder, update)
+    base: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    if base is None:
         return holder
+    old = [part for item in dict.items(holder) for part in item] if base is dict else [*base.__iter__(holder)]
     new = list(map(update, old))
     if all(a is b for a, b in zip(old, new, strict=True)):
         return holder
-    if issubclass(kind, tuple | frozenset):
+    if base in (tuple, frozenset):
         return trees.like(holder, new)
-    if issubclass(kind, dict):
+    if base is dict:
         mapping: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
         if any(a is not b for a, b in zip(old[::2], new[::2], strict=True)):
             mapping.clear(holder)
         for key, value in zip(new[::2], new[1::2], strict=True):
             mapping.__setitem__(holder, key, value)
     else:
-        holder.clear()
-        (holder.update if issubclass(kind, set) else holder.extend)(new)
+        base.clear(holder)
+        (base.update if base is set else base.extend)(holder, new)
     return holder
 
 
@@ -111,9 +117,10 @@ def _update_fields(holder: Any, update: Callable[[Any], Any]) -> None:
         holder.__defaults__ = update(holder.__defaults__)
     elif issubclass(kind, BaseException):
         holder.args = update(holder.args)
-    if kind.__dictoffset__:
+    if kind.__dictoffset__ and not issubclass(kind, type):
         _updated(object.__getattribute__(holder, "__dict__"), update)
     for base in kind.__mro__:
         for slot in vars(base).values() if vars(base).get("__slots__") else ():
-            if type(slot) is types.MemberDescriptorType and hasattr(holder, slot.__name__):
-                slot.__set__(holder, update(slot.__get__(holder)))
+            is_set = type(slot) is types.MemberDescriptorType and hasattr(holder, slot.__name__)
+            if is_set and (new := update(old := slot.__get__(holder))) is not old:
+                slot.__set__(holder, new)
