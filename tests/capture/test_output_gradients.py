@@ -155,6 +155,7 @@ def test_it_is_seen_at_higher_orders(device):
 def test_one_forward_kernel_serves(device):
     for fn in (chain, cell, add_and_norm):
         assert len(fuselet.explain(fn)(*leaves(device)).kernels) == 1
+    assert len(fuselet.explain(left_lazy_at_a_torch_call)(*leaves(device)).kernels) == 3
 
 
 def test_an_output_that_another_came_from_may_be_changed(device):

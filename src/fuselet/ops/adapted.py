@@ -73,6 +73,7 @@ def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence
         elif dtype == torch.float32 and split_products.serves(out, source):
             split_products.add_low_rank(out, source, a.float(), b.float(), float(scale))
         else:
-            # Scaling the hidden values spares backward a pass over the result.
-            out.add_(F.linear(F.linear(source.to(dtype), a.to(dtype)) * scale, b.to(dtype)))
+            # As `add_`'s alpha, the scale would be applied to the gradient in the narrower dtype.
+            hidden = F.linear(source.to(dtype), a.to(dtype))
+            out.add_(F.linear(hidden if scale == 1 else hidden * scale, b.to(dtype)))
     return result.to(base.dtype).view(*x.shape[:-1], result.shape[1])

@@ -86,7 +86,7 @@ def _unpack(ctx: Any) -> Sequence[Any]:
         if "modified by an inplace operation" in str(error):
             raise RuntimeError(_CHANGED_INPUT) from error
         raise
-    if retained:
+    if retained and retained.versions:
         saved = [retained.copies.get(position, tensor) for position, tensor in enumerate(saved)]
         if any(map(_is_newer, saved, retained.versions)):
             raise RuntimeError(_CHANGED_INPUT)

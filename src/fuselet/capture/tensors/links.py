@@ -44,8 +44,8 @@ class Links:
         self._linked: list[_Linked] = []
         self._optional: set[Step] = set()
         """Steps that make a tensor only so that a link can end there."""
-        self._spares: dict[Known, tuple[CallStep, Known]] = {}
-        """For each that is still unused: the step that attaches it, and its slot before that."""
+        self._spares: dict[Known, tuple[CallStep, Known, list[Any]]] = {}
+        """For each that is still unused: the step that attaches it, its slot before that, and its graphs."""
 
     def show(self, node: Node, tensor: Traced) -> None:
         """From now on, what gradient reaches `node` may go to `tensor`, whose storage is real."""
@@ -63,8 +63,13 @@ class Links:
     def take_spare(self, node: Node) -> Memory | None:
         """The tensor that holds `node`, if it has been computed as a spare."""
         tensor = self.find(node)
-        memory = tensor and memory_of(tensor.storage)
-        return memory if memory and self._spares.pop(memory.known, None) else None
+        memory = memory_of(tensor.storage) if tensor else None
+        if memory is None or memory.known not in self._spares:
+            return None
+        *_, graphs = self._spares.pop(memory.known)
+        if self._tape.graphs is not None and graphs:
+            self._tape.graphs.append(graphs.pop())
+        return memory
 
     def keep_for(self, values: Iterable[Node]) -> None:
         """Lets go of the tensors that no gradient of `values` can reach."""
@@ -78,9 +83,8 @@ class Links:
             linked = _Linked(function, {}, {})
             self._linked.append(linked)
             places.update({region.values[k]: (k, linked, at) for at, k in enumerate(positions)})
-            self._spares.update(
-                {region.outputs[k].known: (step, region.spares[k]) for k in positions if k in region.spares}
-            )
+            for k in region.spares.keys() & positions:
+                self._spares[region.outputs[k].known] = step, region.spares[k], region.spare_graphs
         self._optional.update(region.spare_steps)
         # A view must be taken after its base has been linked, and before what was computed from it is.
         for value in filter(places.__contains__, paths.reached(places)):
@@ -122,7 +126,7 @@ class Links:
                     step.args = [plan, output, *(slots[k] for k in crossing.sources)]
                 else:
                     dropped.add(step)
-        for spare, (step, computed) in self._spares.items():
+        for spare, (step, computed, _) in self._spares.items():
             step.args = replaced(step.args, computed, None)
             step.result = replaced(step.result, spare, ...)
         if dropped or self._optional:

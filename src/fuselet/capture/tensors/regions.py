@@ -64,6 +64,8 @@ class Attached(NamedTuple):
     spares: dict[int, Known]
     """The position of each spare output, and the slot in which `spare_steps` leave it."""
     spare_steps: Sequence[Step]
+    spare_graphs: list[Any]
+    """What `explain` lists for those steps, should a spare be used."""
 
 
 def inputs_of(roots: Sequence[Node]) -> Inputs:
@@ -110,9 +112,9 @@ class Regions:
         kept = [(node, contiguous(node.shape)) for node in statistics]
         results = self._run_directly([*outputs, *kept], (), device, self._launch_now)
         rows, memories = dict(zip(statistics, results[len(outputs) :])), results[: len(outputs)]
-        start = len(self._tape.steps)
+        start, listed = len(self._tape.steps), self._tape.graphs or []
         if spares:
-            memories += self._run_directly(spares, (), device, self._launch_now, is_listed=False)
+            memories += self._run_directly(spares, (), device, self._launch_now)
         spare_slots = {k: memories[k].known for k in range(len(outputs), len(every))}
         attached = Attached(
             values,
@@ -122,6 +124,7 @@ class Regions:
             [],
             spare_slots,
             self._tape.steps[start:],
+            [listed.pop()] if spares and listed else [],
         )
         for group, (function, symbols, found) in zip(groups, described, strict=True):
             computed = [*(memories[k] for k in group), *(rows[node] for node in found)]
@@ -156,8 +159,6 @@ class Regions:
         writes: Sequence[Write],
         device: torch.device,
         launch: Launch,
-        *,
-        is_listed: bool = True,
     ) -> list[Memory]:
         inputs = inputs_of([*(node for node, _ in outputs), *(write.node for write in writes)])
         shapes, resolve = self._shapes, functools.cache(self._shapes.resolve)
@@ -173,7 +174,7 @@ class Regions:
         copies = rewrite.rebuild((node for node, _ in placed), reads, resolve)
         whole = Graph([(copies[node], rewrite.map_sizes(resolve, buffer)) for node, buffer in placed])
 
-        if is_listed and self._tape.graphs is not None:
+        if self._tape.graphs is not None:
             self._tape.graphs.append((whole, shapes.hints, device))
         region = compiler.compile_graph(whole, device, self._tape.name)
         memories = self._adopt(launch(region, whole), outputs)
