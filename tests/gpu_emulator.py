@@ -15,9 +15,9 @@ from unittest import mock
 from fuselet import compiler
 from fuselet.codegen.builder import Module
 from fuselet.ir.dtypes import int32, int64, uint32
-from fuselet.schedule.plan import Kernel, Launch
+from fuselet.loops.plan import Kernel, Launch
 from fuselet.targets.cpu.loading import Machine
-from fuselet.targets.cuda.threads import LARGEST_BLOCK, WARP
+from fuselet.targets.cuda.emit.threads import LARGEST_BLOCK, WARP
 
 FEATURES = frozenset({"cuda", "sm_70", "large_parameters"})
 

@@ -6,7 +6,7 @@ from unittest import mock
 import gpu_emulator
 from fuselet.runtime import effects
 from fuselet.runtime.lists import queues
-from fuselet.targets.cuda import lists
+from fuselet.targets.cuda.kernels import lists
 
 
 class EmulatedQueue(queues.Queue):

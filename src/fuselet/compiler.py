@@ -15,11 +15,11 @@ from fuselet import collector, config, counters
 from fuselet.ir.graph import Buffer, Graph
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Polynomial, Symbol
+from fuselet.loops.plan import Plan
 from fuselet.runtime import kernels as loader
 from fuselet.runtime.kernels import Machine
 from fuselet.runtime.kernels import unsupported as unsupported
 from fuselet.runtime.region import Region
-from fuselet.schedule.plan import Plan
 
 PlanFor = Callable[[dict[Symbol, int], frozenset[str]], Plan]
 """Makes a plan from example values of the symbols and a machine's features."""

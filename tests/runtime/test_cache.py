@@ -11,8 +11,8 @@ import torch
 
 from fuselet import counters
 from fuselet.codegen.builder import Module
+from fuselet.loops.plan import Kernel
 from fuselet.runtime import cache, kernels
-from fuselet.schedule.plan import Kernel
 
 
 @pytest.fixture(autouse=True)

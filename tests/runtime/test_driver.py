@@ -9,9 +9,9 @@ import torch
 
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
+from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.runtime import effects, kernels, private
 from fuselet.runtime.region import Region
-from fuselet.schedule.plan import Kernel, Launch, Plan
 from fuselet.targets.cuda import driver, loading
 
 CONTEXT, FUNCTION, STREAM = 0x7F00_0000_1000, 0x7F00_0000_2000, 0x7F00_0000_3000

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from fuselet.codegen import halves
 from fuselet.codegen.builder import Variable
-from fuselet.codegen.terms import decode, storage
+from fuselet.codegen.steps import decode, storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, int64, uint32, uint64
-from fuselet.schedule.embedding import GROUP, GROUP_BITS, Ids, Matrix
+from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, Matrix
 
 
 def pointer(address: Value, dtype: DType) -> Pointer:

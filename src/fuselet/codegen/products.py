@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen import halves
-from fuselet.codegen.terms import decode, storage
+from fuselet.codegen.steps import decode, storage
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, float32, float64, int64, uint64
-from fuselet.schedule.product import Adapters, Matrix, Product
+from fuselet.loops.product import Adapters, Matrix, Product
 
 
 def element(matrix: Matrix, row: Value | int, column: Value | int, layer: Value | int = 0) -> Pointer:

@@ -15,13 +15,13 @@ from torch.compiler import is_dynamo_compiling
 
 from fuselet.ir import sizes
 from fuselet.ir.sizes import Symbol
+from fuselet.loops.embedding import MOST, Gradient, Lookup
+from fuselet.loops.plan import Plan
 from fuselet.ops import embedding_checks as checks
 from fuselet.ops.dispatch import Operator, Recording, dense
 from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
-from fuselet.schedule.embedding import MOST, Gradient, Lookup
-from fuselet.schedule.plan import Plan
 
 # CPU kernels count the bad ids that they meet here. It is never reset, so threads can share it.
 _faults = ctypes.c_int64()
@@ -239,17 +239,17 @@ def _with_plain_ints(op: Operator, *args: Any) -> Any:
 
 def _plan_lookup(op: Lookup, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
     if "cuda" in features:
-        from fuselet.targets.cuda.embedding.lookup import plan
+        from fuselet.targets.cuda.kernels.embedding.lookup import plan
     else:
-        from fuselet.targets.cpu.embedding.lookup import plan
+        from fuselet.targets.cpu.kernels.embedding.lookup import plan
     return plan(op, hints, features)
 
 
 def _plan_gradient(op: Gradient, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
     if "cuda" in features:
-        from fuselet.targets.cuda.embedding.gradient import plan
+        from fuselet.targets.cuda.kernels.embedding.gradient import plan
     else:
-        from fuselet.targets.cpu.embedding.gradient import plan
+        from fuselet.targets.cpu.kernels.embedding.gradient import plan
     return plan(op, hints, features)
 
 

@@ -16,13 +16,13 @@ from fuselet.ir import reals, sizes
 from fuselet.ir.dtypes import float32
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Real
+from fuselet.loops.product import Adapters, LowRank, Matrix, Product
 from fuselet.ops import overlap, products
 from fuselet.ops.dispatch import Operator, Recording
 from fuselet.ops.dtypes import FLOATS, IDS
 from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
-from fuselet.schedule.product import Adapters, LowRank, Matrix, Product
 
 Scale = float | Sequence[float] | Tensor
 

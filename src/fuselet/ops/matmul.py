@@ -12,12 +12,12 @@ from torch.compiler import is_dynamo_compiling
 
 from fuselet.ir import sizes
 from fuselet.ir.graph import Buffer
+from fuselet.loops.product import Matrix, Product
 from fuselet.ops import overlap, products
 from fuselet.ops.dispatch import Operator, Recording
 from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
-from fuselet.schedule.product import Matrix, Product
 
 Stream = torch.cuda.Stream
 

@@ -14,11 +14,11 @@ from fuselet.ir import sizes
 from fuselet.ir.graph import Buffer
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size, Symbol
+from fuselet.loops.plan import Plan
+from fuselet.loops.product import LowRank, Matrix, Product
 from fuselet.ops.dispatch import Recording, dense
 from fuselet.ops.dtypes import FLOATS, HALVES
 from fuselet.runtime.program import Handle
-from fuselet.schedule.plan import Plan
-from fuselet.schedule.product import LowRank, Matrix, Product
 
 KERNEL_DTYPES = (*HALVES, torch.float32)
 
@@ -140,9 +140,9 @@ def launch(
 
 def _schedule(plan: Plan, work: Product | LowRank, features: frozenset[str]) -> None:
     if "cuda" in features:
-        from fuselet.targets.cuda.matmul import plan_lora, plan_matmul
+        from fuselet.targets.cuda.kernels.product import plan_lora, plan_matmul
     else:
-        from fuselet.targets.cpu.matmul import plan_lora, plan_matmul
+        from fuselet.targets.cpu.kernels.product import plan_lora, plan_matmul
 
     if isinstance(work, LowRank):
         plan_lora(plan, work, features)

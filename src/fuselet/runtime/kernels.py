@@ -15,9 +15,9 @@ import torch
 
 from fuselet import config, counters
 from fuselet.errors import DeviceFull
+from fuselet.loops.plan import Kernel
 from fuselet.runtime import cache
 from fuselet.runtime.private import threads
-from fuselet.schedule.plan import Kernel
 
 _Result = TypeVar("_Result")
 

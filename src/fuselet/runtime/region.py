@@ -11,11 +11,11 @@ from fuselet.ir import reals, sizes
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Symbol
+from fuselet.loops.plan import Launch, Plan
 from fuselet.runtime import effects, interpreter, kernels, private
 from fuselet.runtime.instructions import Op, Program
 from fuselet.runtime.program import Handle, ObjectBuilder
 from fuselet.runtime.table import Table
-from fuselet.schedule.plan import Launch, Plan
 
 Planner = Callable[[dict[Symbol, int]], tuple[Plan, Sequence[int]]]
 """Gives a plan for these values of the symbols, and the loaded entry point of each of its launches."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from fuselet.ir import ops, sizes
 from fuselet.ir.sizes import Size, Symbol
-from fuselet.schedule.demand import Reduction, Root
+from fuselet.schedule.fusion import Reduction, Root
 from fuselet.schedule.indexing import Affine
 from fuselet.schedule.lowering import Term, Terms
 

@@ -17,9 +17,9 @@ from fuselet.ir.dtypes import DType, float32, float64
 from fuselet.ir.graph import Buffer, Graph, Node, in_order
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Symbol
+from fuselet.loops.nest import Access, Kind, Nest, Param, Partial, Step, Store
 from fuselet.loops.summation import total_dtype
 from fuselet.schedule.flattening import LENGTH
-from fuselet.schedule.nest import Access, Kind, Nest, Param, Partial, Step, Store
 
 
 class Argument(NamedTuple):

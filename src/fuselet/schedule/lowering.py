@@ -10,7 +10,7 @@ from fuselet.ir import ops, sizes
 from fuselet.ir.dtypes import DType, bool_, int64
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.sizes import Quotient, Size, Symbol
-from fuselet.schedule.demand import Demand, Place, Route
+from fuselet.schedule.fusion import Demand, Place, Route
 from fuselet.schedule.indexing import Affine, Index, Loops
 
 

@@ -13,9 +13,9 @@ from fuselet.ir import ops, sizes
 from fuselet.ir.graph import Graph, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
+from fuselet.loops.nest import Limits
 from fuselet.loops.summation import total_dtype
-from fuselet.schedule.layout import Pace, pace_of
-from fuselet.schedule.nest import Limits
+from fuselet.schedule.memory_order import Pace, pace_of
 
 Order = Literal["row", "column"]
 

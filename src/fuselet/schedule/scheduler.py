@@ -20,18 +20,18 @@ from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
 from fuselet.ir.verifier import verify
+from fuselet.loops.nest import Limits, Part
+from fuselet.loops.plan import Plan
 from fuselet.passes.simplify import resolve_buffer, simplify
-from fuselet.schedule.binding import bind
-from fuselet.schedule.budget import values_over_budget
-from fuselet.schedule.demand import Demand, Root
+from fuselet.schedule.code_size import values_over_budget
+from fuselet.schedule.fusion import Demand, Root
 from fuselet.schedule.grouping import Grouping, Write
 from fuselet.schedule.indexing import Loops, dense_strides
+from fuselet.schedule.loop_order import bind
 from fuselet.schedule.lowering import Term, Terms
-from fuselet.schedule.nest import Limits, Part
-from fuselet.schedule.plan import Plan
+from fuselet.schedule.precompute import fill_short_runs, reused_values
 from fuselet.schedule.reductions import Program, order_reductions
-from fuselet.schedule.reuse import fill_short_runs, reused_values
-from fuselet.schedule.untangling import reshape_outputs, store_sources, tangled_reshapes, viewed
+from fuselet.schedule.reshape_elimination import reshape_outputs, store_sources, tangled_reshapes, viewed
 
 
 def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:

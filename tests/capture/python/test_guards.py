@@ -20,7 +20,7 @@ from torch import nn
 
 import fuselet
 from checks import traces
-from fuselet.capture.rules import conversions
+from fuselet.capture.rules.creating import conversions
 from fuselet.runtime import private
 
 SCALE = 2.0

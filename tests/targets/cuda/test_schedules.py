@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import fuselet
 from checks import assert_call_matches
-from fuselet.targets.cuda import layout
+from fuselet.targets.cuda.emit import layout
 from gpu_emulator import emulated
 from random_graphs import RandomGraph
 

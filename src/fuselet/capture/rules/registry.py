@@ -27,8 +27,10 @@ _RULES: dict[str, Rule] = {}
 # The modules that register rules, the most used first: a first call imports only as many as it needs.
 # All the rules for one name, in any namespace and in place, are in one of them.
 _FAMILIES = (
-    "arithmetic functions activations conversions views reshapes indexing reductions normalization joins "
-    "selection comparisons creation random moments channel_norms special"
+    "pointwise.arithmetic pointwise.functions pointwise.activations creating.conversions shaping.views "
+    "shaping.reshapes shaping.indexing reducing.reductions reducing.normalization shaping.joins "
+    "pointwise.selection pointwise.comparisons creating.creation creating.random reducing.moments "
+    "reducing.channel_norms pointwise.special"
 )
 
 # The mode reports `x &= y` and `x **= y` under these names, whatever they go on to call.

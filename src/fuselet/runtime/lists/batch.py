@@ -20,7 +20,7 @@ from fuselet.runtime.instructions import HUGE_ALLOCATION
 from fuselet.runtime.lists.queues import Loaded, Queue, Work
 from fuselet.runtime.lists.walking import KEEP, Walker, Words
 from fuselet.schedule.lists import ListPlan
-from fuselet.targets.table import WORD, Header
+from fuselet.targets.list_table import WORD, Header
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from fuselet import config
 from fuselet.codegen.builder import Module, Variable
 from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, int32, int64
+from fuselet.loops.plan import Kernel
 from fuselet.runtime import kernels, private
 from fuselet.runtime.lists.walking import KEEP, PLAIN_TYPES, SPAN_WORDS, Lists, Walk, Walker, Words
 from fuselet.runtime.native.writer import Writer
 from fuselet.runtime.private import abi
 from fuselet.runtime.private.tensors import plain_key_bits, version
-from fuselet.schedule.plan import Kernel
 
 _ENTRY_POINT = "fuselet_lists"
 _WALK, _GATHER, _SHIFT, _BUMP_VERSIONS, _ARE_APART = range(5)

@@ -10,7 +10,7 @@ import torch
 from fuselet.runtime import effects, kernels, private
 from fuselet.runtime.lists.walking import Words
 from fuselet.schedule.lists import ListPlan, Stage
-from fuselet.targets.table import ListKernel, table_words
+from fuselet.targets.list_table import ListKernel, table_words
 
 
 class Loaded(NamedTuple):
@@ -67,7 +67,7 @@ class Queue:
 
 class CpuQueue(Queue):
     def __init__(self, device: torch.device) -> None:
-        from fuselet.targets.cpu import lists
+        from fuselet.targets.cpu.kernels import lists
 
         super().__init__(device)
         self.piece, self._kernel = lists.PIECE, lists.list_kernel
@@ -82,7 +82,8 @@ class CpuQueue(Queue):
 
 class CudaQueue(Queue):
     def __init__(self, device: torch.device) -> None:
-        from fuselet.targets.cuda import driver, lists
+        from fuselet.targets.cuda import driver
+        from fuselet.targets.cuda.kernels import lists
 
         super().__init__(device)
         self.piece, self._kernel = lists.PIECE, lists.list_kernel

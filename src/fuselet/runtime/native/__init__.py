@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from fuselet import collector, config
+from fuselet.loops.plan import Kernel
 from fuselet.runtime import effects, kernels, private
 from fuselet.runtime.instructions import MISSING, NO_KEYWORDS
 from fuselet.runtime.table import Table
-from fuselet.schedule.plan import Kernel
 
 Binder = Callable[[Table], Callable[[tuple[Any, ...], dict[str, Any]], Any]]
 """Gives the builtin that runs a table's programs."""

@@ -8,12 +8,12 @@ from fuselet.ir import sizes
 from fuselet.ir.graph import Graph
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops import summation
-from fuselet.schedule.nest import Limits, Part
-from fuselet.schedule.plan import Kernel, Launch, Plan
+from fuselet.loops.nest import Limits, Part
+from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cpu import variants
-from fuselet.targets.cpu.costs import element_cost
-from fuselet.targets.cpu.kernels import emit_kernel
+from fuselet.targets.cpu.emit.costs import element_cost
+from fuselet.targets.cpu.entry_point import emit_kernel
 
 # What one more thread must have to do before it pays for its start, in the units of `costs`.
 _WORK_PER_THREAD = 100_000

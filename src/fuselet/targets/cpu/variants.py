@@ -5,14 +5,15 @@ from __future__ import annotations
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
-from fuselet.schedule.nest import Access, Param, Part, Stride
-from fuselet.targets.cpu import columns, short_lines, short_rows, tiles
-from fuselet.targets.cpu.costs import element_cost
-from fuselet.targets.cpu.kernels import Body
-from fuselet.targets.cpu.lanes import vector_width
-from fuselet.targets.cpu.passes import values_to_keep
-from fuselet.targets.cpu.scope import vector_lanes
-from fuselet.targets.cpu.strips import Strips
+from fuselet.loops.nest import Access, Param, Part, Stride
+from fuselet.targets.cpu.emit.costs import element_cost
+from fuselet.targets.cpu.emit.reduction_loop import values_to_keep
+from fuselet.targets.cpu.emit.scope import vector_lanes
+from fuselet.targets.cpu.emit.strips import Strips
+from fuselet.targets.cpu.emit.vectors import vector_width
+from fuselet.targets.cpu.entry_point import Body
+from fuselet.targets.cpu.kernels import column as columns
+from fuselet.targets.cpu.kernels import map_short, row_short, transpose
 
 # With fewer elements, a special kernel would not repay its compilation.
 LARGE = 1 << 14
@@ -47,7 +48,7 @@ class _Choice:
 
     def for_map(self) -> Body:
         nest, last = self._nest, self._last
-        across, longest = tiles.transposed_axis(nest), vector_lanes(nest, self._features) - 1
+        across, longest = transpose.transposed_axis(nest), vector_lanes(nest, self._features) - 1
         flat = self._flat() if last and self._is_large_with(nest.kept[last], longest, nest.kept[-2]) else None
         if flat and all(0 in access.strides[-2:] for access in flat.staged):
             return flat  # only what is broadcast goes through the stack
@@ -55,7 +56,7 @@ class _Choice:
             return Body(nest, strips=strips)
         if across is None:
             return (self._in_one_register() or flat) if flat else Body(nest, streams=self._streams())
-        if self._is_large_with(nest.kept[across], tiles.LARGEST_BLOCK - 1, nest.kept[last]):
+        if self._is_large_with(nest.kept[across], transpose.LARGEST_BLOCK - 1, nest.kept[last]):
             return Body(nest, strips=Strips(last, _MAP_STRIP, (across,)))
         return Body(nest, "transposing")
 
@@ -75,12 +76,12 @@ class _Choice:
         return Body(nest, kept_values=kept, width=lanes)
 
     def for_rows(self) -> Body:
-        nest, longest = self._nest, short_rows.longest_that_pays(self._nest, self._features)
+        nest, longest = self._nest, row_short.longest_that_pays(self._nest, self._features)
         is_plain = len(nest.reduced) == 1 and not nest.partials
         if not (is_plain and self._is_large_with(nest.reduced[0], longest, nest.kept[-1])):
             return Body(nest, kept_values=self._kept(nest.lane_axis, 1))
         length = self._part.size(nest.reduced[0])
-        bound = next(each for each in short_rows.LENGTH_CLASSES if self._shapes.at_least(each, length))
+        bound = next(each for each in row_short.LENGTH_CLASSES if self._shapes.at_least(each, length))
         lanes = vector_lanes(nest, self._features, lanes_reduce=True)
         return Body(nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=bound, width=lanes)
 
@@ -145,6 +146,6 @@ class _Choice:
         length = size(nest.kept[-1])
         staged = tuple(a for a in nest.accesses if size(a.strides[-2]) != size(a.strides[-1]) * length)
         reads = [step for step in nest.steps if step.attr in staged]
-        if len(staged) > short_lines.MOST_STAGED or any(step.args for step in reads):
+        if len(staged) > map_short.MOST_STAGED or any(step.args for step in reads):
             return None
         return Body(nest, "flat", staged=staged)

@@ -10,7 +10,7 @@ import llvmlite
 from fuselet.targets.cuda import driver
 
 if TYPE_CHECKING:
-    from fuselet.targets.backend import Backend
+    from fuselet.targets.llvm_backend import Backend
 
 OLDEST = 70
 
@@ -50,7 +50,7 @@ class Machine:
     @functools.cached_property
     def _backend(self) -> Backend:
         # A cubin from the disk cache needs no LLVM.
-        from fuselet.targets.backend import Backend
+        from fuselet.targets.llvm_backend import Backend
 
         return Backend("nvptx64-nvidia-cuda", self._architecture, f"+ptx{self._ptx}")
 

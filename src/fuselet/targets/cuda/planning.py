@@ -12,11 +12,15 @@ from fuselet.ir.dtypes import int64
 from fuselet.ir.graph import Graph
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Size, Symbol
-from fuselet.schedule.nest import Limits, Part
-from fuselet.schedule.plan import Kernel, Launch, Plan
+from fuselet.loops.nest import Limits, Part
+from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.schedule.scheduler import schedule
-from fuselet.targets.cuda import columns, maps, rows, threads, tiers
-from fuselet.targets.cuda.layout import BlockSize, Layout, Task, Work
+from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.layout import BlockSize, Layout, Task, Work
+from fuselet.targets.cuda.kernels import column as columns
+from fuselet.targets.cuda.kernels import map as maps
+from fuselet.targets.cuda.kernels import row as rows
+from fuselet.targets.cuda.kernels import row_config
 
 _SCHEDULES = {"map": maps, "row": rows, "row_pieces": rows, "column": columns, "column_pieces": columns}
 
@@ -36,8 +40,8 @@ class _Grid(NamedTuple):
 
 def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
     limits = Limits(
-        tiers.LONGEST,
-        tiers.PIECE,
+        row_config.LONGEST,
+        row_config.PIECE,
         columns.LONGEST,
         columns.piece,
         rows.LONGEST_WITH_PARTIALS,

@@ -1,0 +1,1 @@
+"""Rules for new tensors: filled, copied or random."""

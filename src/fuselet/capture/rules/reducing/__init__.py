@@ -1,0 +1,1 @@
+"""Rules for reductions, and for the norms that are made of them."""

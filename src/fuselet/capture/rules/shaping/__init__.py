@@ -1,0 +1,1 @@
+"""Rules for views, and for copies that only rearrange elements."""

@@ -1,0 +1,149 @@
+"""Makes a group of writes into a nest: coalesces and orders its loops, and makes each size a parameter."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from fuselet.ir import ops
+from fuselet.ir.dtypes import DType
+from fuselet.ir.reals import Number
+from fuselet.ir.sizes import Polynomial, Size, Symbol
+from fuselet.loops.nest import Access, Kind, Nest, Param, Part, Partial, Step, Store, Stride
+from fuselet.schedule.grouping import Group
+from fuselet.schedule.indexing import Affine, Loops
+from fuselet.schedule.lowering import Term
+from fuselet.schedule.memory_order import is_close
+
+
+@dataclass(eq=False)
+class _Axis:
+    """`strides` has one entry for each of the nest's locations."""
+
+    extent: Size
+    strides: list[Size]
+
+
+def bind(group: Group, loops: Loops) -> Part:
+    terms = _in_order([write.term for write in group.writes])
+    read = [term for term in terms if isinstance(term.attr, Affine)]
+    locations = [term.attr for term in read] + [write.location for write in group.writes]
+    strides = [dict(location.strides) for location in locations]
+    # What is broadcast stays in cache, and scattering costs more than gathering.
+    moving = max(map(len, strides))
+    weights = [0 if term.op is ops.INDEX else 8 if len(term.attr.strides) == moving else 1 for term in read]
+    weights += [12 if group.reduction or group.partials else 8 * len(read) + 1] * len(group.writes)
+
+    def axes_of(variables: Sequence[Symbol]) -> list[_Axis]:
+        axes = [_Axis(loops.extents[v], [each.get(v, 0) for each in strides]) for v in variables]
+        return _coalesce(axes)
+
+    first = group.writes[0].root
+    variables = list(dict.fromkeys(first.cell.loops + first.reduced))
+    shape = group.reduction or group.partials
+    kept = axes_of([v for v in variables if not shape or v in shape.kept]) or [_Axis(1, [0] * len(locations))]
+    reduced = axes_of([v for v in variables if shape and v in shape.reduced])
+    if not (group.reduction and group.partials):
+        kept.sort(key=lambda axis: -max(abs(loops.shapes.hint(stride)) for stride in axis.strides))
+        _put_closest_last(kept, weights)
+    if shape and shape.order == "row":
+        _put_closest_last(reduced, weights[: len(read)])
+
+    binder = _Binder(kept + reduced)
+    extents = tuple(binder.param(axis.extent) for axis in kept + reduced)
+    accesses = {term: binder.access(term.dtype, term.attr, n) for n, term in enumerate(read)}
+    numbers = {term: number for number, term in enumerate(terms)}
+    steps: list[Step] = []
+    for term in terms:
+        args = tuple(numbers[arg] for arg in term.args)
+        attr = binder.param(term.attr) if term.op is ops.SCALAR else accesses.get(term, term.attr)
+        axes, stage = accesses[term].axes if term in accesses else 0, 0
+        for arg in args:
+            axes, stage = axes | steps[arg].axes, max(stage, steps[arg].stage)
+        if term.op is ops.REDUCE:
+            axes, stage = (1 << len(kept)) - 1, stage + 1
+        steps.append(Step(term.op, term.dtype, args, attr, axes, stage))
+
+    stores, partials = [], []
+    for n, write in enumerate(group.writes, len(read)):
+        access, value = binder.access(write.term.dtype, write.location, n), numbers[write.term]
+        if write.root.partials:
+            partials.append(
+                Partial(access, value, write.root.node.attr.kind, binder.stride(write.piece_stride))
+            )
+        else:
+            stores.append(Store(access, value))
+
+    cut = group.partials or group.reduction
+    piece = binder.param(cut.piece) if cut and cut.piece is not None else None
+    kind = cast(Kind, "map" if not shape else shape.order if group.reduction else f"{shape.order}_pieces")
+    body = tuple(steps), tuple(stores), tuple(partials)
+    overwrites = any(write.in_place for write in group.writes)
+    nest = Nest(
+        kind, extents[: len(kept)], extents[len(kept) :], *body, piece, len(binder.params), overwrites
+    )
+    return Part(nest, binder.params)
+
+
+def _in_order(roots: list[Term]) -> list[Term]:
+    """Depth first, which keeps few values alive and gives equal computations equal steps."""
+    ordered: dict[Term, None] = {}
+    pending = roots[::-1]
+    while pending:
+        waiting = [arg for arg in pending[-1].args if arg not in ordered]
+        if waiting:
+            pending += reversed(waiting)
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
+def _coalesce(axes: list[_Axis]) -> list[_Axis]:
+    """Joins two axes wherever one step of the outer is a whole run of the inner in every location."""
+    for outer, inner in itertools.permutations(axes, 2):
+        pairs = zip(outer.strides, inner.strides, strict=True)
+        if all(big == small * inner.extent for big, small in pairs):
+            outer.extent, outer.strides = outer.extent * inner.extent, inner.strides
+            return _coalesce([axis for axis in axes if axis is not inner])
+    return axes
+
+
+def _put_closest_last(axes: list[_Axis], weights: list[int]) -> None:
+    """The last axis is the one to vectorise: that along which the most memory is adjacent."""
+
+    def closeness(axis: _Axis) -> int:
+        scores = (
+            2 if stride == 1 else 0 if stride == 0 else 1 if is_close(stride) else -2
+            for stride in axis.strides
+        )
+        return sum(weight * score for weight, score in zip(weights, scores, strict=False))
+
+    best = max(reversed(axes), key=closeness)
+    axes.remove(best)
+    axes.append(best)
+
+
+class _Binder:
+    def __init__(self, axes: list[_Axis]) -> None:
+        self._axes = axes
+        self._slots: dict[Polynomial, Param] = {}
+        self.params: list[Number] = []
+
+    def param(self, number: Number) -> Param:
+        """Equal expressions share a slot. Equal numbers do not, or the code would depend on their values."""
+        if isinstance(number, Polynomial) and number in self._slots:
+            return self._slots[number]
+        param = Param(len(self.params))
+        self.params.append(number)
+        if isinstance(number, Polynomial):
+            self._slots[number] = param
+        return param
+
+    def stride(self, stride: Size) -> Stride:
+        return stride if isinstance(stride, int) and (stride == 0 or is_close(stride)) else self.param(stride)
+
+    def access(self, dtype: DType, location: Affine, number: int) -> Access:
+        strides = tuple(self.stride(axis.strides[number]) for axis in self._axes)
+        return Access(dtype, self.param(location.base), strides)

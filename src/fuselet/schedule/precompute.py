@@ -1,0 +1,89 @@
+"""Broadcast values that are worth computing ahead, when what they are broadcast to is large.
+
+A nest hoists what does not vary along its innermost loop. That leaves the likes of `x * angles.cos()`, where
+one row of cosines serves every row of `x`. And a value for each group of ten channels keeps the loops over
+groups and channels apart, unless it is written out for every channel.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from fuselet.ir import ops, sizes
+from fuselet.ir.graph import Node
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Shape
+from fuselet.schedule.memory_order import Pace
+from fuselet.schedule.reductions import Program
+
+# In simple float32 instructions, along the longest chain.
+_WORTH_STORING = 16
+_LEAST_REUSE = 8
+
+_LONGEST_RUN_TO_FILL = 31
+_LEAST_REUSE_TO_FILL = 32
+
+
+def fill_short_runs(program: Program, shapes: Shapes, least_elements: int) -> None:
+    """Expands and stores each operand that is constant only along a short innermost run."""
+    filled: dict[tuple[Node, Shape], Node] = {}
+    nodes, program.nodes = program.nodes, []
+
+    def fill(arg: Node, node: Node) -> Node:
+        shape = _filled_shape(arg, node, program.paces[node], shapes, least_elements)
+        if shape is None:
+            return arg
+        if (arg, shape) not in filled:
+            wide = filled[arg, shape] = Node(ops.EXPAND, [arg], arg.dtype, shape)
+            program.paces[wide] = tuple(
+                0 if size == 1 else pace for size, pace in zip(shape, program.paces[node])
+            )
+            program.nodes.append(wide)
+            program.stored.discard(arg)
+            program.stored.add(wide)
+        return filled[arg, shape]
+
+    for node in nodes:
+        if node.op.is_elementwise:
+            node.args = tuple(arg if arg.shape in ((), node.shape) else fill(arg, node) for arg in node.args)
+        program.nodes.append(node)
+
+
+def _filled_shape(arg: Node, node: Node, pace: Pace, shapes: Shapes, least_elements: int) -> Shape | None:
+    shape = list((1,) * (node.ndim - arg.ndim) + arg.shape)
+    dims = sorted((dim for dim in range(node.ndim) if pace[dim]), key=pace.__getitem__)
+    run = list(itertools.takewhile(lambda dim: shape[dim] == 1, dims))
+    for dim in run:
+        shape[dim] = node.shape[dim]
+    if not run or all(shape[dim] != 1 for dim in dims):
+        return None
+    count = sizes.product(node.shape)
+    pays = (
+        shapes.at_least(_LONGEST_RUN_TO_FILL, sizes.product(shape[dim] for dim in run))
+        and shapes.at_least(count, least_elements)
+        and shapes.at_least(count, _LEAST_REUSE_TO_FILL * sizes.product(shape))
+    )
+    return tuple(shape) if pays else None
+
+
+def reused_values(program: Program, shapes: Shapes, least_elements: int) -> Iterator[Node]:
+    costs: dict[Node, int] = {}
+    for node in program.nodes:
+        cost = 0
+        for arg in node.args:
+            if arg.shape == node.shape or not (node.op.is_elementwise or node.op is ops.EXPAND):
+                cost = max(cost, costs[arg])
+            elif costs[arg] >= _WORTH_STORING and _varies_innermost(arg, node, program):
+                count = sizes.product(node.shape)
+                enough = _LEAST_REUSE * sizes.product(arg.shape)
+                if shapes.at_least(count, least_elements) and shapes.at_least(count, enough):
+                    yield arg
+        cost += node.op.cost * (2 if node.dtype.bits == 64 else 1)
+        # What is made of a reduction is computed once for each row, or for each tile of columns.
+        is_reduced = node.op is ops.REDUCE or any(costs[arg] < 0 for arg in node.args)
+        costs[node] = 0 if node in program.stored else -1 if is_reduced else cost
+
+
+def _varies_innermost(arg: Node, node: Node, program: Program) -> bool:
+    return any(pace == 1 and size != 1 for pace, size in zip(program.paces[node][::-1], arg.shape[::-1]))

@@ -1,0 +1,1 @@
+"""What the CPU's kernels are built from: loops, vector accesses and accumulators."""

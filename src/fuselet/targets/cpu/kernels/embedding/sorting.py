@@ -1,0 +1,106 @@
+"""A radix sort of the ids into entries, by row and then by position. Ids that have no row come last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fuselet.codegen.arguments import Word
+from fuselet.codegen.builder import Variable, each
+from fuselet.codegen.embedding import digit_of, entry, locate, pointer, read_id
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import uint32, uint64
+from fuselet.ir.sizes import Size, ceil_div
+from fuselet.loops.embedding import Ids, Planner, digits
+from fuselet.targets.cpu.kernels.embedding import launching
+from fuselet.targets.cpu.kernels.embedding.launching import Worker
+from fuselet.targets.cpu.kernels.embedding.vectors import LANES, clear_bytes
+
+_MOST_BITS = 11
+_SHORTEST_CHUNK, _MOST_CHUNKS = 1 << 13, 32
+
+
+class Listing(NamedTuple):
+    ids: Ids
+    entries: Word
+
+
+class Pass(NamedTuple):
+    """`counts` has `radix` numbers for each chunk."""
+
+    source: Word
+    target: Word
+    length: Word
+    chunks: Word
+    shift: Word
+    radix: Word
+    counts: Word
+
+
+def sort(planner: Planner, ids: Ids, features: frozenset[str]) -> Size:
+    """Adds the launches to the plan, and gives the address of the entries."""
+    length, launches = ids.length, planner.plan.launches
+    chunks = planner.shapes.min(ceil_div(length, _SHORTEST_CHUNK), _MOST_CHUNKS)
+    source, target = planner.scratch(uint64, length), planner.scratch(uint64, length)
+    passes = digits(planner.bit_length(ids.rows), _MOST_BITS)
+    radix = max(LANES, 1 << passes[0][1])
+    counts = planner.scratch(uint32, chunks * radix)
+    launches.append(launching.launch("embedding_list", _list, Listing(ids, source), chunks, features))
+    for shift, _ in passes:
+        args = Pass(source, target, length, chunks, shift, radix, counts)
+        launches.append(launching.launch("embedding_count", _count, args, chunks, features))
+        launches.append(launching.launch("embedding_place", _place, args, chunks, features))
+        source, target = target, source
+    return source
+
+
+def _list(worker: Worker, args: Listing) -> None:
+    with each(*worker.share(args.ids.length)) as position:
+        row, found = locate(args.ids, read_id(args.ids, position))
+        (pointer(args.entries, uint64) + position).store(entry(found.select(row, args.ids.rows), position))
+
+
+def _count(worker: Worker, args: Pass) -> None:
+    with each(*worker.share(args.chunks)) as chunk:
+        counts = pointer(args.counts, uint32) + chunk * args.radix
+        clear_bytes(counts, args.radix * uint32.itemsize)
+        with _tally(args, chunk, counts):
+            pass
+
+
+def _place(worker: Worker, args: Pass) -> None:
+    free = worker.number.fn.stack_array(uint32, 1 << _MOST_BITS)
+    with each(*worker.share(args.chunks)) as chunk:
+        _first_places(args, chunk, free)
+        with _tally(args, chunk, free) as (item, place):
+            (pointer(args.target, uint64) + place).store(item)
+
+
+@contextmanager
+def _tally(args: Pass, chunk: Value, counters: Pointer) -> Iterator[tuple[Value, Value]]:
+    """Each entry of a chunk, and the counter of its digit, which then goes up."""
+    with each(*Worker(chunk, args.chunks).share(args.length)) as position:
+        item = (pointer(args.source, uint64) + position).load()
+        counter = counters + digit_of(item, args.shift, args.radix)
+        count = counter.load()
+        counter.store(count + 1)
+        yield item, count
+
+
+def _first_places(args: Pass, chunk: Value, free: Pointer) -> None:
+    """Where the chunk's entries start for each digit."""
+    fn = chunk.fn
+    zeros = fn.constant(0, uint32, LANES)
+    lower = Variable(zeros)
+    with fn.loop(0, args.radix, LANES, carry=[lower]) as digit:
+        total, earlier = Variable(zeros), Variable(zeros)
+        with fn.loop(0, args.chunks, carry=[total, earlier]) as other:
+            counted = (pointer(args.counts, uint32) + (other * args.radix + digit)).load(LANES)
+            total.value += counted
+            earlier.value += (other < chunk).select(counted, 0)
+        running = total.value
+        for distance in (1 << bit for bit in range(LANES.bit_length() - 1)):
+            running += zeros.shuffle(range(LANES - distance, 2 * LANES - distance), running)
+        (free + digit).store(lower.value + running - total.value + earlier.value)
+        lower.value += running.lane(LANES - 1)

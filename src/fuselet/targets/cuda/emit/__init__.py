@@ -1,0 +1,1 @@
+"""What the GPU's kernels are built from: thread indices, memory accesses and block reductions."""

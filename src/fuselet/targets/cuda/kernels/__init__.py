@@ -1,0 +1,1 @@
+"""The GPU's kernels, one file or folder for each kind of loop nest."""

@@ -1,0 +1,178 @@
+"""Plans the gradient: the launches of a sort, and one launch that sums.
+
+The sort is all latency and moves next to nothing, so its launches also zero the start of the table. The rest
+is zeroed beside the sums, where the rows that they write can be left out.
+"""
+
+from __future__ import annotations
+
+from fuselet.ir.dtypes import uint32, uint64
+from fuselet.ir.sizes import Size, Symbol, ceil_div
+from fuselet.loops.embedding import GROUP, Gradient, Matrix, Planner
+from fuselet.loops.plan import Plan
+from fuselet.targets.cuda.emit.threads import BLOCK
+from fuselet.targets.cuda.kernels.embedding import (
+    clearing,
+    lookup,
+    rank_sort,
+    segmented_sum,
+    sorting,
+    specialization,
+    vectors,
+)
+from fuselet.targets.cuda.kernels.embedding.segmented_sum import Entries, Operands, Partials
+from fuselet.targets.cuda.kernels.embedding.specialization import Role, Stage
+
+# What one launch of the sort zeroes in about the time that it takes anyway.
+_EARLY_BYTES = 20 << 20
+
+# Rows that occur are zeroed with the rest if they are narrower than this, or sure to be a smaller part.
+_NARROWEST_LEFT_OUT, _LEAST_PART_LEFT_OUT = 512, 8
+
+# Until there are this many threads to fill the GPU, each takes a shorter window of entries.
+_ENOUGH_THREADS, _SHORT_WINDOW = 1 << 17, 8
+
+# Atomics save the sort's few microseconds, but take turns on a hot id and are slow in bulk.
+_MOST_ATOMIC_IDS, _MOST_ATOMIC_ELEMENTS = 2048, 1 << 21
+
+# This leaves a thread of the sums 64 registers: room for all its loads at once.
+_RESIDENT = 4
+
+_LINE_BYTES = 128
+
+
+def plan(op: Gradient, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
+    planner = Planner(hints)
+    if 0 not in op.table.shape:
+        stages = _Stages(planner, op).choose()
+        planner.plan.launches += [specialization.launch(stage, features) for stage in stages if stage.roles]
+    return planner.plan
+
+
+class _Stages:
+    def __init__(self, planner: Planner, op: Gradient) -> None:
+        self.planner, self.shapes, self.op, self.ids = planner, planner.shapes, op, planner.ids(op)
+        self.rows, self.width = op.table.shape
+        self.row_bytes = self.width * op.table.dtype.itemsize
+        columns, self.lanes = vectors.cut(self.shapes, self.width, op.grad.dtype)
+        grad, table = (planner.matrix(buffer, self.lanes) for buffer in (op.grad, op.table))
+        self.operands = Operands(grad, table, columns, op.accumulate)
+
+    def choose(self) -> list[Stage]:
+        length = self.ids.length
+        if length == 0:
+            return [self._clear_all()]
+        if self._atomics_pay():
+            return [
+                self._clear_all(),
+                Stage("embedding_atomic_sums", [lookup.atomic_sums(self.planner, self.op)]),
+            ]
+        if self.shapes.at_least(rank_sort.MOST_IN_BLOCK, length) and self._one_launch_pays():
+            role = Role(
+                segmented_sum.few_runs, (self.ids, self.operands), self._blocks(length), (self.lanes,)
+            )
+            return [Stage("embedding_sums", [role, *self._clear_rows(self.ids, 0)])]
+        return self._sort_and_sum()
+
+    def _atomics_pay(self) -> bool:
+        """They add in the table's own type, so that must be wide enough."""
+        return (
+            not (self.op.deterministic or self.op.table.dtype.is_half)
+            and self.shapes.at_least(_MOST_ATOMIC_IDS, self.ids.length)
+            and self.shapes.at_least(_MOST_ATOMIC_ELEMENTS, self.ids.length * self.width)
+        )
+
+    def _one_launch_pays(self) -> bool:
+        small = self.op.accumulate or self.shapes.at_least(_EARLY_BYTES, self.rows * self.row_bytes)
+        return small or self._rows_clear_fast()
+
+    def _sort_and_sum(self) -> list[Stage]:
+        length, wide, across = self.ids.length, self.op.table.dtype.compute, self.operands.columns.vectors
+        slots = ceil_div(length, GROUP)
+        sort = None if self.shapes.at_least(rank_sort.MOST, length) else sorting.Sort(self.planner, self.ids)
+        (found, ordered, sums_address, spare, arrivals, counts), end = self._allocate(
+            uint32.itemsize,
+            length * uint64.itemsize,
+            slots * self.width * wide.itemsize,
+            sort.spare_bytes if sort else 0,
+            slots * across * uint32.itemsize,
+            sort.zeroed_bytes if sort else 0,
+        )
+        if sort:
+            stages = sort.stages(ordered, found, spare, counts)
+        else:
+            role = Role(rank_sort.rank, (self.ids, ordered, found), ceil_div(length + 1, rank_sort.BY_BLOCK))
+            stages = [Stage("embedding_rank", [role])]
+        stages[0].roles.append(clearing.span(arrivals, end - arrivals))
+        cleared = self._clear_early(stages)
+
+        entries = Entries(ordered, found)
+        partials = Partials(Matrix(wide, sums_address, (self.width,), (), None), arrivals)
+        window = GROUP if self.shapes.at_least(slots * across, _ENOUGH_THREADS) else _SHORT_WINDOW
+        windows = ceil_div(length, window)
+        summing = [
+            Role(
+                segmented_sum.long_runs,
+                (entries, self.operands, partials),
+                self._blocks(slots),
+                (self.lanes,),
+            ),
+            Role(
+                segmented_sum.short_runs,
+                (entries, self.operands, window),
+                self._blocks(windows),
+                (self.lanes,),
+            ),
+        ]
+        return [*stages, Stage("embedding_sums", summing + self._clear_rows(entries, cleared), _RESIDENT)]
+
+    def _blocks(self, items: Size) -> Size:
+        return ceil_div(items * self.operands.columns.vectors, BLOCK)
+
+    def _allocate(self, *nbytes: Size) -> tuple[list[Size], Size]:
+        """The addresses of consecutive parts of one allocation, and its end."""
+        offsets: list[Size] = [0]
+        for size in nbytes:
+            offsets.append(offsets[-1] + ceil_div(size, _LINE_BYTES) * _LINE_BYTES)
+        base = self.planner.scratch(uint32, offsets[-1] // uint32.itemsize)
+        return [base + offset for offset in offsets[:-1]], base + offsets[-1]
+
+    # Zeros
+
+    def _clear_all(self) -> Stage:
+        if not self.op.accumulate and self._is_one_span():
+            return Stage(
+                "embedding_clear", [clearing.span(self.operands.table.address, self.rows * self.row_bytes)]
+            )
+        return Stage("embedding_clear", self._clear_rows(None, 0))
+
+    def _clear_early(self, stages: list[Stage]) -> Size:
+        """Has each stage zero an equal part of the first rows, and gives the number of those."""
+        if self.op.accumulate or not self._is_one_span():
+            return 0
+        shapes, rows = self.shapes, self.rows
+        if self._rows_clear_fast() and shapes.at_least(self.ids.length * _LEAST_PART_LEFT_OUT, rows):
+            rows = shapes.min(rows, len(stages) * _EARLY_BYTES // self.row_bytes)
+        nbytes = rows * self.row_bytes
+        share = nbytes // (len(stages) * _LINE_BYTES) * _LINE_BYTES
+        for number, stage in enumerate(stages):
+            own = nbytes - share * number if stage is stages[-1] else share
+            stage.roles.append(clearing.span(self.operands.table.address + share * number, own))
+        return rows
+
+    def _clear_rows(self, occurring: clearing.Occurring, start: Size) -> list[Role]:
+        if self.op.accumulate:
+            return []
+        return [clearing.absent_rows(self.shapes, occurring, self.operands, self.lanes, start, self.rows)]
+
+    def _rows_clear_fast(self) -> bool:
+        whole_vectors = self.lanes * self.op.table.dtype.itemsize >= vectors.VECTOR_BYTES
+        return whole_vectors and self.shapes.at_least(self.row_bytes, _NARROWEST_LEFT_OUT)
+
+    def _is_one_span(self) -> bool:
+        table = self.op.table
+        return (
+            (self.width == 1 or self.shapes.equal(table.strides[1], 1))
+            and (self.rows == 1 or self.shapes.equal(table.strides[0], self.width))
+            and self.planner.is_aligned(table, vectors.VECTOR_BYTES)
+        )

@@ -1,0 +1,53 @@
+"""Launches whose blocks play different roles, so that work which waits on latency hides behind the rest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fuselet.codegen import arguments
+from fuselet.codegen.builder import Module
+from fuselet.ir.dtypes import int64, uint32
+from fuselet.ir.sizes import Size
+from fuselet.loops.plan import Kernel, Launch
+from fuselet.targets.cuda.emit import threads
+
+
+class Role(NamedTuple):
+    """`blocks` blocks run `emit(block, *args, *constants)`, where `block` counts from 0 within the role."""
+
+    emit: Callable[..., None]
+    args: tuple[Any, ...]
+    blocks: Size
+    constants: tuple[object, ...] = ()
+
+
+class Stage(NamedTuple):
+    """One launch, whose blocks start in the order of `roles`. `resident` must fit a multiprocessor."""
+
+    name: str
+    roles: list[Role]
+    resident: int | None = None
+
+
+def launch(stage: Stage, features: frozenset[str]) -> Launch:
+    name, roles, resident = stage
+    stops: list[Any] = [*itertools.accumulate(role.blocks for role in roles)]
+    form, params = arguments.split(tuple(zip((role.args for role in roles), stops)))
+    bodies = [(role.emit, role.constants) for role in roles]
+    directives = {"minctasm": resident} if resident else {}
+
+    def emit() -> Module:
+        fn = threads.entry_point(name, features, threads.BLOCK, **directives)
+        block, start = threads.block_index(fn), fn.constant(0, uint32)
+        values = arguments.replace(form, lambda _: fn.parameter(int64))
+        for (body, constants), (args, stop) in zip(bodies, values):
+            with fn.when((block >= start) & (block < stop.cast(uint32))):
+                body(block - start, *args, *constants)
+            start = stop.cast(uint32)
+        fn.finish()
+        return fn.module
+
+    key = form, [(body.__name__, constants) for body, constants in bodies], directives
+    return Launch(Kernel(name, key, emit), params, stops[-1], threads.BLOCK)

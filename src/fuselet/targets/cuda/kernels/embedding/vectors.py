@@ -1,0 +1,75 @@
+"""Rows as vectors of up to 16 bytes, one to a thread. A row of any width leaves no thread idle."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuselet.codegen.arguments import Word
+from fuselet.codegen.embedding import row_pointer
+from fuselet.codegen.values import Pointer, Value
+from fuselet.ir.dtypes import DType, uint32, uint64
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Size
+from fuselet.loops.embedding import Matrix
+from fuselet.targets.cuda.emit import division, threads
+
+VECTOR_BYTES = 16
+QUAD = VECTOR_BYTES // uint32.itemsize
+
+
+class Columns(NamedTuple):
+    vectors: Word
+    reciprocal: Word
+
+    @staticmethod
+    def of(vectors: Size) -> Columns:
+        return Columns(vectors, division.reciprocal(vectors))
+
+    def place(self, number: Value) -> tuple[Value, Value]:
+        """The row that has the vector `number`, and the vector's place in it."""
+        vectors = self.vectors.cast(number.dtype)
+        row = division.divide(number, vectors, self.reciprocal)
+        return row, number - row * vectors
+
+
+def cut(shapes: Shapes, width: Size, dtype: DType) -> tuple[Columns, int]:
+    """The widest vectors that make up a row, and their lanes."""
+    lanes = VECTOR_BYTES // dtype.itemsize
+    while lanes > 1 and not shapes.divisible(width, lanes):
+        lanes //= 2
+    return Columns.of(width // lanes), lanes
+
+
+def thread_number(block: Value, per_thread: int = 1) -> Value:
+    return block.cast(uint64) * (threads.BLOCK * per_thread) + threads.thread_index(block.fn).cast(uint64)
+
+
+def load(matrix: Matrix, row: Value, vector: Value, lanes: int, *, invariant: bool = False) -> Value:
+    start = row_pointer(matrix, row, vector * lanes)
+    if matrix.column_stride is None:
+        return start.load(lanes, align=_alignment(start, lanes), invariant=invariant)
+    places = (start + matrix.column_stride * lane for lane in range(lanes))
+    return row.fn.pack([place.load(invariant=invariant) for place in places])
+
+
+def store(matrix: Matrix, row: Value, vector: Value, value: Value) -> None:
+    start = row_pointer(matrix, row, vector * value.lanes)
+    if matrix.column_stride is None:
+        start.store(value, align=_alignment(start, value.lanes))
+    else:
+        for lane in range(value.lanes):
+            (start + matrix.column_stride * lane).store(value.lane(lane))
+
+
+def zero_unless(condition: Value, value: Value) -> Value:
+    """Selects whole registers, rather than each 16-bit lane."""
+    words = value.bitcast(uint32) if value.lanes * value.dtype.bits >= 32 else value
+    return condition.select(words, 0).bitcast(value.dtype)
+
+
+def sum_lanes(value: Value) -> Value:
+    return sum((value.lane(lane) for lane in range(1, value.lanes)), value.lane(0))
+
+
+def _alignment(start: Pointer, lanes: int) -> int:
+    return min(lanes * start.dtype.itemsize, VECTOR_BYTES)

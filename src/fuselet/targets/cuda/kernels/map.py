@@ -1,0 +1,148 @@
+"""Maps. A thread loads a vector or two, or a few single elements, and then computes and stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuselet.codegen.builder import Function
+from fuselet.codegen.values import Value
+from fuselet.ir import ops
+from fuselet.ir.sizes import Size, ceil_div
+from fuselet.loops.nest import Nest, Param
+from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.layout import (
+    BlockSize,
+    Code,
+    Divisor,
+    Layout,
+    Space,
+    Task,
+    natural_lanes,
+    streams,
+)
+from fuselet.targets.cuda.emit.scope import Body, Point, Straddle
+from fuselet.targets.cuda.kernels import transpose
+
+# So many loads of a thread keep the memory busy. More only make more code to compile.
+_VECTORS_IN_FLIGHT = 2
+_ELEMENTS_IN_FLIGHT = 8
+
+# Enough threads to fill a large GPU a few times over.
+_STRIP_THREADS = 2**17
+
+
+def block_size(layout: Layout) -> BlockSize:
+    is_tiled = transpose.transposed_axis(layout) is not None
+    return BlockSize(threads.BLOCK, threads.BLOCK if is_tiled else threads.ROOMY_BLOCK)
+
+
+def lay_out(layout: Layout, block_threads: Size) -> Task:
+    nest, lanes = layout.nest, natural_lanes(layout.nest)
+    by_rows = (len(nest.kept) == 1 or layout.fills_vectors(lanes)) and layout.stores_are_aligned(lanes)
+    if (across := transpose.transposed_axis(layout)) is not None:
+        return transpose.lay_out(layout, lanes if by_rows else 1, across)
+    if _has_costly_columns(nest):
+        return _lay_out_strips(layout, lanes if by_rows else 1, block_threads)
+    straddles = not by_rows and layout.stores_are_aligned(lanes, flat=True)
+    straddles = straddles and all(layout.is_aligned(access, lanes, flat=True) for access in streams(nest))
+    lanes = lanes if by_rows or straddles else 1
+    points = -(-(_VECTORS_IN_FLIGHT if lanes > 1 else _ELEMENTS_IN_FLIGHT) // max(len(streams(nest)), 1))
+    work = Map(layout.code(lanes, flat=straddles), layout.space(nest.kept), points, straddles)
+    return Task(work, layout.params, ceil_div(layout.count(nest.kept), block_threads * points * lanes))
+
+
+def _has_costly_columns(nest: Nest) -> bool:
+    last = 1 << nest.lane_axis
+    return len(nest.kept) > 1 and any(step.op.is_costly and step.axes == last for step in nest.steps)
+
+
+def _lay_out_strips(layout: Layout, lanes: int, block_threads: Size) -> Task:
+    rows, points = layout.count(layout.nest.kept[:-1]), 2 if lanes > 1 else 4
+    vectors = layout.named("vectors", layout.size(layout.nest.kept[-1]) // lanes)
+    turns = layout.named("turns", ceil_div(rows * vectors, _STRIP_THREADS * points))
+    strips = layout.named("strips", ceil_div(rows, turns * points))
+    spaces = layout.space(layout.nest.kept[:-1]), layout.divisor(vectors), layout.param(strips)
+    return Task(
+        Strips(layout.code(lanes), *spaces, points), layout.params, ceil_div(strips * vectors, block_threads)
+    )
+
+
+class Map(NamedTuple):
+    """Each thread takes `points` points. If it `straddles`, a vector may run on into the next row."""
+
+    code: Code
+    space: Space
+    points: int
+    straddles: bool
+
+    def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
+        body = Body(fn, self.code, params)
+        step = threads.block_size(fn).cast(body.index_type)
+        first = _thread_number(body, block, self.points)
+        numbers = [first + step * point for point in range(self.points)]
+        lanes, count = self.code.lanes, body.count(self.space.length)
+        whole = count & -lanes
+        starts = [number * lanes for number in numbers]
+        with fn.when(starts[0] < whole):
+            _run_points([self._point(body, start) for start in _or_first(starts, whole)])
+        if self.straddles or (lanes > 1 and not self.space.inner):
+            with fn.when(whole + first < count):
+                _run_points([Point(body, body.unflatten(whole + first, self.space), 1)])
+
+    def _point(self, body: Body, start: Value) -> Point:
+        if self.straddles:
+            return Straddle(body, start, self.space)
+        return Point(body, body.unflatten(start, self.space), self.code.lanes)
+
+
+class Strips(NamedTuple):
+    """A thread keeps to one column and takes every `strips`th row: what the rows share, it computes once."""
+
+    code: Code
+    rows: Space
+    vectors: Divisor
+    strips: Param
+    points: int
+
+    def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
+        body, lanes = Body(fn, self.code, params), self.code.lanes
+        first, vector = body.divmod(_thread_number(body, block, 1), self.vectors)
+        count, step, last = body.count(self.rows.length), body.count(self.strips), body.nest.lane_axis
+        with fn.when(first < step):
+            home = Point(body, [*[first.like(0)] * last, vector * lanes], lanes)
+            home.hoist([store.value for store in body.nest.stores], axes=(1 << last) - 1)
+            with fn.loop(first, count, step * self.points) as row:
+                rows = _or_first([row + step * point for point in range(self.points)], count)
+                places = ([*body.unflatten(each, self.rows), home.indices[-1]] for each in rows)
+                _run_points([Point(body, place, lanes) for place in places], home)
+
+
+def _thread_number(body: Body, block: Value, points: int) -> Value:
+    """Of a thread's first point among all the points."""
+    thread, size = (
+        each(body.fn).cast(body.index_type) for each in (threads.thread_index, threads.block_size)
+    )
+    return block.cast(body.index_type) * size * points + thread
+
+
+def _or_first(indices: Sequence[Value], stop: Value) -> list[Value]:
+    """Past the end a thread repeats its first point, which costs less than a branch around stores."""
+    return [indices[0], *((index < stop).select(index, indices[0]) for index in indices[1:])]
+
+
+def _run_points(points: Sequence[Point], home: Point | None = None) -> None:
+    """All of a map's loads at `points`, then its stores. `home` has the values that they share."""
+    body = points[0].body
+    wanted = [store.value for store in body.nest.stores]
+    home = home or Point(body, [], 1)
+    home.hoist(wanted, axes=-1)
+    for point in points:
+        point.values.update(home.values)
+        point.preload(body.nest.needed(wanted, point.values))
+    # These wait for their conditions, but must not wait for the stores of other points too.
+    conditional = [n for n in body.nest.needed(wanted) if body.nest.steps[n].op in (ops.LOAD_IF, ops.GATHER)]
+    for point in points:
+        point.evaluate(conditional)
+    for point in points:
+        point.store(body.nest.stores)

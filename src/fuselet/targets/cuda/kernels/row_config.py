@@ -1,0 +1,119 @@
+"""How many threads share a row, and how much of it each holds.
+
+The row's length and dtypes alone decide that, so they alone decide the order of summation. Each tier is one
+kernel: within it, the team's size is a formula for the launcher.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuselet.ir import ops
+from fuselet.ir.sizes import Size, ceil_div
+from fuselet.loops.nest import Nest
+from fuselet.targets.cuda.emit.clusters import CLUSTER
+from fuselet.targets.cuda.emit.layout import Layout, natural_lanes, power_of_two
+from fuselet.targets.cuda.emit.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP, has_clusters
+
+LONGEST = 2**18
+PIECE = 8192
+
+# So many registers of a row leave enough for the rest, among the 64 that two roomy blocks allow a thread.
+FEW_WORDS = 32
+
+
+class Tier(NamedTuple):
+    """Rows up to `longest` stay in registers, `held` elements to a thread, unless that is 0.
+
+    A team is made of groups of `group` threads, in `cluster` blocks of at most `most` threads.
+    """
+
+    longest: int
+    held: int
+    group: int
+    most: int
+    cluster: int = 1
+
+
+class Share(NamedTuple):
+    """Of a block, `team` threads take a row. Each of them has at least `sure` elements."""
+
+    tier: Tier
+    team: Size
+    sure: int
+
+
+_PIECES = Tier(PIECE, 0, WARP // 2, ROOMY_BLOCK)
+
+
+def row_lanes(layout: Layout, longest: int = LONGEST) -> int:
+    """A row of one axis moves in whole vectors or by element, so that all its lengths need only two kernels.
+
+    One of several axes, such as a channel's in a batch of images, may move in half vectors too.
+    """
+    nest = layout.nest
+    whole = min(natural_lanes(nest), longest)
+    choices = (whole, whole // 2) if len(nest.reduced) > 1 and whole > 4 else (whole,)
+    return next(filter(layout.fills_vectors, choices), 1)
+
+
+def _clusters(layout: Layout) -> tuple[int, ...]:
+    return (1, CLUSTER) if has_clusters(layout.features) else (1,)
+
+
+def _tiers(layout: Layout) -> list[Tier]:
+    lanes = natural_lanes(layout.nest)
+    # With one vector each, the threads of a short row write whole sectors together.
+    short = Tier(16, max(lanes, 4), 16 // max(lanes, 4), ROOMY_BLOCK)
+    # Single elements take more registers than vectors do, so a thread holds fewer of them.
+    held = 32 if row_lanes(layout) > 1 else 16
+    blocks = [(most, cluster) for cluster in _clusters(layout) for most in (ROOMY_BLOCK, LARGEST_BLOCK)]
+    long = (Tier(held * most * cluster, held, WARP, most, cluster) for most, cluster in blocks)
+    return [Tier(4, 4, 1, ROOMY_BLOCK), short, Tier(4096, 16, WARP // 2, ROOMY_BLOCK), *long]
+
+
+def share(layout: Layout) -> Share:
+    if layout.nest.kind == "row_pieces":
+        return Share(_PIECES, BLOCK, 0)
+    length, shortest = layout.count(layout.nest.reduced), 1
+    for tier in _tiers(layout):
+        if layout.shapes.at_least(tier.longest, length):
+            break
+        shortest = tier.longest + 1
+    else:
+        cluster = _clusters(layout)[-1]
+        most = ROOMY_BLOCK if cluster > 1 else LARGEST_BLOCK
+        return Share(Tier(LONGEST, 0, WARP, most, cluster), most, 0)
+    if tier.held == tier.longest:
+        return Share(tier, 1, shortest)
+    holders = layout.named("holders", ceil_div(length, tier.held * tier.cluster))
+    first = power_of_two(holders, tier.group) if tier.group < WARP else WARP
+    team = layout.named("team", first + (holders - 1) // tier.group * tier.group)
+    # All the groups but one could be filled, and a team within a group is over half full.
+    full = (shortest - 1) // (tier.held * tier.cluster * tier.group)
+    if tier.most == LARGEST_BLOCK and kept_words(layout.nest) > 1:
+        # It would spill, which is slower than reading the row again. The same team keeps the same order.
+        return Share(tier._replace(held=0), team, 0)
+    return Share(tier, team, max(tier.held * full // (full + 1), tier.held // 2))
+
+
+def kept_words(nest: Nest) -> int:
+    """The most registers that one element of a row needs from one pass to the next."""
+    passes = [[nest.steps[number].args[0] for number in reductions] for reductions in nest.passes]
+    passes.append([store.value for store in nest.stores] + [partial.value for partial in nest.partials])
+    known: set[int] = set()
+    most = 0
+    for ended, wanted in enumerate(passes[:-1], 1):
+        known.update(nest.needed(wanted))
+        later = [number for each in passes[ended:] for number in each]
+        fresh = nest.needed(later, known)
+        used = {
+            *later,
+            *(arg for n in fresh if nest.steps[n].op is not ops.REDUCE for arg in nest.steps[n].args),
+        }
+        waiting = [
+            n for n in fresh if nest.steps[n].op is ops.LOAD and nest.steps[n].axes & ~nest.reduced_axes
+        ]
+        kept = [nest.steps[number] for number in (*(used & known), *waiting)]
+        most = max(most, sum(-(-step.dtype.itemsize // 4) for step in kept if step.axes & nest.reduced_axes))
+    return most
