@@ -21,8 +21,8 @@ import numpy as np
 import torch
 from mpmath import mp
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.elementwise import apply
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float32, float64
 from fuselet.ir.ops import ELEMENTWISE
 from lanes import Map

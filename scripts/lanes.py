@@ -9,8 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from fuselet.codegen.builder import Module
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Module, Value
 from fuselet.ir import dtypes
 from fuselet.ir.dtypes import DType, bool_, int64, uint8
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fuselet
-from fuselet.capture.rules import registry
+from fuselet.capture.rules import lookup, registry
 from fuselet.runtime import kernels, native
 from fuselet.runtime.state import State
 
@@ -112,12 +112,12 @@ def test_ctrl_c_anywhere_in_a_first_call(device, monkeypatch):
 
 def test_a_family_of_rules_can_be_imported_again_after_ctrl_c(monkeypatch):
     families = [
-        importlib.import_module(f"{registry.__package__}.{name}") for name in registry._FAMILIES.split()
+        importlib.import_module(f"{registry.__package__}.{name}") for name in lookup._FAMILIES.split()
     ]
-    monkeypatch.setattr(registry, "_RULES", dict(registry._RULES))
+    monkeypatch.setattr(registry, "RULES", dict(registry.RULES))
     for family in families:
         runpy.run_path(family.__file__)
-    assert registry.find(torch.eq).name == "eq"
+    assert lookup.find(torch.eq).name == "eq"
 
 
 def test_running_out_of_memory(device):

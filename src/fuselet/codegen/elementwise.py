@@ -8,9 +8,9 @@ from collections.abc import Callable
 from importlib import import_module
 
 from fuselet.codegen import halves, random
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import division, floats, integers, rounded
 from fuselet.codegen.ramps import Ramp
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, bool_, float32, float64, int32, int64, uint8
 
 Emitter = Callable[..., Value]

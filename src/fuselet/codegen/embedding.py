@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from fuselet.codegen import halves
-from fuselet.codegen.builder import Variable
+from fuselet.codegen.builder import Pointer, Value, Variable
 from fuselet.codegen.steps import decode, storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, int64, uint32, uint64
 from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, Matrix
 

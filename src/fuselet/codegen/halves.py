@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value
 from fuselet.ir.dtypes import DType, float16, float32, uint8, uint16, uint32
 
 _UPPER = 0xFFFF0000

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen import halves
+from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.steps import decode, storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, float32, float64, int64, uint64
 from fuselet.loops.product import Adapters, Matrix, Product
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value
 from fuselet.ir.dtypes import int32
 
 

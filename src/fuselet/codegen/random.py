@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.ramps import Ramp
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float32, int32, int64, uint32, uint64
 
 _MULTIPLIER = 0xD256D193

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from fuselet.codegen import elementwise, halves
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Function, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, float64, uint8, uint16
 from fuselet.loops.nest import Nest, Step

@@ -1,11 +1,4 @@
-"""Schedules a flattened graph over all the items of some lists at once.
-
-Each item is cut into pieces of one fixed size, so that the order of its sums follows from its length alone.
-Two kinds of stage take turns. One over *pieces* maps elements, and leaves a partial result of each reduction
-for each piece. One over *items* combines those, and computes whatever else an item has only one of.
-
-All stages read one table. Each item has a row there, with a word for each of the plan's columns.
-"""
+"""Schedules a flattened graph over all the items of some lists at once."""
 
 from __future__ import annotations
 
@@ -17,33 +10,10 @@ from fuselet.ir.dtypes import DType, float32, float64
 from fuselet.ir.graph import Buffer, Graph, Node, in_order
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Symbol
+from fuselet.loops.lists import Argument, ListPlan, Stage
 from fuselet.loops.nest import Access, Kind, Nest, Param, Partial, Step, Store
 from fuselet.loops.summation import total_dtype
 from fuselet.schedule.flattening import LENGTH
-
-
-class Argument(NamedTuple):
-    """Where a nest's parameter comes from. `saved` and `partials` are addresses in the scratch memory."""
-
-    source: Literal["number", "shared", "column", "length", "pieces", "saved", "partials"]
-    position: int = 0
-
-
-class Stage(NamedTuple):
-    over: Literal["pieces", "items"]
-    nest: Nest
-    arguments: tuple[Argument, ...]
-
-
-class ListPlan(NamedTuple):
-    """Pure structure. The scratch memory has `saved` words for each item and `partials` for each piece."""
-
-    stages: tuple[Stage, ...]
-    piece: int
-    shared: int
-    columns: int
-    saved: int
-    partials: int
 
 
 class Bindings(NamedTuple):

@@ -9,10 +9,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Variable
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Pointer, Value, Variable
+from fuselet.loops.lists import Argument, ListPlan, Stage
 from fuselet.loops.plan import Kernel
-from fuselet.schedule.lists import Argument, ListPlan, Stage
 
 WORD = 8
 FIXED_COLUMNS = 2

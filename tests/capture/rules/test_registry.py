@@ -145,7 +145,7 @@ def test_anothers_function_of_the_same_name_has_no_rule():
 
 def test_no_module_of_rules_is_missing_from_the_families():
     assert rules.find(torch.matrix_exp) is None
-    known = set(registry._RULES)
+    known = set(registry.RULES)
     for module in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
         importlib.import_module(module.name)
-    assert set(registry._RULES) == known
+    assert set(registry.RULES) == known

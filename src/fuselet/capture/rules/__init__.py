@@ -6,6 +6,7 @@ does or that eager might refuse; torch then gives its own answer or its own erro
 """
 
 from fuselet.capture.rules.call import Scope, apply
-from fuselet.capture.rules.registry import Rule, find
+from fuselet.capture.rules.lookup import find
+from fuselet.capture.rules.registry import Rule
 
 __all__ = ["Rule", "Scope", "apply", "find"]

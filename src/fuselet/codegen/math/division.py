@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math.floats import choose, copysign, unless_rare
-from fuselet.codegen.values import Value
 
 
 def _reach(x: Value) -> float:

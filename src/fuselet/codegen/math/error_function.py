@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
 from fuselet.codegen.math.exponential import LOG2_E, Power, expm1_near_zero, residue
 from fuselet.codegen.math.floats import at_most, by_width, copysign, polynomial
 from fuselet.codegen.math.logarithm import log
 from fuselet.codegen.math.pairs import Pair
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float64
 
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
 from fuselet.codegen.math.floats import at_least, at_most, by_width, copysign, exponent_bias, polynomial
-from fuselet.codegen.values import Value
 
 LOG2_E = 1 / math.log(2)
 

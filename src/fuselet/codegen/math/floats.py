@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from fuselet.codegen.builder import Operand, Value
 from fuselet.codegen.math.coefficients import CONSTANTS, POLYNOMIALS
-from fuselet.codegen.values import Operand, Value
 from fuselet.ir.dtypes import UNSIGNED, DType, float32, int32
 
 

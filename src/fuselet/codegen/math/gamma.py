@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats, trigonometric
 from fuselet.codegen.math.floats import choose, polynomial
 from fuselet.codegen.math.logarithm import log_pair
 from fuselet.codegen.math.pairs import Pair
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float64, int32
 
 _SHIFTS = 7

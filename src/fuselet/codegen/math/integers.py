@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math.floats import choose, has
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float32, float64, int32
 
 

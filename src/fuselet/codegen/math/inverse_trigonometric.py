@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
 from fuselet.codegen.math.floats import copysign, odd_polynomial, polynomial
-from fuselet.codegen.values import Value
 
 
 def _plus_quarter_turns(angle: Value, quarters: Value) -> Value:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
 from fuselet.codegen.math.floats import choose, copysign, exponent_bias, polynomial, words
 from fuselet.codegen.math.pairs import Pair
-from fuselet.codegen.values import Value
 
 # From here on, x * x + 1 rounds to x * x in either precision.
 _LARGE = 2.0**30

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fuselet.codegen.builder import Operand, Value
 from fuselet.codegen.math.floats import words
-from fuselet.codegen.values import Operand, Value
 
 
 class Pair(NamedTuple):

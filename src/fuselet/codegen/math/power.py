@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
 from fuselet.codegen.math.exponential import LOG2_E, Power, exp_near_zero, residue
 from fuselet.codegen.math.floats import by_width, choose, exponent_bias
 from fuselet.codegen.math.logarithm import log_pair
-from fuselet.codegen.values import Value
 
 
 def _is_integer(x: Value) -> Value:

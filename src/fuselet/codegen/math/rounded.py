@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import float32, float64
 
 _TINY, _HUGE = 2.0**-100, 2.0**126

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
 from fuselet.codegen.math.coefficients import TWO_OVER_PI
 from fuselet.codegen.math.floats import by_width, odd_polynomial, polynomial
 from fuselet.codegen.math.pairs import Pair
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import SIGNED, DType, float64, int32, int64, uint64
 
 _uint128 = DType("uint128", "unsigned", 128)

@@ -15,11 +15,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from fuselet.loops.lists import ListPlan
 from fuselet.runtime import effects
 from fuselet.runtime.instructions import HUGE_ALLOCATION
 from fuselet.runtime.lists.queues import Loaded, Queue, Work
 from fuselet.runtime.lists.walking import KEEP, Walker, Words
-from fuselet.schedule.lists import ListPlan
 from fuselet.targets.list_table import WORD, Header
 
 

@@ -11,8 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from fuselet import config
-from fuselet.codegen.builder import Module, Variable
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Module, Pointer, Value, Variable
 from fuselet.ir.dtypes import DType, int32, int64
 from fuselet.loops.plan import Kernel
 from fuselet.runtime import kernels, private

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from fuselet.loops.lists import ListPlan, Stage
 from fuselet.runtime import effects, kernels, private
 from fuselet.runtime.lists.walking import Words
-from fuselet.schedule.lists import ListPlan, Stage
 from fuselet.targets.list_table import ListKernel, table_words
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fuselet.codegen.builder import Module
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Module, Value
 from fuselet.ir.dtypes import int32, int64
 from fuselet.runtime.effects import CUDA_FUNCTIONS, MADV_HUGEPAGE
 from fuselet.runtime.instructions import HUGE_ALLOCATION, HUGE_PAGE

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.builder import Module, Variable
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Module, Pointer, Value, Variable
 from fuselet.ir.dtypes import int64
 from fuselet.runtime.instructions import Header, Op, Program
 from fuselet.runtime.native import launches, steps

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Pointer, Value
 from fuselet.ir.dtypes import DType, float64, int8, int32, int64
 from fuselet.runtime.instructions import COMPARISONS, INT_MIN, REAL_OPERATORS, Holder
 from fuselet.runtime.native.writer import Step

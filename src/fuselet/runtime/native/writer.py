@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.ir.dtypes import DType, int64
 from fuselet.runtime.private import abi
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from fuselet.codegen.builder import Function, Module
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Function, Module, Pointer, Value
 from fuselet.ir.dtypes import int32, int64
 from fuselet.loops.nest import Access, Nest
 from fuselet.targets.cpu.emit.iteration import Span, divide, piece_count, product

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Module
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Module, Value
 from fuselet.ir.dtypes import int64
 from fuselet.ir.graph import Graph
 from fuselet.ir.reals import Number

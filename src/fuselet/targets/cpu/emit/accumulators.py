@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuselet.codegen import elementwise
-from fuselet.codegen.builder import Variable
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value, Variable
 from fuselet.ir.dtypes import SIGNED, DType
 from fuselet.ir.ops import identity
 from fuselet.loops.summation import ROW_LANES, TOTAL_LANES, order_matters, total_dtype

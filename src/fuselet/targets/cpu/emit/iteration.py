@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Function, Variable
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Function, Value, Variable
 from fuselet.ir.dtypes import int64, uint64
 
 

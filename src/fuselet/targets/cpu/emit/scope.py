@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
-from fuselet.codegen.builder import Function, Variable
+from fuselet.codegen.builder import Function, Pointer, Value, Variable
 from fuselet.codegen.ramps import Ramp
 from fuselet.codegen.steps import Evaluator, storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bfloat16, bool_, uint8
 from fuselet.loops.nest import Access, Nest, Param, Step, Store, Stride

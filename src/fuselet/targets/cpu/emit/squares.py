@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import float64
 from fuselet.loops.nest import Nest

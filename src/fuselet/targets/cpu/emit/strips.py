@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value
 from fuselet.targets.cpu.emit.iteration import Span, piece_count, product, runs
 from fuselet.targets.cpu.emit.scope import Scope
 

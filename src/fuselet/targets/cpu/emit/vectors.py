@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fuselet.codegen import halves
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.ir.dtypes import UNSIGNED, DType, bfloat16, bool_, float32, int32, int64, uint8, uint32, uint64
 
 LINE_BYTES = 64

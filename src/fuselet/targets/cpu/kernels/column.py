@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value
 from fuselet.ir.dtypes import int64
 from fuselet.loops.nest import Nest
 from fuselet.targets.cpu.emit.iteration import Span, divide, piece_count, piece_span, runs, whole

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuselet.codegen.builder import Variable
+from fuselet.codegen.builder import Pointer, Value, Variable
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import bool_, float64
 from fuselet.ir.ops import identity

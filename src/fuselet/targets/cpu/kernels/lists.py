@@ -9,14 +9,13 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from fuselet.codegen.builder import Function, Module, Variable
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Function, Module, Pointer, Value, Variable
 from fuselet.ir import ops
 from fuselet.ir.dtypes import int64
 from fuselet.loops import summation
+from fuselet.loops.lists import ListPlan, Stage
 from fuselet.loops.nest import Access, Nest
 from fuselet.loops.plan import Kernel
-from fuselet.schedule.lists import ListPlan, Stage
 from fuselet.targets.cpu.emit.costs import element_cost
 from fuselet.targets.cpu.emit.iteration import Span, divide
 from fuselet.targets.cpu.emit.scope import Scope, Write

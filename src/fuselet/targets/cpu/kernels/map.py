@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value
 from fuselet.loops.nest import Access
 from fuselet.targets.cpu.emit.iteration import Span, runs
 from fuselet.targets.cpu.emit.scope import Scope

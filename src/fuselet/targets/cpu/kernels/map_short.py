@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Value
 from fuselet.loops.nest import Access
 from fuselet.targets.cpu.emit.iteration import Span, divide, runs
 from fuselet.targets.cpu.emit.scope import Scope, Scratch, Write

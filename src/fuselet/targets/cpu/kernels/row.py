@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import float64
 from fuselet.ir.ops import identity

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuselet.codegen.builder import Variable
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value, Variable
 from fuselet.ir import ops
 from fuselet.ir.ops import identity
 from fuselet.loops.nest import Nest

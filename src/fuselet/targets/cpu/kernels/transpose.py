@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from fuselet.codegen.builder import Value
 from fuselet.codegen.steps import decode, storage
-from fuselet.codegen.values import Value
 from fuselet.ir import ops
 from fuselet.loops.nest import Access, Nest, Param
 from fuselet.targets.cpu.emit.iteration import Span, piece_count, runs

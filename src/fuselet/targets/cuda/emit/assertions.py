@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Pointer
+from fuselet.codegen.builder import Function, Pointer
 from fuselet.ir.dtypes import uint8, uint32, uint64
 
 

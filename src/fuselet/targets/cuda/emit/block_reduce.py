@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuselet.codegen import elementwise
-from fuselet.codegen.builder import Function, Variable
+from fuselet.codegen.builder import Function, Pointer, Value, Variable
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, uint64
 from fuselet.ir.ops import identity
 from fuselet.targets.cuda.emit import threads

@@ -6,8 +6,7 @@ would, at a cost of a third of a short kernel's time.
 
 from __future__ import annotations
 
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.ptx import ptx

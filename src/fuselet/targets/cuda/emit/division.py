@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Value
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size
 

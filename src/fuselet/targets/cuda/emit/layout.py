@@ -11,8 +11,7 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Function, Value
 from fuselet.ir import ops, sizes
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Size

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Value, type_name
+from fuselet.codegen.builder import Function, Value
+from fuselet.codegen.syntax import type_name
 from fuselet.ir.dtypes import DType, uint32
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f"}

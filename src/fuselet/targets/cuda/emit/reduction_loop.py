@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Variable
+from fuselet.codegen.builder import Value, Variable
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Value
 from fuselet.ir import ops
 from fuselet.loops.nest import Access, Nest, Partial, Store
 from fuselet.targets.cuda.emit import threads

@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from fuselet.codegen.builder import Function
+from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.codegen.random import EvenRun
 from fuselet.codegen.steps import Evaluator, storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import int32, int64, uint8, uint32
 from fuselet.loops.nest import Access, Step, Store, Stride

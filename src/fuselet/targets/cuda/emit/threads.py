@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.builder import Function, Module
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Function, Module, Pointer, Value
 from fuselet.ir.dtypes import DType, uint32, uint64
 from fuselet.targets.cuda.emit.ptx import ptx
 

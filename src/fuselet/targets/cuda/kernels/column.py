@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Function, Value
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Access, Nest, Param

@@ -9,14 +9,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from fuselet.codegen.builder import Function, Module
+from fuselet.codegen.builder import Function, Module, Value
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import int64, uint32
+from fuselet.loops.lists import ListPlan, Stage
 from fuselet.loops.nest import Access, Nest
 from fuselet.loops.plan import Kernel
-from fuselet.schedule.lists import ListPlan, Stage
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.block_reduce import RowTeam, Total
 from fuselet.targets.cuda.emit.layout import Code, alignment, loads, natural_lanes

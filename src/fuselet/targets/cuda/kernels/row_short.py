@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import uint8
 from fuselet.loops.nest import Access
 from fuselet.targets.cuda.emit import threads

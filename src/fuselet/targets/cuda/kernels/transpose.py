@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Function
+from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import uint8
 from fuselet.ir.sizes import ceil_div, product

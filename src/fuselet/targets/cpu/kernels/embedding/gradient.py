@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Variable, each
+from fuselet.codegen.builder import Pointer, Value, Variable, each
 from fuselet.codegen.embedding import (
     first_at_least,
     group_count,
@@ -21,7 +21,6 @@ from fuselet.codegen.embedding import (
     row_of,
     widen,
 )
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import int64, uint64
 from fuselet.ir.sizes import Symbol
 from fuselet.loops.embedding import GROUP, GROUP_BITS, MOST, Gradient, Matrix, Planner

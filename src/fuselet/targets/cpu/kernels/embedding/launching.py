@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fuselet.codegen import arguments
-from fuselet.codegen.builder import Module
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Module, Value
 from fuselet.ir.dtypes import int64
 from fuselet.ir.sizes import Size
 from fuselet.loops.plan import Kernel, Launch

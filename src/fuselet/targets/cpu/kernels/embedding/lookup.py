@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import each
+from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.embedding import is_below, locate, pointer, read_id
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import bool_, int64, uint8
 from fuselet.ir.sizes import Symbol
 from fuselet.loops.embedding import Ids, Lookup, Matrix, Planner

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fuselet.codegen.builder import each
+from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.embedding import row_pointer
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import bool_, uint8
 from fuselet.loops.embedding import Matrix
 from fuselet.targets.cpu.emit.vectors import Lanes

@@ -13,9 +13,8 @@ from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from fuselet.codegen import arguments, products
-from fuselet.codegen.builder import Function, Module, each
+from fuselet.codegen.builder import Function, Module, Pointer, Value, each
 from fuselet.codegen.products import element
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import int64, uint64
 from fuselet.ir.reals import Number

@@ -10,9 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from fuselet.codegen import products
-from fuselet.codegen.builder import Function, Variable, each
+from fuselet.codegen.builder import Function, Pointer, Value, Variable, each
 from fuselet.codegen.steps import decode, storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import float32, int32
 from fuselet.loops import product
 from fuselet.loops.product import Matrix

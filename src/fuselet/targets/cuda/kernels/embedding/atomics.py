@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Function, Pointer, Value
 
 
 def add(target: Pointer, value: Value) -> Value:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.builder import each
+from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.embedding import first_at_least, pointer
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import uint8, uint16, uint32, uint64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Function
+from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.codegen.embedding import is_below, locate, read_id, row_pointer, widen
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import uint8, uint32, uint64
 from fuselet.ir.sizes import Size, Symbol, ceil_div
 from fuselet.loops.embedding import Gradient, Ids, Lookup, Matrix, Planner

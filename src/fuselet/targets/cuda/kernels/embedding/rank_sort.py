@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from fuselet.codegen.builder import each
+from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.embedding import entry, locate, pointer, read_id
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.loops.embedding import Ids
 from fuselet.targets.cuda.emit import threads

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Variable, each
+from fuselet.codegen.builder import Pointer, Value, Variable, each
 from fuselet.codegen.embedding import (
     first_at_least,
     group_count,
@@ -23,7 +23,6 @@ from fuselet.codegen.embedding import (
     row_of,
     widen,
 )
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, uint32, uint64
 from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, Matrix
 from fuselet.targets.cuda.kernels.embedding import atomics, rank_sort, vectors

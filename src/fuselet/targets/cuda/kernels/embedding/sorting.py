@@ -10,9 +10,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import each
+from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.embedding import digit_of, entry, locate, pointer, read_id
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.embedding import Ids, Planner, digits

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
+from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.embedding import row_pointer
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, uint32, uint64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fuselet.codegen import arguments, products
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Function, Value
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import int32, int64, uint32
 from fuselet.ir.shapes import Shapes

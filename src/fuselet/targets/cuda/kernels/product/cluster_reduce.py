@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fuselet.codegen.builder import Function
-from fuselet.codegen.values import Value
+from fuselet.codegen.builder import Function, Value
 from fuselet.ir.dtypes import float32, uint32
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.clusters import CLUSTER as CLUSTER

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuselet.codegen.values import Pointer, Value
+from fuselet.codegen.builder import Pointer, Value
 from fuselet.ir.dtypes import DType, float16, float32, uint16, uint32
 from fuselet.targets.cuda.emit.ptx import ptx
 

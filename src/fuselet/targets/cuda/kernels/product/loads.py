@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.steps import storage
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir.dtypes import DType, int64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from fuselet.codegen import arguments, products
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Module, each
+from fuselet.codegen.builder import Module, Pointer, Value, each
 from fuselet.codegen.products import element
 from fuselet.codegen.steps import decode
-from fuselet.codegen.values import Pointer, Value
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import float32, int32
 from fuselet.loops.plan import Kernel, Launch, Plan

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 from fuselet.codegen import arguments, products
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Module
+from fuselet.codegen.builder import Module, Value
 from fuselet.codegen.products import element
-from fuselet.codegen.values import Value
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import int32, int64
 from fuselet.ir.shapes import Shapes

@@ -12,10 +12,9 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from fuselet.codegen.builder import Function, Variable, each
+from fuselet.codegen.builder import Function, Value, Variable, each
 from fuselet.codegen.products import element
 from fuselet.codegen.steps import decode
-from fuselet.codegen.values import Value
 from fuselet.ir.dtypes import DType, float32, int32, uint32
 from fuselet.loops.product import ROWS, Product
 from fuselet.targets.cuda.emit import threads
