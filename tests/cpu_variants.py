@@ -28,8 +28,8 @@ AS_IF_LARGE = SPECIAL_KERNELS | {
 def cpu_region(graph, options, adjust=lambda plan: None):
     """Every launch runs on all of torch's threads."""
 
-    def plan_for(hints, features):
-        plan = planning.plan(graph, hints, features, **options)
+    def plan_for(hints, target):
+        plan = planning.plan(graph, hints, target.features, **options)
         plan.launches[:] = [launch._replace(blocks=2) for launch in plan.launches]
         adjust(plan)
         return plan

@@ -16,10 +16,11 @@ from fuselet import compiler
 from fuselet.codegen.builder import Module
 from fuselet.ir.dtypes import int32, int64, uint32
 from fuselet.loops.plan import Kernel, Launch
-from fuselet.targets.cpu.loading import Machine
+from fuselet.targets.cpu.loading import CpuLoader
 from fuselet.targets.cuda.emit.threads import LARGEST_BLOCK, WARP
+from fuselet.targets.cuda.target import CudaTarget
 
-FEATURES = frozenset({"cuda", "sm_70", "large_parameters"})
+TARGET = CudaTarget(70)
 
 _HOST = LARGEST_BLOCK
 _STACK_BYTES, _JUMP_WORDS = 1 << 16, 64
@@ -151,7 +152,7 @@ def _scheduler():
     for name, body in bodies.items():
         fn = module.function(name)
         fn.finish(body(fn, _Fields(fn)))
-    machine = Machine()
+    machine = CpuLoader()
     code = machine.compile(module)
     return {name: machine.load(code, name) for name in ("start", *bodies)}
 
@@ -257,8 +258,8 @@ def on_cpu(kernel):
     return Kernel(kernel.name, key, functools.partial(_for_cpu, kernel))
 
 
-def _emulating(plan_for, hints, features):
-    plan = plan_for(hints, FEATURES)
+def _emulating(plan_for, hints, _):
+    plan = plan_for(hints, TARGET)
     for number, (kernel, params, blocks, threads, *_) in enumerate(plan.launches):
         assert plan.shapes.hint(threads) in range(WARP, LARGEST_BLOCK + 1, WARP)
         plan.launches[number] = Launch(on_cpu(kernel), [blocks, threads, *params], 1)

@@ -6,14 +6,19 @@ from unittest import mock
 import gpu_emulator
 from fuselet.runtime import effects
 from fuselet.runtime.lists import queues
-from fuselet.targets.cuda.kernels import lists
 
 
 class EmulatedQueue(queues.Queue):
-    piece, table_size = lists.PIECE, lists.most_words(gpu_emulator.FEATURES)
+    def __init__(self, device):
+        super().__init__(device)
+        self.piece, self.table_size = gpu_emulator.TARGET.list_limits()
 
-    def _kernel(self, plan, stage, features):
-        code = lists.list_kernel(plan, stage, gpu_emulator.FEATURES)
+    def load(self, plan):
+        with mock.patch.object(self._target, "list_kernel", self._kernel):
+            return super().load(plan)
+
+    def _kernel(self, plan, stage):
+        code = gpu_emulator.TARGET.list_kernel(plan, stage)
         # The table goes by its address.
         text = str(code.kernel.emit()).replace(f"byval([{self.table_size} x i64])", "")
         return code._replace(kernel=gpu_emulator.on_cpu(code.kernel._replace(emit=lambda: text)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -17,12 +16,13 @@ from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Polynomial, Symbol
 from fuselet.loops.plan import Plan
 from fuselet.runtime import kernels as loader
-from fuselet.runtime.kernels import Machine
+from fuselet.runtime.kernels import target_for as target_for
 from fuselet.runtime.kernels import unsupported as unsupported
 from fuselet.runtime.region import Region
+from fuselet.targets.target import Target
 
-PlanFor = Callable[[dict[Symbol, int], frozenset[str]], Plan]
-"""Makes a plan from example values of the symbols and a machine's features."""
+PlanFor = Callable[[dict[Symbol, int], Target], Plan]
+"""Makes a plan from example values of the symbols and the target."""
 
 
 class Listing(NamedTuple):
@@ -53,46 +53,22 @@ def run(graph: Graph, values: Mapping[Symbol, int], device: torch.device | str) 
     return compile_graph(graph, torch.device(device)).run(values)
 
 
-def kernels(graph: Graph | PlanFor, hints: Mapping[Symbol, int], target: str | torch.device) -> list[Listing]:
-    """One listing for each launch. `target` is a device, a CPU level such as "avx2", or one like "sm_90"."""
-    machine = target_machine(target)
+def kernels(graph: Graph | PlanFor, hints: Mapping[Symbol, int], device: str | torch.device) -> list[Listing]:
+    """One listing for each launch. `device` may also be a CPU level such as "avx2", or one like "sm_90"."""
+    target = target_for(device)
     listings = []
     plan_for = functools.partial(_plan, graph) if isinstance(graph, Graph) else graph
-    for launch in plan_for(dict(hints), machine.features).launches:
+    for launch in plan_for(dict(hints), target).launches:
         source = str(launch.kernel.emit())
         with loader.llvm_lock:
-            listings.append(Listing(launch.kernel.name, source, machine.assembly(source)))
+            listings.append(Listing(launch.kernel.name, source, target.assembly(source)))
     return listings
 
 
-@functools.cache
-def _named_machine(target: str) -> Machine:
-    from fuselet.targets.cpu import loading as cpu
-    from fuselet.targets.cuda import loading as cuda
-
-    if target in cpu.LEVELS:
-        return cpu.Machine(target)
-    if re.fullmatch(r"sm_[0-9]+", target):
-        return cuda.Machine(int(target[3:]))
-    raise ValueError(f"the target is {target!r} but must be cpu, cuda, {', '.join(cpu.LEVELS)} or like sm_90")
-
-
-def target_machine(target: str | torch.device) -> Machine:
-    if isinstance(target, torch.device) or target.partition(":")[0] in ("cpu", "cuda"):
-        return loader.machine(torch.device(target))
-    return _named_machine(target)
-
-
-def _plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
+def _plan(graph: Graph, hints: dict[Symbol, int], target: Target) -> Plan:
     if config.debug_level() >= 2:
         _log(f"graph\n{graph}")
-    if "cuda" in features:
-        from fuselet.targets.cuda.planning import plan as plan_for_cuda
-
-        return plan_for_cuda(graph, hints, features)
-    from fuselet.targets.cpu.planning import plan as plan_for_cpu
-
-    return plan_for_cpu(graph, hints, features)
+    return target.plan(graph, hints)
 
 
 @collector.paused()
@@ -100,15 +76,15 @@ def _plan_and_load(
     plan_for: PlanFor, device: torch.device, hints: dict[Symbol, int]
 ) -> tuple[Plan, list[int]]:
     start, compiled, level = time.perf_counter(), counters.stats().compiled, config.debug_level()
-    machine = loader.machine(device)
-    plan = plan_for(hints, machine.features)
+    target = target_for(device)
+    plan = plan_for(hints, target)
     planned = time.perf_counter()
     for kernel, params, blocks, *_ in plan.launches:
         if level >= 2:
             _log(f"{kernel.name}{params} on {blocks} blocks\n{kernel.key}")
         if level >= 3:
             _log(f"LLVM IR of {kernel.name}\n{kernel.emit()}")
-    entries = [loader.entry_point(launch.kernel, machine) for launch in plan.launches]
+    entries = [loader.entry_point(launch.kernel, target) for launch in plan.launches]
     end = time.perf_counter()
     counters.count("compile_seconds", end - start)
     if level >= 1:

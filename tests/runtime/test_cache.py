@@ -175,7 +175,7 @@ def answer_kernel(emitted):
 
 
 def test_a_kernel_is_emitted_once_and_then_loaded(monkeypatch):
-    emitted, machine, before = [], kernels.machine(torch.device("cpu")), counters.stats()
+    emitted, machine, before = [], kernels.target_for(torch.device("cpu")), counters.stats()
     for _ in range(2):
         monkeypatch.setattr(kernels, "_entries", {})
         first, second = (kernels.entry_point(answer_kernel(emitted), machine) for _ in range(2))
@@ -186,7 +186,7 @@ def test_a_kernel_is_emitted_once_and_then_loaded(monkeypatch):
 
 
 def test_another_cpu_does_not_load_this_ones_code(monkeypatch):
-    emitted, machine = [], kernels.machine(torch.device("cpu"))
+    emitted, machine = [], kernels.target_for(torch.device("cpu"))
     kernels.build(answer_kernel(emitted), machine)
     monkeypatch.setattr(machine, "identity", machine.identity + " and more")
     kernels.build(answer_kernel(emitted), machine)
@@ -195,7 +195,7 @@ def test_another_cpu_does_not_load_this_ones_code(monkeypatch):
 
 def test_an_entry_that_does_not_load_is_compiled_again(monkeypatch):
     monkeypatch.setattr(cache, "read", lambda key: b"no object file")
-    entry, compiled = kernels.build(answer_kernel([]), kernels.machine(torch.device("cpu")))
+    entry, compiled = kernels.build(answer_kernel([]), kernels.target_for(torch.device("cpu")))
     assert (ctypes.CFUNCTYPE(ctypes.c_int64)(entry)(), compiled) == (42, True)
 
 
@@ -203,7 +203,7 @@ def test_an_interrupted_compile_can_be_repeated():
     def interrupt():
         raise KeyboardInterrupt
 
-    machine = kernels.machine(torch.device("cpu"))
+    machine = kernels.target_for(torch.device("cpu"))
     with pytest.raises(KeyboardInterrupt):
         kernels.entry_point(Kernel("answer", (), interrupt), machine)
     assert ctypes.CFUNCTYPE(ctypes.c_int64)(kernels.entry_point(answer_kernel([]), machine))() == 42

@@ -57,8 +57,10 @@ class StandIn:
 @pytest.fixture(params=[False, True], ids=["in_turn", "early"])
 def stand_in(monkeypatch, request):
     library, functions = StandIn(request.param), list(effects.cuda_functions)
-    real = kernels.machine
-    monkeypatch.setattr(kernels, "machine", lambda device: library if device.type == "cuda" else real(device))
+    real = kernels.target_for
+    monkeypatch.setattr(
+        kernels, "target_for", lambda device: library if device.type == "cuda" else real(device)
+    )
     monkeypatch.setattr(driver, "library", lambda: library)
     monkeypatch.setattr(driver, "primary_context", lambda index: CONTEXT)
     monkeypatch.setattr(private, "current_stream", lambda index: STREAM + index)
@@ -130,7 +132,7 @@ def test_a_grid_is_never_cut_short(launch, stand_in):
 )
 def test_the_ptx_suits_the_card_and_its_driver(monkeypatch, capability, version, architecture, ptx):
     monkeypatch.setattr(driver, "version", lambda: version)
-    machine = loading.Machine(capability, 0)
+    machine = loading.CudaLoader(capability, 0)
     lines = machine.assembly("define ptx_kernel void @kernel() {\n ret void\n}").splitlines()
     assert {f".version {ptx}", f".target {architecture}"} <= set(lines)
     assert ("large_parameters" in machine.features) == (version >= 12010)
@@ -139,4 +141,4 @@ def test_the_ptx_suits_the_card_and_its_driver(monkeypatch, capability, version,
 
 def test_an_old_card_is_refused():
     with pytest.raises(ValueError, match="sm_61 but must be sm_70 or newer"):
-        loading.Machine(61)
+        loading.CudaLoader(61)

@@ -183,7 +183,7 @@ def test_a_kernel_stays_loaded_while_a_program_needs_it(fuse, monkeypatch):
     monkeypatch.setattr(kernels, "MOST_LOADED", 1)
     x, runs = whole_numbers(4, 4), [fuse(lambda x, _: -x, "cpu"), fuse(lambda x, _: abs(x), "cpu")]
     runs[0](x, 0.0)
-    (entry,) = kernels._entries[kernels.machine(x.device)].values()
+    (entry,) = kernels._entries[kernels.target_for(x.device)].values()
     library = weakref.ref(entry.library)
     del entry
     assert torch.equal(runs[1](x, 0.0), abs(x))

@@ -46,7 +46,7 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
     if not callable(fn):
         raise TypeError(f"explain: fn is a {type(fn).__name__} but must be callable")
     if target is not None:
-        compiler.target_machine(target)
+        compiler.target_for(target)
     plain = unfused(fn)
     name = getattr(plain, "__qualname__", type(plain).__name__)
 

@@ -22,6 +22,7 @@ from fuselet.ops.dispatch import Operator, Recording, dense
 from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.private.tensors import direct_apply
 from fuselet.runtime.program import Handle
+from fuselet.targets.target import Target
 
 # CPU kernels count the bad ids that they meet here. It is never reset, so threads can share it.
 _faults = ctypes.c_int64()
@@ -186,7 +187,7 @@ def _record_lookup(call: Recording) -> Handle:
         rows if start is None else next(iter(vocabulary), None),
     )
     op = Lookup(ids, weight, out, 0 if start is None else start, limit, ctypes.addressof(_faults))
-    run = partial(call.launch, partial(_plan_lookup, op), [ids, weight, start, limit], [out])
+    run = partial(call.launch, partial(_plan, op), [ids, weight, start, limit], [out])
     return _refusing_faults(call, run) if limit is not None and call.args[0].is_cpu else run()[0]
 
 
@@ -222,7 +223,7 @@ def _record_gradient(call: Recording) -> Handle:
     skipped = -1 if padding_idx is None else padding_idx
     op = Gradient(ids, grad, table, start, skipped, accumulate, deterministic)
     allocated = call.launch(
-        partial(_plan_gradient, op), [ids, grad, out, start, skipped], [table] if out is None else []
+        partial(_plan, op), [ids, grad, out, start, skipped], [table] if out is None else []
     )
     return allocated[0] if written is None else written
 
@@ -237,20 +238,8 @@ def _with_plain_ints(op: Operator, *args: Any) -> Any:
     return op.launcher.call(tuple(plain), NO_KEYWORDS)
 
 
-def _plan_lookup(op: Lookup, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
-    if "cuda" in features:
-        from fuselet.targets.cuda.kernels.embedding.lookup import plan
-    else:
-        from fuselet.targets.cpu.kernels.embedding.lookup import plan
-    return plan(op, hints, features)
-
-
-def _plan_gradient(op: Gradient, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
-    if "cuda" in features:
-        from fuselet.targets.cuda.kernels.embedding.gradient import plan
-    else:
-        from fuselet.targets.cpu.kernels.embedding.gradient import plan
-    return plan(op, hints, features)
+def _plan(op: Lookup | Gradient, hints: dict[Symbol, int], target: Target) -> Plan:
+    return target.plan_embedding(op, hints)
 
 
 _EMBEDDING = Operator(embedding, checks.lookup, _lookup_formula, _record_lookup)

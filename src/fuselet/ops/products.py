@@ -19,6 +19,7 @@ from fuselet.loops.product import LowRank, Matrix, Product
 from fuselet.ops.dispatch import Recording, dense
 from fuselet.ops.dtypes import FLOATS, HALVES
 from fuselet.runtime.program import Handle
+from fuselet.targets.target import Target
 
 KERNEL_DTYPES = (*HALVES, torch.float32)
 
@@ -128,23 +129,11 @@ def launch(
         out = Matrix(result.dtype, address.size, shape[-1], 1)
     work = describe(out)
 
-    def plan_for(hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
+    def plan_for(hints: dict[Symbol, int], target: Target) -> Plan:
         plan = Plan(Shapes(hints), dict(allocations))
         if 0 not in shape:
-            _schedule(plan, work, features)
+            target.plan_product(plan, work)
         return plan
 
     uses = [value for value in call.values if not isinstance(value, bool)]
     return call.launch(plan_for, uses, [*allocations])
-
-
-def _schedule(plan: Plan, work: Product | LowRank, features: frozenset[str]) -> None:
-    if "cuda" in features:
-        from fuselet.targets.cuda.kernels.product import plan_lora, plan_matmul
-    else:
-        from fuselet.targets.cpu.kernels.product import plan_lora, plan_matmul
-
-    if isinstance(work, LowRank):
-        plan_lora(plan, work, features)
-    else:
-        plan_matmul(plan, work, features)

@@ -36,4 +36,4 @@ def describe() -> dict[str, str]:
 def _target(device: torch.device) -> str:
     if device.type in config.disabled_devices():
         return "turned off by FUSELET_DISABLE"
-    return kernels.unsupported(device) or kernels.machine(device).name
+    return kernels.unsupported(device) or kernels.target_for(device).name

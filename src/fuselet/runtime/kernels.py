@@ -1,4 +1,4 @@
-"""From a kernel to its loaded code, by way of this process's memory, the disk cache or the compiler."""
+"""Chooses a device's target, and loads kernels for it: from memory, the disk cache or the compiler."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import contextlib
 import functools
 import os
 import platform
+import re
 import sys
 import threading
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -18,21 +19,9 @@ from fuselet.errors import DeviceFull
 from fuselet.loops.plan import Kernel
 from fuselet.runtime import cache
 from fuselet.runtime.private import threads
+from fuselet.targets.target import Loader, Target
 
 _Result = TypeVar("_Result")
-
-
-class Machine(Protocol):
-    name: str
-    features: frozenset[str]
-    identity: str
-    """Everything about the machine that its code depends on."""
-    unloads: bool
-    """Whether a kernel is unloaded once nothing refers to what `load` returned."""
-
-    def compile(self, module: object) -> bytes: ...
-    def assembly(self, module: object) -> str: ...
-    def load(self, code: bytes, name: str) -> int: ...
 
 
 llvm_lock = threading.RLock()
@@ -46,7 +35,7 @@ if hasattr(os, "register_at_fork"):
 # Each loaded CPU kernel takes a few of the 65,530 memory mappings that Linux allows a process.
 MOST_LOADED = 4096
 
-_entries: dict[Machine, dict[str, int]] = {}
+_entries: dict[Loader, dict[str, int]] = {}
 _told: dict[str, bool] = {}
 
 
@@ -63,7 +52,7 @@ def unsupported(device: torch.device) -> str | None:
     if torch.version.hip:
         return _for_all("fuselet has no target for ROCm devices")
     try:
-        machine(device)
+        target_for(device)
     except (OSError, RuntimeError, ValueError) as error:
         return _for_all(f"fuselet cannot use {device}: {error}")
     return None
@@ -82,32 +71,50 @@ def is_news(reason: str) -> bool:
     return not told
 
 
-def machine(device: torch.device) -> Machine:
+def target_for(device: torch.device | str) -> Target:
+    """The one place where a target is chosen. A name such as "avx2" or "sm_90" gives one that only lists."""
+    if isinstance(device, str) and device.partition(":")[0] not in ("cpu", "cuda"):
+        return _named(device)
+    device = torch.device(device)
     if device.type == "cuda":
         return _gpu(torch.cuda.current_device() if device.index is None else device.index)
     return _cpu(config.cpu_level())
 
 
 @functools.cache
-def _cpu(level: str | None) -> Machine:
-    with llvm_lock:
-        from fuselet.targets.cpu import loading
+def _named(name: str) -> Target:
+    from fuselet.targets.cpu.loading import LEVELS
+    from fuselet.targets.cpu.target import CpuTarget
+    from fuselet.targets.cuda.target import CudaTarget
 
-        found = loading.Machine(level, threads.KERNEL_SYMBOLS)
+    if name in LEVELS:
+        return CpuTarget(name)
+    if re.fullmatch(r"sm_[0-9]+", name):
+        return CudaTarget(int(name[3:]))
+    raise ValueError(f"the target is {name!r} but must be cpu, cuda, {', '.join(LEVELS)} or like sm_90")
+
+
+@functools.cache
+def _cpu(level: str | None) -> Target:
+    with llvm_lock:
+        from fuselet.targets.cpu.target import CpuTarget
+
+        found = CpuTarget(level, threads.KERNEL_SYMBOLS)
     if not found.runs_here:
         raise ValueError(f"FUSELET_CPU is {level!r}, which this CPU does not have")
     return found
 
 
 @functools.cache
-def _gpu(index: int) -> Machine:
-    from fuselet.targets.cuda import driver, loading
+def _gpu(index: int) -> Target:
+    from fuselet.targets.cuda import driver
+    from fuselet.targets.cuda.target import CudaTarget
 
     torch.cuda.init()
-    return loading.Machine(driver.capability(index), index)
+    return CudaTarget(driver.capability(index), index)
 
 
-def entry_point(kernel: Kernel, target: Machine) -> int:
+def entry_point(kernel: Kernel, target: Loader) -> int:
     """Whoever runs the kernel must hold on to this very object."""
     key = f"{kernel.name} {kernel.key!r}"
     with llvm_lock:
@@ -121,7 +128,7 @@ def entry_point(kernel: Kernel, target: Machine) -> int:
     return entry
 
 
-def build(kernel: Kernel, target: Machine) -> tuple[int, bool]:
+def build(kernel: Kernel, target: Loader) -> tuple[int, bool]:
     """The kernel's entry point, and whether it had to be compiled."""
     key = f"{target.identity} {kernel.name} {kernel.key!r}"
     with llvm_lock:

@@ -116,7 +116,7 @@ class _PlanBuilder(ObjectBuilder):
         """Registers with whether kernels start early, the device's context, and torch's stream on it."""
         index, stream = self._device.index, Symbol("stream")
         self.bind_int(self.call(self.constant(private.current_stream), [self.constant(index)]), stream)
-        early = "early_start" in kernels.machine(self._device).features
+        early = "early_start" in kernels.target_for(self._device).features
         return self._integer(int(early)), self._integer(effects.prepare_cuda(index)), self._atom(stream)
 
     def _allocate(self, buffer: Buffer, symbol: Symbol | None, allocator: Handle) -> Handle:

@@ -1,1 +1,1 @@
-"""One package a target. Each offers `plan` (in `planning`) and a `Machine` (in `loading`)."""
+"""One package for each target, with the same file names. `target.py` has the interface."""

@@ -3,7 +3,7 @@
 import pytest
 
 from fuselet import compiler
-from fuselet.targets.cpu.loading import LEVELS, Machine
+from fuselet.targets.cpu.loading import LEVELS, CpuLoader
 from random_graphs import RandomGraph, check_seed
 
 SEEDS = range(1000, 1016)
@@ -11,7 +11,7 @@ SEEDS = range(1000, 1016)
 
 @pytest.mark.parametrize("level", LEVELS)
 def test_random_graphs(level, monkeypatch):
-    if Machine(level).runs_here:
+    if CpuLoader(level).runs_here:
         monkeypatch.setenv("FUSELET_CPU", level)
         for seed in SEEDS:
             check_seed(seed, "cpu")

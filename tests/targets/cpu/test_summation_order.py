@@ -8,19 +8,20 @@ import torch.nn.functional as F
 
 import fuselet
 from fuselet import compiler
-from fuselet.targets.cpu.loading import LEVELS, Machine
+from fuselet.targets.cpu.loading import LEVELS
+from fuselet.targets.cpu.target import CpuTarget
 from product_checks import forget_programs, only_kernels
 
 
 def results_with(level, compute, monkeypatch):
-    if Machine(level).runs_here:
+    if CpuTarget(level).runs_here:
         monkeypatch.setenv("FUSELET_CPU", level)
     else:
         monkeypatch.delenv("FUSELET_CPU", raising=False)
-    load, features = compiler._plan_and_load, Machine(level).features
+    load = compiler._plan_and_load
 
     def load_as_level(plan_for, *rest):
-        return load(lambda hints, _: plan_for(hints, features), *rest)
+        return load(lambda hints, _: plan_for(hints, CpuTarget(level)), *rest)
 
     forget_programs()
     with mock.patch.object(compiler, "_plan_and_load", load_as_level):
@@ -38,7 +39,7 @@ def assert_same_bits(levels, compute, monkeypatch):
 
 def runnable(levels):
     """Code for x86 levels holds x86 intrinsics."""
-    return [level for level in levels if level in ("sse2", "neon") or Machine("avx2").runs_here]
+    return [level for level in levels if level in ("sse2", "neon") or CpuTarget("avx2").runs_here]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

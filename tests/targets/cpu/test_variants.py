@@ -62,7 +62,7 @@ def test_the_bits_are_the_general_kernels(case):
 @pytest.mark.parametrize("case", CASES)
 def test_the_kernel_is_chosen_and_compiles(case, level):
     _x, graph, values = prepare(case)
-    machine = compiler.target_machine(level)
+    machine = compiler.target_for(level)
     kernel = planning.plan(graph, values, machine.features).launches[0].kernel
     (body,), _ = kernel.key
     assert ("strips" if body.strips else body.variant) == CASES[case][-1]

@@ -191,7 +191,7 @@ def test_list_kernels_read_their_table_in_place_and_move_whole_vectors(assemble,
     def update(p, g, step):
         p -= g * (g.float().norm() / step.add_(1))
 
-    machine, plans = compiler.target_machine(target), []
+    machine, plans = compiler.target_for(target), []
     with mock.patch.object(Queue, "load", lambda queue, plan: plans.append(plan) or []):
         fuselet.foreach(update, strict=True)([torch.ones(9)], [half(9)], [torch.ones(())])
     (plan,) = plans

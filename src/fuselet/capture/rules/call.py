@@ -10,7 +10,8 @@ import torch
 from fuselet.capture.rules import arguments, standins, strides
 from fuselet.capture.rules.aliasing import coincide, may_overlap
 from fuselet.capture.rules.arguments import require
-from fuselet.capture.rules.registry import Function, Rule, find
+from fuselet.capture.rules.lookup import find
+from fuselet.capture.rules.registry import Function, Rule
 from fuselet.capture.rules.strides import Layout
 from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph, ops

@@ -55,12 +55,12 @@ def _load() -> Walker:
 
 class NativeWalker(Walker):
     def __init__(self) -> None:
-        from fuselet.targets.cpu.loading import Machine
+        from fuselet.targets.cpu.loading import CpuLoader
 
         layout, self._versions = abi.probe(), abi.probe_versions()
         symbols = abi.symbols() | {f"object.{kind.__name__}": id(kind) for kind in PLAIN_TYPES}
         kernel = Kernel(_ENTRY_POINT, layout, functools.partial(_emit, layout))
-        self._address, _ = kernels.build(kernel, Machine(symbols=symbols))
+        self._address, _ = kernels.build(kernel, CpuLoader(symbols=symbols))
         self._call = abi.builtin_maker(_ENTRY_POINT, self._address)(None)
         self._sizes = _item_sizes()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -31,16 +30,13 @@ class Work(NamedTuple):
 class Queue:
     """`table_size` is the number of words that a table must have, if that is fixed."""
 
-    piece: int
-    table_size: int | None = None
-    _kernel: Callable[[ListPlan, Stage, frozenset[str]], ListKernel]
-
     def __init__(self, device: torch.device) -> None:
-        self.device, self._machine = device, kernels.machine(device)
+        self.device, self._target = device, kernels.target_for(device)
+        self.piece, self.table_size = self._target.list_limits()
 
     def load(self, plan: ListPlan) -> list[Loaded]:
-        codes = [self._kernel(plan, stage, self._machine.features) for stage in plan.stages]
-        entries = [kernels.entry_point(code.kernel, self._machine) for code in codes]
+        codes = [self._target.list_kernel(plan, stage) for stage in plan.stages]
+        entries = [kernels.entry_point(code.kernel, self._target) for code in codes]
         return list(map(Loaded, plan.stages, codes, entries))
 
     def capacity(self, plan: ListPlan, items: int) -> int:
@@ -66,12 +62,6 @@ class Queue:
 
 
 class CpuQueue(Queue):
-    def __init__(self, device: torch.device) -> None:
-        from fuselet.targets.cpu.kernels import lists
-
-        super().__init__(device)
-        self.piece, self._kernel = lists.PIECE, lists.list_kernel
-
     def _launch(self, stages: list[Loaded], table: Words, work: Work) -> None:
         for stage, code, entry in stages:
             amount = work.elements if stage.over == "pieces" else work.items
@@ -83,13 +73,10 @@ class CpuQueue(Queue):
 class CudaQueue(Queue):
     def __init__(self, device: torch.device) -> None:
         from fuselet.targets.cuda import driver
-        from fuselet.targets.cuda.kernels import lists
 
         super().__init__(device)
-        self.piece, self._kernel = lists.PIECE, lists.list_kernel
-        self.table_size = lists.most_words(self._machine.features)
         self._driver, self._context = driver, driver.primary_context(device.index)
-        self._early = "early_start" in self._machine.features
+        self._early = "early_start" in self._target.features
 
     def allocator(self) -> private.Allocator:
         is_current = private.current_device() == self.device.index

@@ -85,7 +85,7 @@ def load() -> Binder | None:
 def _build() -> tuple[Binder, int]:
     from fuselet.runtime.native import selftest
     from fuselet.runtime.private import abi
-    from fuselet.targets.cpu.loading import Machine
+    from fuselet.targets.cpu.loading import CpuLoader
 
     def emit() -> object:
         from fuselet.runtime.native import loop
@@ -95,7 +95,7 @@ def _build() -> tuple[Binder, int]:
     layout = abi.probe()
     symbols = abi.symbols() | {f"object.{name}": id(abi.immortal(value)) for name, value in OBJECTS.items()}
     symbols["cuda_functions"] = ctypes.addressof(abi.immortal(effects.cuda_functions))
-    address, _ = kernels.build(Kernel(ENTRY_POINT, layout, emit), Machine(symbols=symbols))
+    address, _ = kernels.build(Kernel(ENTRY_POINT, layout, emit), CpuLoader(symbols=symbols))
     entries = (ctypes.c_int64 * 2)()
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(abi.immortal(address))(entries)
     builtin, call_slot = entries

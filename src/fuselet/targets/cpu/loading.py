@@ -33,7 +33,7 @@ class _Address(int):
     library: Any
 
 
-class Machine:
+class CpuLoader:
     """This process's CPU, or the least one of a `level` in `LEVELS`. `symbols` are what kernels may call."""
 
     unloads = True

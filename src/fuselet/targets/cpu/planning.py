@@ -13,7 +13,7 @@ from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cpu import variants
 from fuselet.targets.cpu.emit.costs import element_cost
-from fuselet.targets.cpu.entry_point import emit_kernel
+from fuselet.targets.cpu.kernels.entry_point import emit_kernel
 
 # What one more thread must have to do before it pays for its start, in the units of `costs`.
 _WORK_PER_THREAD = 100_000

@@ -11,9 +11,9 @@ from fuselet.targets.cpu.emit.reduction_loop import values_to_keep
 from fuselet.targets.cpu.emit.scope import vector_lanes
 from fuselet.targets.cpu.emit.strips import Strips
 from fuselet.targets.cpu.emit.vectors import vector_width
-from fuselet.targets.cpu.entry_point import Body
 from fuselet.targets.cpu.kernels import column as columns
 from fuselet.targets.cpu.kernels import map_short, row_short, transpose
+from fuselet.targets.cpu.kernels.entry_point import Body
 
 # With fewer elements, a special kernel would not repay its compilation.
 LARGE = 1 << 14

@@ -26,7 +26,7 @@ _LARGE_PARAMETERS = 81
 _EARLY_START_DRIVER = 12030
 
 
-class Machine:
+class CudaLoader:
     """A card of this compute capability (90 for sm_90). Only one with a device's `index` can load code."""
 
     # A kernel may still be queued, or be part of someone's CUDA graph.

@@ -20,7 +20,7 @@ from fuselet.targets.cpu.emit.costs import element_cost
 from fuselet.targets.cpu.emit.iteration import Span, divide
 from fuselet.targets.cpu.emit.scope import Scope, Write
 from fuselet.targets.cpu.emit.vectors import LINE_BYTES
-from fuselet.targets.cpu.entry_point import Body, emit_body
+from fuselet.targets.cpu.kernels.entry_point import Body, emit_body
 from fuselet.targets.list_table import ListKernel, TableReader, kernel_name
 
 PIECE = summation.ROW_PIECE

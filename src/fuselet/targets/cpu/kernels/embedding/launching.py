@@ -11,7 +11,7 @@ from fuselet.codegen.builder import Module, Value
 from fuselet.ir.dtypes import int64
 from fuselet.ir.sizes import Size
 from fuselet.loops.plan import Kernel, Launch
-from fuselet.targets.cpu.entry_point import thread_and_count
+from fuselet.targets.cpu.kernels.entry_point import thread_and_count
 
 
 class Worker(NamedTuple):

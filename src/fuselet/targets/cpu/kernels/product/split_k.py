@@ -22,7 +22,7 @@ from fuselet.loops import summation
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.loops.product import LowRank, Product, in_pieces, runs_along_depth
 from fuselet.targets.cpu.emit.vectors import vector_width
-from fuselet.targets.cpu.entry_point import thread_and_count
+from fuselet.targets.cpu.kernels.entry_point import thread_and_count
 from fuselet.targets.cpu.kernels.product import tiles
 
 # The multiplications that one more thread must have to do before it pays for its start.

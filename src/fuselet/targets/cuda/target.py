@@ -1,0 +1,46 @@
+"""An NVIDIA GPU as a `Target`."""
+
+from __future__ import annotations
+
+from fuselet.ir.graph import Graph
+from fuselet.ir.sizes import Symbol
+from fuselet.loops.embedding import Gradient, Lookup
+from fuselet.loops.lists import ListPlan, Stage
+from fuselet.loops.plan import Plan
+from fuselet.loops.product import LowRank, Product
+from fuselet.targets.cuda.loading import CudaLoader
+from fuselet.targets.list_table import ListKernel
+
+
+class CudaTarget(CudaLoader):
+    def plan(self, graph: Graph, hints: dict[Symbol, int]) -> Plan:
+        from fuselet.targets.cuda import planning
+
+        return planning.plan(graph, hints, self.features)
+
+    def plan_embedding(self, op: Lookup | Gradient, hints: dict[Symbol, int]) -> Plan:
+        if isinstance(op, Lookup):
+            from fuselet.targets.cuda.kernels.embedding import lookup
+
+            return lookup.plan(op, hints, self.features)
+        from fuselet.targets.cuda.kernels.embedding import gradient
+
+        return gradient.plan(op, hints, self.features)
+
+    def plan_product(self, plan: Plan, work: Product | LowRank) -> None:
+        from fuselet.targets.cuda.kernels import product
+
+        if isinstance(work, LowRank):
+            product.plan_lora(plan, work, self.features)
+        else:
+            product.plan_matmul(plan, work, self.features)
+
+    def list_kernel(self, plan: ListPlan, stage: Stage) -> ListKernel:
+        from fuselet.targets.cuda.kernels import lists
+
+        return lists.list_kernel(plan, stage, self.features)
+
+    def list_limits(self) -> tuple[int, int | None]:
+        from fuselet.targets.cuda.kernels import lists
+
+        return lists.PIECE, lists.most_words(self.features)
