@@ -1,6 +1,7 @@
-"""Writes the tables of docs/performance.md from `fuselet bench --json` files, of any machines.
+"""Takes `fuselet bench --json` files into docs/results.json, and rewrites docs/performance.md's tables.
 
-Where several runs on one machine have a case, the run with the median gain over the fastest peer is shown.
+A suite that was run replaces its earlier figures on that machine. Where several runs have a case, the run
+with the median gain over the fastest peer is kept.
 """
 
 import argparse
@@ -11,9 +12,9 @@ from pathlib import Path
 
 from fuselet.bench import report
 from fuselet.bench.suite import FLOOR, FUSELET
-from fuselet.bench.targets import Target, ratio
+from fuselet.bench.targets import Target, geometric_mean, ratio
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+DOCS = Path(__file__).parents[1] / "docs"
 
 # A difference within this is noise.
 LOSS = 0.97
@@ -42,66 +43,84 @@ def median_run(runs, peers):
     return sorted(runs, key=gain)[(len(runs) - 1) // 2]
 
 
-def table(header, rows):
-    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+def rounded(value):
+    return float(f"{value:.3g}")
 
 
-def target_rows(suites):
-    for name, suite in suites.items():
-        for stated in suite["targets"]:
-            target = Target(
-                stated["kind"], stated["bound"], stated["peer"], tuple(stated["cases"]), stated["mean"]
+def published(suite):
+    cases, targets = {}, []
+    for case, row in suite["values"].items():
+        if ours := row.get(FUSELET):
+            floor = {"of the floor": rounded(ours / row[FLOOR])} if row.get(FLOOR) else {}
+            gains = {peer: rounded(row[peer] / ours) for peer in suite["peers"] if peer in row}
+            cases[case] = {FUSELET: rounded(ours), **floor, "gain over": gains}
+    for stated in suite["targets"]:
+        target = Target(
+            stated["kind"], stated["bound"], stated["peer"], tuple(stated["cases"]), stated["mean"]
+        )
+        if score := target.judge(suite["values"], FUSELET):
+            goal, measured = report.goal(target, suite["unit"]), report.outcome(target, score, suite["unit"])
+            targets.append({"goal": goal, "measured": measured, "met": score.met})
+    return {"unit": suite["unit"], "cases": cases, "targets": targets}
+
+
+def summary(suite):
+    """The mean gain over each peer, and then in bold the losses and each missed target."""
+    gains = {}
+    for case, figures in suite["cases"].items():
+        for peer, gain in figures["gain over"].items():
+            gains.setdefault(peer, {})[case] = gain
+    if suite["unit"] != "seconds":
+        gains = {}
+    parts = [f"{report.times(geometric_mean(each.values()))} {peer}" for peer, each in gains.items()]
+    floors = [figures["of the floor"] for figures in suite["cases"].values() if "of the floor" in figures]
+    if floors and not gains:
+        parts.append(f"{report.times(max(floors))} floor at most")
+    for peer, each in gains.items():
+        if losses := sorted((gain, case) for case, gain in each.items() if gain < LOSS):
+            parts.append(
+                f"**{len(losses)} lost, worst {report.times(losses[0][0])} {peer}** ({losses[0][1]})"
             )
-            if verdict := target.judge(suite["values"], FUSELET):
-                measured = report.outcome(target, verdict, suite["unit"])
-                by_a_hair = measured.startswith(report.times(target.bound))
-                label = "missed by under 1%" if by_a_hair else "missed"
-                measured = measured if verdict.met else f"**{label}: {measured}**"
-            else:
-                measured = "not run"
-            yield [name, report.goal(target, suite["unit"]).replace("*", "\\*"), measured]
+    for target in suite["targets"]:
+        if not target["met"] and not (target["goal"].startswith("no slower") and "lost" in " ".join(parts)):
+            goal, measured = target["goal"].partition(" [")[0], target["measured"].split()[0].rstrip(",")
+            parts.append(f"**missed {goal}: {measured}**")
+    figures = sorted(each[FUSELET] for each in suite["cases"].values())
+    if figures and (not parts or (len(figures) <= 3 and suite["unit"] == "seconds")):
+        ends = dict.fromkeys(report.quantity(value, suite["unit"]) for value in (figures[0], figures[-1]))
+        parts.insert(0, " to ".join(ends))
+    return "; ".join(parts)
 
 
-def cells(suite, case):
-    values = suite["values"].get(case, {}) if suite else {}
-    if FUSELET not in values:
-        return ["", "", ""]
-    ours, peers = values[FUSELET], [peer for peer in suite["peers"] if peer in values]
-    against = [(values[peer] / ours, peer) for peer in peers if ours]
-    gains = (
-        f"{report.times(x)} {peer}" if x >= LOSS else f"**{report.times(x)} {peer}**" for x, peer in against
-    )
-    floor = report.times(ours / values[FLOOR]) if values.get(FLOOR) else ""
-    return [report.quantity(ours, suite["unit"]), floor, ", ".join(gains)]
-
-
-def case_rows(machines):
-    names = dict.fromkeys(
-        (name, case)
-        for suites in machines.values()
-        for name, suite in suites.items()
-        for case in suite["values"]
-    )
-    for name, case in sorted(names, key=lambda pair: pair[0]):
-        yield [
-            f"{name}/{case}",
-            *(cell for suites in machines.values() for cell in cells(suites.get(name), case)),
+def tables(machines):
+    names = sorted({name for suites in machines.values() for name in suites})
+    header = ["", *(machine.partition(",")[0].partition(";")[0] for machine in machines)]
+    for family in dict.fromkeys(name.partition("/")[0] for name in names):
+        rows = [
+            [
+                name.rpartition("/")[2],
+                *(summary(suites[name]) if name in suites else "" for suites in machines.values()),
+            ]
+            for name in names
+            if name.partition("/")[0] == family
         ]
+        lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows] if any(row[1:])]
+        yield f"### {family}\n\n" + "\n".join(lines)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
-    machines = merged(parser.parse_args().files)
-    parts = ["## Targets"]
-    for machine, suites in machines.items():
-        parts += [f"### {machine}", table(["Suite", "Target", "Measured"], target_rows(suites))]
-    columns = [
-        column for machine in machines for column in (machine.partition(";")[0], "of the floor", "gain over")
-    ]
-    parts += ["## Every case", table(["Case", *columns], case_rows(machines))]
-    tables = "<!-- tables -->\n" + "\n\n".join(parts) + "\n"
-    PAGE.write_text(re.sub(r"<!-- tables -->.*", lambda _: tables, PAGE.read_text(), flags=re.DOTALL))
+    parser.add_argument("files", nargs="*", type=Path)
+    results, page = DOCS / "results.json", DOCS / "performance.md"
+    machines = json.loads(results.read_text())
+    for machine, suites in merged(parser.parse_args().files).items():
+        known = next((old for old in machines if old.partition(";")[0] == machine.partition(";")[0]), machine)
+        machines.setdefault(known, {}).update({name: published(suite) for name, suite in suites.items()})
+    # One case to a line, so that a diff shows which have changed.
+    text = json.dumps(machines, indent=1, ensure_ascii=False)
+    results.write_text(re.sub(r"\n {5,}|\n {4}(?=\})", " ", text) + "\n")
+    written = "<!-- tables -->\n" + "\n\n".join(tables(machines)) + "\n"
+    page.write_text(re.sub(r"<!-- tables -->.*", lambda _: written, page.read_text(), flags=re.DOTALL))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def test_bench_prints_a_table_and_writes_both_files(device, tmp_path, capsys):
     calls, training = json.loads(figures.read_text())["suites"]
     assert set(calls["rows"][0]["values"]) == {"one eager add", "eager", "fuselet"}
     assert set(training["rows"][0]["values"]) == {"eager", "fuselet"}
-    assert "over eager" in {element.text for element in ElementTree.parse(plot).getroot()}
+    assert "over eager" in {element.text for element in ElementTree.parse(plot).iter()}
 
 
 def test_bench_fails_when_fuselet_is_wrong(monkeypatch, capsys):
@@ -78,3 +78,11 @@ def test_bench_refuses_to_measure_a_disabled_fuselet(monkeypatch, capsys):
     monkeypatch.setenv("FUSELET_DISABLE", "1")
     assert main(["bench", "calls/tiny/swiglu"]) == 2
     assert "FUSELET_DISABLE" in capsys.readouterr().err
+
+
+def test_bench_names_the_extra_that_it_lacks(monkeypatch, capsys):
+    for name in [name for name in sys.modules if name.startswith("fuselet.bench")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "tabulate", None)
+    assert main(["bench", "--list"]) == 2
+    assert "tabulate is missing: install the `bench` extra" in capsys.readouterr().err

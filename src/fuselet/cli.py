@@ -62,7 +62,12 @@ def _names(text: str) -> list[str]:
 
 
 def _bench(options: Namespace) -> int:
-    from fuselet.bench.command import bench
+    try:
+        from fuselet.bench.command import bench
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"{error.name} is missing: install the `bench` extra, as in pip install '.[bench]'"
+        ) from None
 
     return bench(options)
 

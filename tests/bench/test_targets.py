@@ -1,6 +1,6 @@
 import pytest
 
-from fuselet.bench.targets import Verdict, at_most, faster, within
+from fuselet.bench.targets import Score, at_most, faster, within
 
 VALUES = {
     "a/float32": {"ours": 1.0, "peer": 8.0, "floor": 0.5},
@@ -12,13 +12,13 @@ VALUES = {
 @pytest.mark.parametrize(
     ("target", "verdict"),
     [
-        (faster(2, "peer"), Verdict(2.0, True, 2, "b/float32")),
-        (faster(3, "peer"), Verdict(2.0, False, 2, "b/float32")),
-        (faster(3, "peer", mean=True), Verdict(pytest.approx(4.0), True, 2, None)),
-        (faster(3, "peer", "a/*"), Verdict(8.0, True, 1, "a/float32")),
-        (within(1.1, "floor"), Verdict(2.0, False, 2, "a/float32")),
-        (within(1.1, "floor", "b/*"), Verdict(1.0, True, 1, "b/float32")),
-        (at_most(1.5), Verdict(2.0, False, 2, "b/float32")),
+        (faster(2, "peer"), Score(2.0, True, 2, "b/float32")),
+        (faster(3, "peer"), Score(2.0, False, 2, "b/float32")),
+        (faster(3, "peer", mean=True), Score(pytest.approx(4.0), True, 2, None)),
+        (faster(3, "peer", "a/*"), Score(8.0, True, 1, "a/float32")),
+        (within(1.1, "floor"), Score(2.0, False, 2, "a/float32")),
+        (within(1.1, "floor", "b/*"), Score(1.0, True, 1, "b/float32")),
+        (at_most(1.5), Score(2.0, False, 2, "b/float32")),
         (faster(1, "absent"), None),
         (faster(1, "peer", "*/bfloat16"), None),
     ],

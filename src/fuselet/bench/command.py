@@ -10,7 +10,7 @@ import torch
 from fuselet import config
 from fuselet.bench import chart, report, runner
 from fuselet.bench.runner import BadChoice
-from fuselet.bench.suite import Table
+from fuselet.bench.suite import Results
 from fuselet.bench.suites import discover
 
 
@@ -35,7 +35,7 @@ def bench(options: Namespace) -> int:
 
     machine = report.describe_machine(device)
     print(machine, flush=True)
-    tables: list[Table] = []
+    tables: list[Results] = []
     for table in runner.run(suites, device, peers):
         tables.append(table)
         print(f"\n{report.as_text(table)}", flush=True)

@@ -9,13 +9,13 @@ import torch
 
 from fuselet.bench.checking import Mismatch, close_to
 from fuselet.bench.meters import Call, Sampler, capturable_stream
-from fuselet.bench.suite import FLOOR, FUSELET, Row, Suite, Workload
+from fuselet.bench.suite import FLOOR, FUSELET, CaseResult, Suite, Workload
 
 
-def measure(suite: Suite, case: str, device: torch.device, peers: Collection[str]) -> Row:
+def measure(suite: Suite, case: str, device: torch.device, peers: Collection[str]) -> CaseResult:
     """A contender that fails is noted and left out, as is a wrong fuselet. A wrong peer is only noted."""
     torch.manual_seed(0)
-    row = Row(case)
+    row = CaseResult(case)
     with capturable_stream(device):
         try:
             workload = suite.cases[case]()

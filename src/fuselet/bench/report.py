@@ -9,11 +9,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from tabulate import tabulate
 
 import fuselet
 from fuselet.bench.meters import Unit
-from fuselet.bench.suite import FLOOR, FUSELET, Table
-from fuselet.bench.targets import Target, Verdict, ratio
+from fuselet.bench.suite import FLOOR, FUSELET, Results
+from fuselet.bench.targets import Score, Target, ratio
 
 _SCALES: dict[Unit, Sequence[tuple[float, str]]] = {
     "seconds": ((1, " s"), (1e-3, " ms"), (1e-6, " µs")),
@@ -30,9 +31,12 @@ def describe_machine(device: torch.device) -> str:
     return f"{hardware}; torch {torch.__version__}, fuselet {fuselet.__version__}"
 
 
-def as_text(table: Table) -> str:
+def as_text(table: Results) -> str:
     suite = table.suite
-    lines = [f"{suite.name}: {suite.title} ({suite.meter.name})", *_aligned(_cells(table))]
+    cells = tabulate(
+        _cells(table), tablefmt="plain", stralign="right", colalign=["left"], disable_numparse=True
+    )
+    lines = [f"{suite.name}: {suite.title} ({suite.meter.name})", *cells.splitlines()]
     lines += [_target_line(target, table) for target in suite.targets]
     cases_by_problem: dict[str, list[str]] = {}
     for row in table.rows:
@@ -43,18 +47,18 @@ def as_text(table: Table) -> str:
     return "\n  ".join(lines)
 
 
-def summary(tables: Sequence[Table]) -> str:
+def summary(tables: Sequence[Results]) -> str:
     verdicts = [target.judge(table.values, FUSELET) for table in tables for target in table.suite.targets]
     judged = [verdict.met for verdict in verdicts if verdict]
     text = f"{sum(judged)} of {len(judged)} measured targets met"
     return f"{text}; fuselet failed or was wrong in {n} cases" if (n := failures(tables)) else text
 
 
-def failures(tables: Sequence[Table]) -> int:
+def failures(tables: Sequence[Results]) -> int:
     return sum(FUSELET in row.problems for table in tables for row in table.rows)
 
 
-def as_json(tables: Sequence[Table], machine: str) -> str:
+def as_json(tables: Sequence[Results], machine: str) -> str:
     suites = [
         {
             "name": table.suite.name,
@@ -86,7 +90,7 @@ def _three_digits(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 or not value else f"{value:.{1 if value >= 9.995 else 2}f}"
 
 
-def _cells(table: Table) -> list[list[str]]:
+def _cells(table: Results) -> list[list[str]]:
     unit = table.suite.meter.unit
     seen = dict.fromkeys(name for row in table.rows for name in row.values)
     failed = {name for row in table.rows for name in row.problems}
@@ -102,11 +106,6 @@ def _cells(table: Table) -> list[list[str]]:
     return cells
 
 
-def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*cells))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
-
-
 def goal(target: Target, unit: Unit) -> str:
     if target.kind == "at most":
         text = f"at most {quantity(target.bound, unit)}"
@@ -117,7 +116,7 @@ def goal(target: Target, unit: Unit) -> str:
     return text if target.cases == ("*",) else f"{text} [{', '.join(target.cases)}]"
 
 
-def outcome(target: Target, verdict: Verdict, unit: Unit) -> str:
+def outcome(target: Target, verdict: Score, unit: Unit) -> str:
     measured = quantity(verdict.measured, unit) if target.peer is None else times(verdict.measured)
     if verdict.cases == 1:
         return measured
@@ -128,7 +127,7 @@ def outcome(target: Target, verdict: Verdict, unit: Unit) -> str:
     )
 
 
-def _target_line(target: Target, table: Table) -> str:
+def _target_line(target: Target, table: Results) -> str:
     unit, verdict = table.suite.meter.unit, target.judge(table.values, FUSELET)
     if verdict is None:
         return f"not run  {goal(target, unit)}"

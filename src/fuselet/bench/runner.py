@@ -10,11 +10,11 @@ from dataclasses import replace
 from fnmatch import filter as matching
 
 import torch
+from tqdm import tqdm
 
 from fuselet.bench.measuring import measure
 from fuselet.bench.meters import SELF_TIMED
-from fuselet.bench.progress import Progress
-from fuselet.bench.suite import COMPILE, FUSELET, Row, Suite, Table
+from fuselet.bench.suite import COMPILE, FUSELET, CaseResult, Results, Suite
 from fuselet.bench.worker import Job, WorkerDied, compile_peer, run_elsewhere
 
 _MOST_WORKERS = 12
@@ -50,16 +50,13 @@ def choose_peers(suites: Sequence[Suite], only: Sequence[str] | None, without: S
     return set(known if only is None else only) - set(without)
 
 
-def run(suites: Sequence[Suite], device: torch.device, peers: Collection[str]) -> Iterator[Table]:
+def run(suites: Sequence[Suite], device: torch.device, peers: Collection[str]) -> Iterator[Results]:
     """Yields each suite's table as soon as it is complete."""
     if COMPILE in peers:
         _compile_ahead(suites, device)
-    progress = Progress(sum(len(suite.cases) for suite in suites))
     for suite in suites:
-        rows = _rows(suite, device, peers)
-        table = Table(suite, [progress.during(f"{suite.name}/{case}", rows.__next__) for case in suite.cases])
-        progress.clear()
-        yield table
+        rows = tqdm(_rows(suite, device, peers), suite.name, len(suite.cases), leave=False, disable=None)
+        yield Results(suite, list(rows))
 
 
 def _names(pattern: str, suite: Suite, case: str) -> bool:
@@ -67,7 +64,7 @@ def _names(pattern: str, suite: Suite, case: str) -> bool:
     return all(matching(parts, wanted) for wanted in pattern.split("/"))
 
 
-def _rows(suite: Suite, device: torch.device, peers: Collection[str]) -> Iterator[Row]:
+def _rows(suite: Suite, device: torch.device, peers: Collection[str]) -> Iterator[CaseResult]:
     if not suite.environment:
         for case in suite.cases:
             yield measure(suite, case, device, peers)
@@ -81,7 +78,7 @@ def _rows(suite: Suite, device: torch.device, peers: Collection[str]) -> Iterato
             done += 1
             yield row
     except WorkerDied as error:
-        yield from (Row(case, problems={FUSELET: f"failed: {error}"}) for _, case in jobs[done:])
+        yield from (CaseResult(case, problems={FUSELET: f"failed: {error}"}) for _, case in jobs[done:])
 
 
 def _compile_ahead(suites: Sequence[Suite], device: torch.device) -> None:
@@ -91,14 +88,13 @@ def _compile_ahead(suites: Sequence[Suite], device: torch.device) -> None:
     workers = min(_MOST_WORKERS, (os.cpu_count() or 1) * 3 // 4, len(jobs) // 2)
     if workers < 2:
         return
-    progress = Progress(len(jobs) - 1)
+    progress = tqdm(desc=f"{COMPILE} in {workers} processes", total=len(jobs) - 1, leave=False, disable=None)
 
     def compile_share(share: Sequence[Job]) -> None:
         with contextlib.suppress(WorkerDied):  # what is left is compiled when it is measured
             for _ in run_elsewhere("compile", share, device):
-                progress.advance(f"{COMPILE} in {workers} processes")
+                progress.update()
 
-    with ThreadPoolExecutor(workers) as pool:
+    with progress, ThreadPoolExecutor(workers) as pool:
         pool.map(compile_share, [jobs[1 + k :: workers] for k in range(workers)])
         compile_peer(suites[0], jobs[0][1])  # meanwhile, Inductor starts up in this process too
-    progress.clear()

@@ -41,7 +41,7 @@ class Suite:
 
 
 @dataclass
-class Row:
+class CaseResult:
     """What was measured for one case."""
 
     case: str
@@ -51,9 +51,9 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class Results:
     suite: Suite
-    rows: Sequence[Row]
+    rows: Sequence[CaseResult]
 
     @property
     def values(self) -> dict[str, dict[str, float]]:

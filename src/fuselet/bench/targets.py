@@ -11,7 +11,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Score:
     measured: float
     met: bool
     cases: int
@@ -29,7 +29,7 @@ class Target:
     mean: bool = False
     """Whether it binds the geometric mean, rather than each case."""
 
-    def judge(self, values: Mapping[str, Mapping[str, float]], subject: str) -> Verdict | None:
+    def judge(self, values: Mapping[str, Mapping[str, float]], subject: str) -> Score | None:
         """Takes values by case and contender. None when no case has both sides of the comparison."""
         figures = {
             case: self._figure(row, subject)
@@ -44,7 +44,7 @@ class Target:
         worst = None if self.mean else (min if more_is_better else max)(figures, key=figures.__getitem__)
         measured = geometric_mean(figures.values()) if worst is None else figures[worst]
         met = measured >= self.bound if more_is_better else measured <= self.bound
-        return Verdict(measured, met, len(figures), worst)
+        return Score(measured, met, len(figures), worst)
 
     def _figure(self, row: Mapping[str, float], subject: str) -> float:
         if self.peer is None:

@@ -16,7 +16,7 @@ import torch
 
 from fuselet.bench import suites
 from fuselet.bench.measuring import measure
-from fuselet.bench.suite import COMPILE, Row, Suite
+from fuselet.bench.suite import COMPILE, CaseResult, Suite
 
 Job = tuple[str, str]
 """The names of a suite and of one of its cases."""
@@ -34,7 +34,7 @@ def run_elsewhere(
     device: torch.device,
     peers: Collection[str] = (),
     environment: Mapping[str, str] | None = None,
-) -> Iterator[Row]:
+) -> Iterator[CaseResult]:
     """Yields a row as each job ends."""
     request = json.dumps([action, jobs, str(device), list(peers), torch.get_num_threads()])
     command = [sys.executable, "-m", "fuselet.bench.worker", request]
@@ -46,17 +46,17 @@ def run_elsewhere(
             assert process.stdout is not None
             for line in process.stdout:
                 if line.startswith(_ROW_MARK):
-                    yield Row(**json.loads(line.removeprefix(_ROW_MARK)))
+                    yield CaseResult(**json.loads(line.removeprefix(_ROW_MARK)))
         if process.returncode:
             log.seek(0)
             raise WorkerDied(" ".join([f"exit status {process.returncode}", *log.read().splitlines()[-1:]]))
 
 
-def compile_peer(suite: Suite, case: str) -> Row:
+def compile_peer(suite: Suite, case: str) -> CaseResult:
     """Fills Inductor's disk cache. A failure is reported when the case is measured."""
     with contextlib.suppress(Exception):
         suite.cases[case]().contenders[COMPILE]()()
-    return Row(case)
+    return CaseResult(case)
 
 
 def _serve(action: str, jobs: Sequence[Job], device_name: str, peers: Sequence[str], threads: int) -> None:

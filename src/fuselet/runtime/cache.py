@@ -132,6 +132,10 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+# No kernel's code depends on these: what they decide is in its key.
+_NOT_IN_KERNELS = ("__pycache__", "api", "bench", "capture", "formats", "integrations", "nn", "optim")
+
+
 def _name(key: str) -> str:
     return hashlib.sha256(_source_hash() + key.encode()).hexdigest()[:40] + _SUFFIXES[0]
 
@@ -146,7 +150,7 @@ def _source_hash() -> bytes:
         return os.urandom(32)  # Imported from an archive: no entry can be trusted to match this source.
     digest = hashlib.sha256()
     for folder, subfolders, names in os.walk(os.path.dirname(config.__file__)):
-        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
+        subfolders[:] = sorted(name for name in subfolders if name not in _NOT_IN_KERNELS)
         for name in sorted(names):
             if name.endswith((".py", ".pyc")):
                 with open(os.path.join(folder, name), "rb", buffering=0) as file:

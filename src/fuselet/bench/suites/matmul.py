@@ -28,7 +28,7 @@ _CALLS_AT_ONCE = 4
 _WIDTH, _RANK, _SCALE = 4096, 16, 2.0
 
 
-class Problem(NamedTuple):
+class Product(NamedTuple):
     rows: int
     depth: int
     columns: int
@@ -46,7 +46,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
 
     def cases(*shapes: tuple[int, int, int]) -> dict[str, Callable[[], Workload]]:
         problems = (
-            Problem(*shape, dtype, layout) for shape, dtype, layout in product(shapes, _HALVES, ("NK", "KN"))
+            Product(*shape, dtype, layout) for shape, dtype, layout in product(shapes, _HALVES, ("NK", "KN"))
         )
         return {str(problem): partial(_matmul, problem, device) for problem in problems}
 
@@ -100,7 +100,7 @@ def _weights(rows: int, columns: int, dtype: torch.dtype, device: torch.device) 
     return [*torch.randn(rows, columns, device=device).div_(64).to(dtype).repeat(count, 1, 1)]
 
 
-def _matmul(problem: Problem, device: torch.device) -> Workload:
+def _matmul(problem: Product, device: torch.device) -> Workload:
     rows, depth, columns, dtype, layout = problem
     x = torch.randn(rows, depth, device=device).to(dtype)
     theirs: Callable[..., Tensor]
