@@ -55,7 +55,7 @@ def test_rounding_matches_eager(dtype, options):
 def test_tame_nans_stay_nans(dtype):
     x = around_every_tie(dtype)
     x = np.concatenate([x[~np.isnan(x)], widened(EVERY_HALF, dtype)])
-    assert_same_bits(run(lambda v: halves.round_to(v, dtype, tame_nans=True), x), rounded(x, dtype), [x])
+    assert_same_bits(run(lambda v: halves.round_to(v, dtype, clean_nans=True), x), rounded(x, dtype), [x])
 
 
 def test_one_half_type_rounds_to_the_other(dtype):

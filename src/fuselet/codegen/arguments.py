@@ -1,4 +1,4 @@
-"""A hand-made kernel's arguments: nested tuples that hold sizes in the plan, and values in the kernel.
+"""The arguments of product and embedding kernels: nested tuples of sizes in a plan, values in a kernel.
 
 Each number in them, symbolic or not, is a parameter. Everything else, such as a dtype, a bool or None, is
 part of the code. The plan and the kernel thus use the same names, and cannot disagree on an order.

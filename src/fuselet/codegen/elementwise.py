@@ -43,12 +43,12 @@ def apply(op: str, *values: Value) -> Value:
     return emit(*values[0].unify(*values[1:]))
 
 
-def convert(value: Value, source: DType, target: DType, *, tame_nans: bool = False) -> Value:
+def convert(value: Value, source: DType, target: DType, *, clean_nans: bool = False) -> Value:
     """A cast, as eager does it: to a half type by way of float32."""
     if source is target:
         return value
     if target.is_half:
-        return halves.round_to(value.cast(float32), target, tame_nans=tame_nans or not source.is_float)
+        return halves.round_to(value.cast(float32), target, clean_nans=clean_nans or not source.is_float)
     if source.is_float and target.kind in ("signed", "unsigned"):
         return _truncate(value, target)
     return value.cast(target)

@@ -8,7 +8,7 @@ from fuselet.codegen import halves
 from fuselet.codegen.builder import Pointer, Value, Variable
 from fuselet.codegen.steps import decode, storage
 from fuselet.ir.dtypes import DType, int64, uint32, uint64
-from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, Matrix
+from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, RowMatrix
 
 
 def pointer(address: Value, dtype: DType) -> Pointer:
@@ -16,7 +16,7 @@ def pointer(address: Value, dtype: DType) -> Pointer:
     return address.as_pointer(storage(dtype), address.fn.module.table_space)
 
 
-def row_pointer(matrix: Matrix, row: Value, column: Value | None = None) -> Pointer:
+def row_pointer(matrix: RowMatrix, row: Value, column: Value | None = None) -> Pointer:
     start = pointer(matrix.address, matrix.dtype)
     if column is not None:
         column = column.cast(int64)

@@ -1,6 +1,6 @@
 """float16 and bfloat16. In memory they are 16-bit integers, and in registers float32 values, already rounded.
 
-`tame_nans` promises that no NaN has payload bits below the half type's mantissa.
+`clean_nans` promises that no NaN has payload bits below the half type's mantissa.
 """
 
 from __future__ import annotations
@@ -44,16 +44,16 @@ def widen(raw: Value, dtype: DType) -> Value:
     return Half((raw.cast(uint32) << 16).bitcast(float32), raw, dtype)
 
 
-def narrow(x: Value, dtype: DType, *, tame_nans: bool = False) -> Value:
+def narrow(x: Value, dtype: DType, *, clean_nans: bool = False) -> Value:
     """The 16 bits of the nearest value, ties to even."""
     if isinstance(x, Half) and x.half is dtype:
         return x.raw
     if dtype is float16 or "sm_80" in x.fn.module.features:
         return _convert(x, dtype)
-    return _upper_half(_carry_into_upper_half(x, tame_nans))
+    return _upper_half(_carry_into_upper_half(x, clean_nans))
 
 
-def round_to(x: Value, dtype: DType, *, tame_nans: bool = False) -> Value:
+def round_to(x: Value, dtype: DType, *, clean_nans: bool = False) -> Value:
     """The nearest value of `dtype`, as a float32."""
     if isinstance(x, Half) and x.half is dtype:
         return x if x.is_rounded else widen(x.raw, dtype)
@@ -64,7 +64,7 @@ def round_to(x: Value, dtype: DType, *, tame_nans: bool = False) -> Value:
         zero = x.fn.constant(0, float32)
         pairs = [x.fn.call("llvm.nvvm.ff2bf16x2.rn", [x.lane(i), zero], dtype, 2) for i in range(x.lanes)]
         return Half(x.fn.pack([pair.bitcast(float32) for pair in pairs]), _convert(x, dtype), dtype)
-    carried = _carry_into_upper_half(x, tame_nans)
+    carried = _carry_into_upper_half(x, clean_nans)
     return Half((carried & _UPPER).bitcast(float32), _upper_half(carried), dtype)
 
 
@@ -137,7 +137,7 @@ def shuffle_bytes(x: Value, picks: Value) -> Value:
     return x.fn.call("llvm.x86.avx2.pshuf.b", [x.bitcast(uint8), picks], uint8, 32).bitcast(x.dtype)
 
 
-def _carry_into_upper_half(x: Value, tame_nans: bool) -> Value:
+def _carry_into_upper_half(x: Value, clean_nans: bool) -> Value:
     """Bits whose upper half is x as a bfloat16. x86's own instruction is no use: it flushes denormals."""
     bits, features = x.unsigned_bits(), x.fn.module.features
     if "avx512" in features and x.lanes > 1:
@@ -148,6 +148,6 @@ def _carry_into_upper_half(x: Value, tame_nans: bool) -> Value:
         carried = bits - (~shuffle_bytes(bits, picks) & 0xFFFF8001)
     else:
         carried = bits + ((bits >> 16) & 1) + 0x7FFF
-    if tame_nans and "cuda" not in features:  # a GPU's own NaNs have every payload bit set
+    if clean_nans and "cuda" not in features:  # a GPU's own NaNs have every payload bit set
         return carried
     return x.is_nan().select(0x7FC00000, carried)

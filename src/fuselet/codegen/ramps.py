@@ -1,4 +1,4 @@
-"""Vectors of indices that rise or fall evenly, and so need little of the work that int64 lanes would take."""
+"""Ramps: vectors of evenly spaced indices, which compare without 64-bit lanes."""
 
 from __future__ import annotations
 

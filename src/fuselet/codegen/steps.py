@@ -1,4 +1,4 @@
-"""Evaluates the steps of a nest. A target supplies the loops, and the values that come from outside."""
+"""Emits the steps of a nest. A target supplies the loops, and the loads and indices."""
 
 from __future__ import annotations
 
@@ -33,16 +33,16 @@ class Evaluator:
 
     def __init__(self, fn: Function, nest: Nest) -> None:
         self.fn, self.nest = fn, nest
-        # A step is tame if its NaNs have only the payload bits of a bfloat16, so it is cheaper to round.
+        # A step is clean if its NaNs have only the payload bits of a bfloat16, so it is cheaper to round.
         has_bfloat16 = any(step.dtype is bfloat16 for step in nest.steps)
-        self._tames_scalars = has_bfloat16 and "cuda" not in fn.module.features
-        self._tame: list[bool] = []
+        self._cleans_scalars = has_bfloat16 and "cuda" not in fn.module.features
+        self._clean: list[bool] = []
         for step in nest.steps:
             # A NaN that these give is an operand's or the processor's default.
             keeps_payloads = step.op.is_elementwise or step.op in (ops.REDUCE, ops.CAST)
-            derived = keeps_payloads and all(self._tame[arg] for arg in step.args)
+            derived = keeps_payloads and all(self._clean[arg] for arg in step.args)
             plain = step.op is ops.CONST or not step.dtype.is_float or step.dtype is bfloat16
-            self._tame.append(plain or derived or (step.op is ops.SCALAR and self._tames_scalars))
+            self._clean.append(plain or derived or (step.op is ops.SCALAR and self._cleans_scalars))
 
     def evaluate(self, wanted: Iterable[int], values: dict[int, Value], read: Reader) -> None:
         """Adds `wanted` to `values`, which must already hold the `reduce` steps that they depend on."""
@@ -65,11 +65,11 @@ class Evaluator:
             return values[number].cast(storage(step.dtype))
         if step.op is ops.CAST and self.nest.steps[step.args[0]].dtype is float32 and step.args[0] in values:
             (source,) = step.args
-            return halves.narrow(values[source], step.dtype, tame_nans=self._is_tame(source, step.dtype))
-        return halves.narrow(values[number], step.dtype, tame_nans=self._is_tame(number, step.dtype))
+            return halves.narrow(values[source], step.dtype, clean_nans=self._is_clean(source, step.dtype))
+        return halves.narrow(values[number], step.dtype, clean_nans=self._is_clean(number, step.dtype))
 
-    def _is_tame(self, number: int, target: DType) -> bool:
-        return target is bfloat16 and self._tame[number]
+    def _is_clean(self, number: int, target: DType) -> bool:
+        return target is bfloat16 and self._clean[number]
 
     def _is_widened_to_double(self, step: Step) -> bool:
         return step.op is ops.CAST and step.dtype is float64 and self.nest.steps[step.args[0]].dtype.is_float
@@ -79,15 +79,15 @@ class Evaluator:
             return self.fn.constant(float(step.attr) if step.dtype.is_float else int(step.attr), step.dtype)
         if step.op.reads_memory:
             return decode(read(step, args), step.dtype)
-        if step.op is ops.SCALAR and step.dtype.is_float and self._tames_scalars:
+        if step.op is ops.SCALAR and step.dtype.is_float and self._cleans_scalars:
             number = read(step, args)
             return number.is_nan().select(math.nan, number)
         if step.op in (ops.SCALAR, ops.INDEX):
             return read(step, args)
         if step.op is ops.CAST:
             (source,) = step.args
-            tame = self._is_tame(source, step.dtype)
-            return elementwise.convert(args[0], self.nest.steps[source].dtype, step.dtype, tame_nans=tame)
+            clean = self._is_clean(source, step.dtype)
+            return elementwise.convert(args[0], self.nest.steps[source].dtype, step.dtype, clean_nans=clean)
         if step.op in (ops.MUL, ops.SQUARE) and all(
             self._is_widened_to_double(self.nest.steps[arg]) for arg in step.args
         ):

@@ -1,4 +1,4 @@
-"""Answers questions about symbolic sizes from one example, and records what the answers assume."""
+"""The shape environment: compares symbolic sizes by their example values, and records the guards."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An embedding's lookup and its gradient, as both targets see them.
+"""Describes an embedding's lookup and its gradient, for both targets.
 
 The gradient sorts the positions of the ids by row, stably, and adds up each run of equal rows in one order:
 from zero and left to right in groups of `GROUP`, the last of which also takes the remainder, then the groups'
@@ -50,7 +50,7 @@ class Gradient(NamedTuple):
     deterministic: bool
 
 
-class Matrix(NamedTuple):
+class RowMatrix(NamedTuple):
     """Rows that are numbered through one or more dims. Its numbers are words: see `codegen.arguments`."""
 
     dtype: DType
@@ -62,7 +62,7 @@ class Matrix(NamedTuple):
 
 
 class Ids(NamedTuple):
-    values: Matrix
+    values: RowMatrix
     length: Any
     start: Any
     rows: Any
@@ -89,7 +89,7 @@ class Planner:
         skipped = op.skipped if isinstance(op, Gradient) else -1
         return Ids(values, sizes.product(op.ids.shape), op.start, op.table.shape[0], skipped)
 
-    def matrix(self, buffer: Buffer, lanes: int = 1) -> Matrix:
+    def matrix(self, buffer: Buffer, lanes: int = 1) -> RowMatrix:
         """The last dim has the columns. Rows count as whole vectors if they are aligned for `lanes`."""
         stride = buffer.strides[-1]
         matrix = self._rows(buffer, buffer.shape[:-1], stride)
@@ -109,7 +109,7 @@ class Planner:
         self.shapes.at_least(size, (1 << bits) >> 1)
         return bits
 
-    def _rows(self, buffer: Buffer, shape: tuple[Size, ...], column_stride: Size | None) -> Matrix:
+    def _rows(self, buffer: Buffer, shape: tuple[Size, ...], column_stride: Size | None) -> RowMatrix:
         dims: list[tuple[Size, Size]] = []
         for extent, stride in zip(shape, buffer.strides):
             if extent == 1 or 0 in shape:
@@ -118,7 +118,7 @@ class Planner:
                 extent = dims.pop()[0] * extent
             dims.append((extent, stride))
         extents, strides = zip(*dims or [(1, 0)])
-        return Matrix(buffer.dtype, self.address(buffer), strides, extents[1:], column_stride)
+        return RowMatrix(buffer.dtype, self.address(buffer), strides, extents[1:], column_stride)
 
 
 def digits(key_bits: int, most_bits: int) -> list[tuple[int, int]]:

@@ -205,7 +205,7 @@ class Limits(NamedTuple):
     Rows up to `partials_in_rows` long may carry column partials, in pieces of `row_partial_piece` rows.
     Those up to `short_row` long do not, from `elements_for_reuse` on, and get a kernel that suits them.
     From `elements_for_reuse` on, a result pays for a launch that computes its costly broadcast operands.
-    From `elements_to_untangle` on, a reshape that would divide for each element is worth untangling.
+    From `elements_for_reshapes` on, a reshape that would divide for each element is worth eliminating.
     """
 
     longest_row: int
@@ -215,5 +215,5 @@ class Limits(NamedTuple):
     partials_in_rows: int
     row_partial_piece: Callable[[Size, Shapes], Size]
     elements_for_reuse: int = 1 << 22
-    elements_to_untangle: int | None = None
+    elements_for_reshapes: int | None = None
     short_row: int = 0

@@ -1,4 +1,4 @@
-"""What a target makes of a graph: memory to allocate and kernels to launch, in terms of symbols."""
+"""Plans: the memory to allocate and the kernels to launch, in terms of symbols."""
 
 from __future__ import annotations
 

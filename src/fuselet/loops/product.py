@@ -1,4 +1,4 @@
-"""A product of a few rows with a matrix, as both targets' matmul and LoRA schedules take it.
+"""Describes a product of a few rows with a matrix, and its split along K, for both targets.
 
 A plan holds these records with symbolic numbers in them, and a kernel with registers in their places.
 """

@@ -1,4 +1,4 @@
-"""Numbers values, drops what only gradients needed, and folds what leaves every bit as it was.
+"""Value numbering, constant folding and algebraic simplification, where they change no bit.
 
 `x + 0.0` stays, since it changes a negative zero, and so does `x * 0.0`. Scalars merge only when they are the
 same symbolic expression: merging equal numbers would make the code depend on their values.

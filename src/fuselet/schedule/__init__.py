@@ -1,1 +1,1 @@
-"""From a graph to kernels, each a list of loop nests."""
+"""From a graph to loop nests. `scheduler.py` lists the stages."""

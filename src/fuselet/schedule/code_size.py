@@ -1,4 +1,4 @@
-"""Cuts a huge graph into nests of bounded size, since LLVM's time grows faster than a function's length."""
+"""Bounds the code size of a nest, since LLVM's time grows faster than a function's length."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from collections.abc import Iterator
 
 from fuselet.ir import ops
 from fuselet.ir.graph import Node
-from fuselet.schedule.reductions import Program
+from fuselet.schedule.reductions import AnnotatedGraph
 
 # In simple instructions. A math function or an access to memory is heavy.
 _LARGEST_NEST = 2048
 _HEAVY = 16
 
 
-def values_over_budget(program: Program) -> Iterator[Node]:
+def values_over_budget(annotated: AnnotatedGraph) -> Iterator[Node]:
     """The nodes to store, so that none takes too much code to compute from memory."""
-    if len(program.nodes) * _HEAVY <= _LARGEST_NEST:
+    if len(annotated.nodes) * _HEAVY <= _LARGEST_NEST:
         return
-    outputs, heavy = set(program.outputs), 0
-    needs: dict[Node, int] = {}  # a mask of positions in `program.nodes`
-    for position, node in enumerate(program.nodes):
+    outputs, heavy = set(annotated.outputs), 0
+    needs: dict[Node, int] = {}  # a mask of positions in `annotated.nodes`
+    for position, node in enumerate(annotated.nodes):
         own, masks = 1 << position, [needs[arg] for arg in node.args]
         # The pieces of a `cat` mostly get loops of their own.
         mask = (
@@ -31,7 +31,7 @@ def values_over_budget(program: Program) -> Iterator[Node]:
         is_over = (
             node.op.is_elementwise and mask.bit_count() + _HEAVY * (mask & heavy).bit_count() > _LARGEST_NEST
         )
-        is_stored = is_over or node in program.stored
+        is_stored = is_over or node in annotated.stored
         if is_stored or node in outputs or node.op.is_costly or node.op in (ops.INPUT, ops.SLICE):
             heavy |= own
         needs[node] = own if is_stored else mask

@@ -1,4 +1,4 @@
-"""Rewrites a graph over one item of some lists so that it no longer depends on that item's rank.
+"""Flattens the graph of one item of some lists to one dim, so that it serves items of any rank.
 
 Afterwards a node has the shape `(LENGTH,)` if it has a value for each element, and `()` if it has only one.
 That is possible when the graph is elementwise but for reductions over whole tensors, and reads of a first

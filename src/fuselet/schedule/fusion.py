@@ -1,9 +1,9 @@
-"""Walks from the outputs to the inputs, finding the indices at which each node is wanted.
+"""Producer-consumer fusion: decides which nodes are computed in their consumers' loops, and which are stored.
 
-This is where fusion is decided. A node is computed inside its consumers' loops unless it is a reduction that
-does not fit those loops, or is wanted at so many places that computing it at each would not scale. Then it
-becomes a *root* of its own, stored in a temporary. A `cat` along a root's loop splits that loop, so that each
-piece runs without a test; where it cannot, the pieces' loads carry conditions.
+It walks from the outputs to the inputs, finding the indices at which each node is used. A node is fused
+unless it is a reduction that does not fit its consumers' loops, or is used at so many places that computing
+it at each would not scale. Then it becomes a *root* of its own, stored in a temporary. A `cat` along a root's
+loop splits that loop, so that each piece runs without a test; where it cannot, its loads are conditional.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from fuselet.ir import ops, sizes
 from fuselet.ir.graph import Node
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.schedule.indexing import Index, Loops
-from fuselet.schedule.reductions import Order, Program
+from fuselet.schedule.reductions import AnnotatedGraph, Order
 
 _MOST_PLACES = 16
 _MOST_DEPTHS = 8
@@ -43,12 +43,12 @@ class Reduction(NamedTuple):
     kept: frozenset[Symbol]
     reduced: frozenset[Symbol]
     piece: Size | None
-    rides: bool = False
+    in_rows: bool = False
 
-    def carries(self, partials: Reduction) -> bool:
+    def can_compute(self, partials: Reduction) -> bool:
         """Whether a nest of these rows can add up the columns of `partials` as it goes."""
         across = self.kept == partials.reduced and self.reduced == partials.kept
-        return across and self.order == "row" and partials.rides
+        return across and self.order == "row" and partials.in_rows
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Root:
     split: tuple[Symbol, list[Size]] | None = None
 
 
-class Route(NamedTuple):
+class OperandPlaces(NamedTuple):
     """Where a node's operands are wanted. A `cat` takes the first whose `end` its index is below."""
 
     operands: Sequence[tuple[Node, Place]]
@@ -81,19 +81,19 @@ class Route(NamedTuple):
     reduced: frozenset[Symbol] = frozenset()
 
 
-class Demand:
+class Fusion:
     """`routes[node][place]` is None where the node is loaded from its temporary.
 
     A root of `large` elements or more that reads across rows is not computed in their reduction's nest.
     """
 
-    def __init__(self, program: Program, loops: Loops, large: int) -> None:
-        self._program, self._loops, self._large = program, loops, large
+    def __init__(self, annotated: AnnotatedGraph, loops: Loops, large: int) -> None:
+        self._annotated, self._loops, self._large = annotated, loops, large
         self._cells: dict[tuple[Node, int | None], list[Cell]] = {}
         self._places: dict[tuple[Index, tuple[Size, ...], int], Place] = {}
         self._edges: dict[Node, list[Size]] = {}
         self._steps: dict[Node, int] = {}
-        for node in program.nodes:
+        for node in annotated.nodes:
             steps = sum(self._steps[arg] for arg in node.args) + bool(node.args)
             self._steps[node] = _CHEAP_STEPS + 1 if node.op is ops.CAT else min(steps, _CHEAP_STEPS + 1)
         for attempt in itertools.count():
@@ -104,19 +104,19 @@ class Demand:
 
     def _walk(self) -> None:
         self.roots: list[Root] = []
-        self.routes: dict[Node, dict[Place, Route | None]] = {}
+        self.routes: dict[Node, dict[Place, OperandPlaces | None]] = {}
         # The roots that want each node at each place, as a mask of their positions in `self.roots`.
         self._wanted: dict[Node, dict[Place, int]] = {}
-        for output, node in enumerate(self._program.outputs):
+        for output, node in enumerate(self._annotated.outputs):
             if 0 not in node.shape:
                 self._add_roots(node, output, 0)
-        for node in reversed(self._program.nodes):
+        for node in reversed(self._annotated.nodes):
             if wanted := self._wanted.get(node):
                 self._visit(node, wanted)
 
     def _visit(self, node: Node, wanted: dict[Place, int]) -> None:
         routes = self.routes[node] = {}
-        if node in self._program.stored or self._is_wanted_too_often(node, wanted):
+        if node in self._annotated.stored or self._is_wanted_too_often(node, wanted):
             routes.update(dict.fromkeys(wanted))
         elif node.op is ops.REDUCE:
             routes.update(
@@ -169,7 +169,7 @@ class Demand:
             if node.op is ops.PARTIALS:
                 reduced = self._loops.variables(*(cell.index[dim] for dim in node.attr.dims))
                 kept = frozenset(cell.loops) - reduced
-                root.partials = Reduction(node.attr.order, kept, reduced, node.attr.piece, node.attr.rides)
+                root.partials = Reduction(node.attr.order, kept, reduced, node.attr.piece, node.attr.in_rows)
             elif node.op is ops.REDUCE and output is None:
                 self._fuse_into([root], node, root.place)
             self._want(node, root.place, 1 << len(self.roots))
@@ -220,7 +220,7 @@ class Demand:
         if root.reduction:
             return root.reduction == reduction
         if root.partials:
-            return reduction.carries(root.partials)
+            return reduction.can_compute(root.partials)
         loops = frozenset(root.cell.loops)
         if loops == reduction.kept | reduction.reduced:
             return not self._reads_across(root, reduction)
@@ -228,18 +228,18 @@ class Demand:
 
     def _reads_across(self, root: Root, reduction: Reduction) -> bool:
         """Whether `root` would take a cache line for each element of a row. As a map it can be tiled."""
-        dims = zip(self._program.paces[root.node], root.cell.index, strict=True)
-        along = [pace for pace, at in dims if pace and self._loops.variables(at) & reduction.reduced]
+        dims = zip(self._annotated.spacings[root.node], root.cell.index, strict=True)
+        along = [spacing for spacing, at in dims if spacing and self._loops.variables(at) & reduction.reduced]
         is_across = reduction.order == "row" and min(along, default=1) > 1
         return is_across and self._loops.shapes.at_least(sizes.product(root.node.shape), self._large)
 
     # Operands
 
-    def _route(self, node: Node, place: Place, mask: int) -> Route:
+    def _route(self, node: Node, place: Place, mask: int) -> OperandPlaces:
         if node.op is ops.CAT:
             return self._route_cat(node, place, mask)
         if node.op not in (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.REDUCE, ops.PARTIALS):
-            return Route([(arg, self._broadcast(arg, node, place)) for arg in node.args])
+            return OperandPlaces([(arg, self._broadcast(arg, node, place)) for arg in node.args])
         (source,) = node.args
         index, reduced = list(place.index), frozenset[Symbol]()
         if node.op is ops.RESHAPE:
@@ -255,7 +255,7 @@ class Demand:
             reduced = frozenset(variables)
             for dim, position in zip(node.attr.dims, positions, strict=True):
                 index[dim] = position
-        return Route([(source, self._place(index, place.conditions, place.depth))], reduced=reduced)
+        return OperandPlaces([(source, self._place(index, place.conditions, place.depth))], reduced=reduced)
 
     def _broadcast(self, arg: Node, node: Node, place: Place) -> Place:
         if arg.shape == node.shape:
@@ -264,7 +264,7 @@ class Demand:
         index = [0 if size == 1 else position for size, position in trailing]
         return self._place(index, place.conditions, place.depth)
 
-    def _route_cat(self, node: Node, place: Place, mask: int) -> Route:
+    def _route_cat(self, node: Node, place: Place, mask: int) -> OperandPlaces:
         dim, shapes = node.attr, self._loops.shapes
         position = place.index[dim]
         if node not in self._edges:
@@ -278,7 +278,7 @@ class Demand:
             last = first if shapes.less(bounds[1], edges[first + 1]) else self._piece_at(bounds[1], edges)
         ends = edges[first + 1 : last + 1]
         if ends and self._request_split(position, ends, mask):
-            return Route([])
+            return OperandPlaces([])
         operands = []
         for number in range(first, last + 1):
             piece, start = node.args[number], edges[number]
@@ -288,7 +288,7 @@ class Demand:
             within = 0 if piece.shape[dim] == 1 else position - start
             index = (*place.index[:dim], within, *place.index[dim + 1 :])
             operands.append((piece, self._place(index, conditions, place.depth)))
-        return Route(operands, ends)
+        return OperandPlaces(operands, ends)
 
     def _piece_at(self, position: Size, edges: list[Size]) -> int:
         """Found by bisection, so that a `cat` of many pieces takes few comparisons."""

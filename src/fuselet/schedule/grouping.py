@@ -1,4 +1,4 @@
-"""Sorts roots into levels by what they read, and merges those of a level that read the same elements.
+"""Horizontal fusion: sorts roots into levels by dependence, and merges those that read the same elements.
 
 Writes to existing memory go in the last level, after everything else that reads it. A write of that level is
 a *hazard* if it reads what the level overwrites, other than in the same nest at the same index.
@@ -23,7 +23,7 @@ _LONGEST_DELAY = 4
 
 
 @dataclass(eq=False)
-class Write:
+class RootWrite:
     """A root's term and where it goes."""
 
     root: Root
@@ -34,10 +34,10 @@ class Write:
 
 
 @dataclass(eq=False)
-class Group:
+class NestGroup:
     """The writes of one nest. `shared` masks the sources that vary along all of its loops."""
 
-    writes: list[Write]
+    writes: list[RootWrite]
     reduction: Reduction | None
     partials: Reduction | None
     shared: int
@@ -46,13 +46,13 @@ class Group:
     def sources(self) -> int:
         return _union(write.term.sources for write in self.writes)
 
-    def absorb(self, other: Group) -> bool:
+    def absorb(self, other: NestGroup) -> bool:
         reduction, partials = self.reduction or other.reduction, self.partials or other.partials
         if not self.shared & other.shared or len(self.writes) + len(other.writes) > _MOST_WRITES:
             return False
         if other.reduction not in (None, reduction) or other.partials not in (None, partials):
             return False
-        if reduction and partials and not reduction.carries(partials):
+        if reduction and partials and not reduction.can_compute(partials):
             return False
         self.writes += other.writes
         self.reduction, self.partials, self.shared = reduction, partials, self.shared | other.shared
@@ -64,7 +64,7 @@ def _union(masks: Iterable[int]) -> int:
 
 
 class Grouping:
-    def __init__(self, writes: list[Write], terms: Terms, allocated: Set[Symbol]) -> None:
+    def __init__(self, writes: list[RootWrite], terms: Terms, allocated: Set[Symbol]) -> None:
         self._terms, self._allocated = terms, allocated
         self._readers: dict[Symbol, int] = {}
         for bit, source in enumerate(terms.sources):
@@ -72,7 +72,7 @@ class Grouping:
                 self._readers[symbol] = self._readers.get(symbol, 0) | 1 << bit
 
         earliest = self._levels([write for write in writes if not write.in_place])
-        self.hazards: list[Write] = []
+        self.hazards: list[RootWrite] = []
         self.levels = self._delay_to_share([self._merge(level) for level in earliest])
         if in_place := [write for write in writes if write.in_place]:
             self._append_in_place(
@@ -86,11 +86,11 @@ class Grouping:
         symbols = [atom for atom in alone if isinstance(atom, Symbol)]
         return [symbol for symbol in symbols if symbol in self._allocated] or symbols
 
-    def _readers_of(self, write: Write) -> int:
+    def _readers_of(self, write: RootWrite) -> int:
         return _union(self._readers.get(symbol, 0) for symbol in self._memory(write.location))
 
-    def _levels(self, writes: list[Write]) -> list[list[Write]]:
-        levels: list[list[Write]] = []
+    def _levels(self, writes: list[RootWrite]) -> list[list[RootWrite]]:
+        levels: list[list[RootWrite]] = []
         awaited: list[int] = []  # the sources that read what each level writes
         for write in sorted(writes, key=lambda write: -write.root.place.depth):
             level = len(levels)
@@ -103,7 +103,7 @@ class Grouping:
             awaited[level] |= self._readers_of(write)
         return levels
 
-    def _delay_to_share(self, levels: list[list[Group]]) -> list[list[Group]]:
+    def _delay_to_share(self, levels: list[list[NestGroup]]) -> list[list[NestGroup]]:
         """Moves a group to a later one that reads the same elements, if nothing needs it before then.
 
         What combines partials waits as long as it can, which leaves the partials free to move.
@@ -112,7 +112,7 @@ class Grouping:
         partials = _union(self._readers_of(write) for write in writes if write.root.partials)
         reads = [0] * len(levels)
 
-        def delay(group: Group, level: int) -> bool:
+        def delay(group: NestGroup, level: int) -> bool:
             readers = _union(map(self._readers_of, group.writes))
             nearby = range(level + 1, min(level + 1 + _LONGEST_DELAY, len(levels)))
             free = list(itertools.takewhile(lambda later: not reads[later] & readers, nearby))
@@ -129,7 +129,7 @@ class Grouping:
             reads[level] = _union(group.sources for group in levels[level])
         return [level for level in levels if level]
 
-    def _append_in_place(self, writes: list[Write], last: list[Write]) -> None:
+    def _append_in_place(self, writes: list[RootWrite], last: list[RootWrite]) -> None:
         awaited = _union(map(self._readers_of, last))
         if last and not any(write.term.sources & awaited for write in writes):
             joined = self._merge(last + writes)
@@ -139,20 +139,20 @@ class Grouping:
         self.levels.append(self._merge(writes))
         self.hazards = self._hazards(self.levels[-1])
 
-    def _same_elements(self, write: Write) -> int:
+    def _same_elements(self, write: RootWrite) -> int:
         """The bit of the load that reads, at each index, what `write` replaces."""
         load = self._terms.load_at(write.location, write.term.dtype)
         return load.sources if load else 0
 
-    def _merge(self, writes: list[Write]) -> list[Group]:
-        by_loops: dict[frozenset[Symbol], list[Group]] = {}
+    def _merge(self, writes: list[RootWrite]) -> list[NestGroup]:
+        by_loops: dict[frozenset[Symbol], list[NestGroup]] = {}
         seen = 0
         # Reductions come first, so that they decide the order of the nests that they are in.
         for write in sorted(writes, key=lambda write: (not write.root.reduction, not write.root.partials)):
             root = write.root
             loops = frozenset(root.cell.loops + root.reduced)
             touched = write.term.sources | (self._same_elements(write) if write.in_place else 0)
-            joined = Group(
+            joined = NestGroup(
                 [write], root.reduction, root.partials, touched & self._terms.varying.get(loops, 0)
             )
             groups = by_loops.setdefault(loops, [])
@@ -163,7 +163,7 @@ class Grouping:
             seen |= joined.shared
         return [group for groups in by_loops.values() for group in groups]
 
-    def _hazards(self, groups: list[Group]) -> list[Write]:
+    def _hazards(self, groups: list[NestGroup]) -> list[RootWrite]:
         read_by_any = read_by_several = 0
         reads = [group.sources for group in groups]
         for own in reads:

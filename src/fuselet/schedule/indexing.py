@@ -130,7 +130,7 @@ class Loops:
     def split_affine(self, index: Size) -> tuple[Affine, Size]:
         """The affine part of `index`, and the rest: terms with a quotient of loop variables."""
         parts: dict[Symbol | None, Size] = {}
-        tangled: Size = 0
+        non_affine: Size = 0
         for monomial, factor in sizes.terms_of(index).items():
             moving = [atom for atom in monomial if self.moves(atom)]
             if not moving:
@@ -139,14 +139,14 @@ class Loops:
                 fixed: Monomial = tuple(atom for atom in monomial if atom is not variable)
                 parts[variable] = parts.get(variable, 0) + sizes.term(fixed, factor)
             else:
-                tangled = tangled + sizes.term(monomial, factor)
+                non_affine = non_affine + sizes.term(monomial, factor)
         strides = frozenset((variable, stride) for variable, stride in parts.items() if variable)
-        return Affine(parts.get(None, 0), strides), tangled
+        return Affine(parts.get(None, 0), strides), non_affine
 
     def bounds(self, index: Size) -> tuple[Size, Size] | None:
         """The least and the greatest value of an affine index."""
-        affine, tangled = self.split_affine(index)
-        if tangled != 0:
+        affine, non_affine = self.split_affine(index)
+        if non_affine != 0:
             return None
         low = high = affine.base
         for variable, stride in affine.strides:
@@ -163,8 +163,8 @@ class Loops:
 
     def crossings(self, index: Size, limits: Sequence[Size]) -> tuple[Symbol, list[Size]] | None:
         """A variable that alone decides on which side of each limit `index` is, and where it crosses them."""
-        affine, tangled = self.split_affine(index)
-        if tangled != 0 or not affine.strides:
+        affine, non_affine = self.split_affine(index)
+        if non_affine != 0 or not affine.strides:
             return None
         variable, stride = max(
             affine.strides, key=lambda each: (abs(self.shapes.hint(each[1])), each[0].order)
@@ -187,11 +187,11 @@ class Loops:
         return variable, list(dict.fromkeys(points if rising else points[::-1]))
 
 
-def dense_strides(shape: Shape, pace: Sequence[float]) -> Shape:
-    """Strides for new memory whose dims lie in the order of `pace`, the smallest innermost."""
+def dense_strides(shape: Shape, spacing: Sequence[float]) -> Shape:
+    """Strides for new memory whose dims lie in the order of `spacing`, the smallest innermost."""
     strides: list[Size] = [0] * len(shape)
     step: Size = 1
-    for dim in sorted(range(len(shape)), key=lambda dim: (pace[dim] or math.inf, -dim)):
+    for dim in sorted(range(len(shape)), key=lambda dim: (spacing[dim] or math.inf, -dim)):
         strides[dim], step = step, step * shape[dim]
     return tuple(strides)
 

@@ -1,4 +1,4 @@
-"""Makes a group of writes into a nest: coalesces and orders its loops, and makes each size a parameter."""
+"""Builds a nest from a group of writes: coalesces and orders its loops, and makes each size a parameter."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fuselet.ir.dtypes import DType
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Polynomial, Size, Symbol
 from fuselet.loops.nest import Access, Kind, Nest, Param, Part, Partial, Step, Store, Stride
-from fuselet.schedule.grouping import Group
+from fuselet.schedule.grouping import NestGroup
 from fuselet.schedule.indexing import Affine, Loops
 from fuselet.schedule.lowering import Term
 from fuselet.schedule.memory_order import is_close
@@ -26,7 +26,7 @@ class _Axis:
     strides: list[Size]
 
 
-def bind(group: Group, loops: Loops) -> Part:
+def bind(group: NestGroup, loops: Loops) -> Part:
     terms = _in_order([write.term for write in group.writes])
     read = [term for term in terms if isinstance(term.attr, Affine)]
     locations = [term.attr for term in read] + [write.location for write in group.writes]

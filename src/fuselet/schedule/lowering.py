@@ -1,4 +1,4 @@
-"""Turns each node, at each place where it is wanted, into a scalar term. Equal terms are one object."""
+"""Lowers each node, at each index where it is used, to a scalar term. Equal terms are one object."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fuselet.ir import ops, sizes
 from fuselet.ir.dtypes import DType, bool_, int64
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.sizes import Quotient, Size, Symbol
-from fuselet.schedule.fusion import Demand, Place, Route
+from fuselet.schedule.fusion import Fusion, OperandPlaces, Place
 from fuselet.schedule.indexing import Affine, Index, Loops
 
 
@@ -35,11 +35,11 @@ class Terms:
         self.varying: dict[frozenset[Symbol], int] = {}
 
     def lower(
-        self, nodes: Sequence[Node], demand: Demand, temporaries: Mapping[Node, Buffer]
+        self, nodes: Sequence[Node], fusion: Fusion, temporaries: Mapping[Node, Buffer]
     ) -> dict[tuple[Node, Place], Term]:
         lowered: dict[tuple[Node, Place], Term] = {}
         for node in nodes:
-            for place, route in demand.routes.get(node, {}).items():
+            for place, route in fusion.routes.get(node, {}).items():
                 if route is None:
                     lowered[node, place] = self._load(temporaries[node], place)
                 else:
@@ -53,8 +53,8 @@ class Terms:
         offset = sizes.total(
             position * stride for position, stride in zip(index, buffer.strides, strict=True)
         )
-        affine, tangled = self._loops.split_affine(offset)
-        return Affine(buffer.address + affine.base * buffer.dtype.itemsize, affine.strides), tangled
+        affine, non_affine = self._loops.split_affine(offset)
+        return Affine(buffer.address + affine.base * buffer.dtype.itemsize, affine.strides), non_affine
 
     @property
     def gathers(self) -> int:
@@ -81,7 +81,7 @@ class Terms:
                 self.sources.append(term)
         return term
 
-    def _compute(self, node: Node, place: Place, route: Route, operands: list[Term]) -> Term:
+    def _compute(self, node: Node, place: Place, route: OperandPlaces, operands: list[Term]) -> Term:
         match node.op:
             case ops.INPUT:
                 return self._load(node.attr, place)
@@ -110,25 +110,25 @@ class Terms:
         return self._term(node.op, node.dtype, *operands)
 
     def _load(self, buffer: Buffer, place: Place) -> Term:
-        location, tangled = self.locate(buffer, place.index)
-        if tangled == 0 and not place.conditions:
+        location, non_affine = self.locate(buffer, place.index)
+        if non_affine == 0 and not place.conditions:
             return self._term(ops.LOAD, buffer.dtype, attr=location)
         valid = (
             self._holds(place.conditions[0]) if place.conditions else self._term(ops.CONST, bool_, attr="1")
         )
         for condition in place.conditions[1:]:
             valid = self._term(ops.AND, bool_, valid, self._holds(condition))
-        if tangled == 0:
+        if non_affine == 0:
             return self._term(ops.LOAD_IF, buffer.dtype, valid, attr=location)
-        return self._term(ops.GATHER, buffer.dtype, valid, self._integer(tangled), attr=location)
+        return self._term(ops.GATHER, buffer.dtype, valid, self._integer(non_affine), attr=location)
 
     def _holds(self, condition: Size) -> Term:
         return self._term(ops.GE, bool_, self._integer(condition), self._term(ops.CONST, int64, attr="0"))
 
     def _integer(self, index: Size) -> Term:
-        affine, tangled = self._loops.split_affine(index)
+        affine, non_affine = self._loops.split_affine(index)
         value = self._term(ops.INDEX, int64, attr=affine)
-        for monomial, factor in sizes.sorted_terms(tangled):
+        for monomial, factor in sizes.sorted_terms(non_affine):
             quotient = next(atom for atom in monomial if self._loops.moves(atom))
             assert isinstance(quotient, Quotient)
             scale = sizes.term((atom for atom in monomial if atom is not quotient), factor)

@@ -1,4 +1,4 @@
-"""Broadcast values that are worth computing ahead, when what they are broadcast to is large.
+"""Materializes costly or short broadcast operands ahead of the large nests that would recompute them.
 
 A nest hoists what does not vary along its innermost loop. That leaves the likes of `x * angles.cos()`, where
 one row of cosines serves every row of `x`. And a value for each group of ten channels keeps the loops over
@@ -14,8 +14,8 @@ from fuselet.ir import ops, sizes
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape
-from fuselet.schedule.memory_order import Pace
-from fuselet.schedule.reductions import Program
+from fuselet.schedule.memory_order import Spacing
+from fuselet.schedule.reductions import AnnotatedGraph
 
 # In simple float32 instructions, along the longest chain.
 _WORTH_STORING = 16
@@ -25,34 +25,36 @@ _LONGEST_RUN_TO_FILL = 31
 _LEAST_REUSE_TO_FILL = 32
 
 
-def fill_short_runs(program: Program, shapes: Shapes, least_elements: int) -> None:
+def fill_short_runs(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int) -> None:
     """Expands and stores each operand that is constant only along a short innermost run."""
     filled: dict[tuple[Node, Shape], Node] = {}
-    nodes, program.nodes = program.nodes, []
+    nodes, annotated.nodes = annotated.nodes, []
 
     def fill(arg: Node, node: Node) -> Node:
-        shape = _filled_shape(arg, node, program.paces[node], shapes, least_elements)
+        shape = _filled_shape(arg, node, annotated.spacings[node], shapes, least_elements)
         if shape is None:
             return arg
         if (arg, shape) not in filled:
             wide = filled[arg, shape] = Node(ops.EXPAND, [arg], arg.dtype, shape)
-            program.paces[wide] = tuple(
-                0 if size == 1 else pace for size, pace in zip(shape, program.paces[node])
+            annotated.spacings[wide] = tuple(
+                0 if size == 1 else spacing for size, spacing in zip(shape, annotated.spacings[node])
             )
-            program.nodes.append(wide)
-            program.stored.discard(arg)
-            program.stored.add(wide)
+            annotated.nodes.append(wide)
+            annotated.stored.discard(arg)
+            annotated.stored.add(wide)
         return filled[arg, shape]
 
     for node in nodes:
         if node.op.is_elementwise:
             node.args = tuple(arg if arg.shape in ((), node.shape) else fill(arg, node) for arg in node.args)
-        program.nodes.append(node)
+        annotated.nodes.append(node)
 
 
-def _filled_shape(arg: Node, node: Node, pace: Pace, shapes: Shapes, least_elements: int) -> Shape | None:
+def _filled_shape(
+    arg: Node, node: Node, spacing: Spacing, shapes: Shapes, least_elements: int
+) -> Shape | None:
     shape = list((1,) * (node.ndim - arg.ndim) + arg.shape)
-    dims = sorted((dim for dim in range(node.ndim) if pace[dim]), key=pace.__getitem__)
+    dims = sorted((dim for dim in range(node.ndim) if spacing[dim]), key=spacing.__getitem__)
     run = list(itertools.takewhile(lambda dim: shape[dim] == 1, dims))
     for dim in run:
         shape[dim] = node.shape[dim]
@@ -67,14 +69,14 @@ def _filled_shape(arg: Node, node: Node, pace: Pace, shapes: Shapes, least_eleme
     return tuple(shape) if pays else None
 
 
-def reused_values(program: Program, shapes: Shapes, least_elements: int) -> Iterator[Node]:
+def reused_values(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int) -> Iterator[Node]:
     costs: dict[Node, int] = {}
-    for node in program.nodes:
+    for node in annotated.nodes:
         cost = 0
         for arg in node.args:
             if arg.shape == node.shape or not (node.op.is_elementwise or node.op is ops.EXPAND):
                 cost = max(cost, costs[arg])
-            elif costs[arg] >= _WORTH_STORING and _varies_innermost(arg, node, program):
+            elif costs[arg] >= _WORTH_STORING and _varies_innermost(arg, node, annotated):
                 count = sizes.product(node.shape)
                 enough = _LEAST_REUSE * sizes.product(arg.shape)
                 if shapes.at_least(count, least_elements) and shapes.at_least(count, enough):
@@ -82,8 +84,10 @@ def reused_values(program: Program, shapes: Shapes, least_elements: int) -> Iter
         cost += node.op.cost * (2 if node.dtype.bits == 64 else 1)
         # What is made of a reduction is computed once for each row, or for each tile of columns.
         is_reduced = node.op is ops.REDUCE or any(costs[arg] < 0 for arg in node.args)
-        costs[node] = 0 if node in program.stored else -1 if is_reduced else cost
+        costs[node] = 0 if node in annotated.stored else -1 if is_reduced else cost
 
 
-def _varies_innermost(arg: Node, node: Node, program: Program) -> bool:
-    return any(pace == 1 and size != 1 for pace, size in zip(program.paces[node][::-1], arg.shape[::-1]))
+def _varies_innermost(arg: Node, node: Node, annotated: AnnotatedGraph) -> bool:
+    return any(
+        spacing == 1 and size != 1 for spacing, size in zip(annotated.spacings[node][::-1], arg.shape[::-1])
+    )

@@ -1,4 +1,4 @@
-"""Reshapes that would take a division and a scattered load for each element, as `x.T.reshape(x.shape)` does.
+"""Reshape elimination: removes the index divisions of reshapes such as `x.T.reshape(x.shape)`.
 
 The divisions cancel if the loops run over the source's shape, which a contiguous result often allows. They
 also cancel if the source is contiguous, so any other large one is first written out that way.
@@ -11,14 +11,14 @@ from collections.abc import Collection, Iterable, Mapping
 from fuselet.ir import ops, sizes
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.sizes import Shape
-from fuselet.schedule.fusion import Demand, Place, Route
+from fuselet.schedule.fusion import Fusion, OperandPlaces, Place
 from fuselet.schedule.indexing import Loops, dense_strides
 from fuselet.schedule.lowering import Term
-from fuselet.schedule.reductions import Program
+from fuselet.schedule.reductions import AnnotatedGraph
 
 
-def tangled_reshapes(
-    demand: Demand,
+def dividing_reshapes(
+    fusion: Fusion,
     lowered: Mapping[tuple[Node, Place], Term],
     gathers: int,
     loops: Loops,
@@ -32,12 +32,12 @@ def tangled_reshapes(
         for (node, place), term in lowered.items()
         if node.op is ops.RESHAPE
         and term.sources & gathers
-        and _divides_along_last_dim(place, demand.routes[node][place], loops)
+        and _divides_along_last_dim(place, fusion.routes[node][place], loops)
         and loops.shapes.at_least(sizes.product(node.shape), least_elements)
     )
 
 
-def _divides_along_last_dim(place: Place, route: Route | None, loops: Loops) -> bool:
+def _divides_along_last_dim(place: Place, route: OperandPlaces | None, loops: Loops) -> bool:
     if route is None:
         return False
     ((source, inner),) = route.operands
@@ -45,20 +45,22 @@ def _divides_along_last_dim(place: Place, route: Route | None, loops: Loops) -> 
     return source.op is not ops.COPY and any(loops.division_depth(at) > before for at in inner.index[-1:])
 
 
-def reshape_outputs(program: Program, tangled: Collection[Node], fresh: Mapping[int, Buffer]) -> list[int]:
+def reshape_outputs(
+    annotated: AnnotatedGraph, dividing: Collection[Node], fresh: Mapping[int, Buffer]
+) -> list[int]:
     """Gives those of the `fresh` outputs that can take it the shape of their source, and lists them."""
     reshaped = []
     for number, buffer in fresh.items():
-        output = program.outputs[number]
-        if _is_contiguous(buffer) and (source := _only_source(program, output, tangled)) is not None:
-            program.outputs[number] = view = Node(ops.RESHAPE, [output], output.dtype, source.shape)
-            program.nodes.append(view)
-            program.paces[view] = program.paces[source]
+        output = annotated.outputs[number]
+        if _is_contiguous(buffer) and (source := _only_source(annotated, output, dividing)) is not None:
+            annotated.outputs[number] = view = Node(ops.RESHAPE, [output], output.dtype, source.shape)
+            annotated.nodes.append(view)
+            annotated.spacings[view] = annotated.spacings[source]
             reshaped.append(number)
     return reshaped
 
 
-def _only_source(program: Program, output: Node, tangled: Collection[Node]) -> Node | None:
+def _only_source(annotated: AnnotatedGraph, output: Node, dividing: Collection[Node]) -> Node | None:
     """A source, if `output` is pointwise in reshapes of its shape, in contiguous inputs and in numbers."""
     sources: dict[Shape, Node] = {}
     pending, seen = [output], set()
@@ -67,9 +69,9 @@ def _only_source(program: Program, output: Node, tangled: Collection[Node]) -> N
         if node in seen or sizes.product(node.shape) == 1:
             continue
         seen.add(node)
-        if node.shape != output.shape or node in program.stored:
+        if node.shape != output.shape or node in annotated.stored:
             return None
-        if node in tangled:
+        if node in dividing:
             sources[node.args[0].shape] = node.args[0]
         elif node.op.is_elementwise or node.op in (ops.CAST, ops.COPY, ops.EXPAND):
             pending += node.args
@@ -78,13 +80,13 @@ def _only_source(program: Program, output: Node, tangled: Collection[Node]) -> N
     return sources.popitem()[1] if len(sources) == 1 else None
 
 
-def store_sources(program: Program, tangled: Iterable[Node]) -> None:
-    for reshape in tangled:
+def store_sources(annotated: AnnotatedGraph, dividing: Iterable[Node]) -> None:
+    for reshape in dividing:
         copy = reshape.args[0].copy()
         reshape.args = (copy,)
-        program.nodes.insert(program.nodes.index(reshape), copy)
-        program.paces[copy] = tuple(range(copy.ndim, 0, -1))
-        program.stored.add(copy)
+        annotated.nodes.insert(annotated.nodes.index(reshape), copy)
+        annotated.spacings[copy] = tuple(range(copy.ndim, 0, -1))
+        annotated.stored.add(copy)
 
 
 def viewed(buffer: Buffer, shape: Shape) -> Buffer:

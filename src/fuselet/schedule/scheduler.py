@@ -1,13 +1,13 @@
 """From a graph to levels of loop nests. The stages, each in a file of its own:
 
-1. `simplify`: value numbering and exact folds.
-2. `reductions`: each reduction's order and pieces.
-3. `reuse` and `budget`: values to compute ahead, because they are broadcast or the graph is huge.
-4. `demand`: what is fused, what is stored, and which loops a `cat` splits.
+1. `passes.simplify`: value numbering and exact folds.
+2. `reductions`: each reduction's direction and pieces.
+3. `precompute` and `code_size`: values to compute ahead, because they are broadcast or the graph is huge.
+4. `fusion`: what is fused, what is stored, and which loops a `cat` splits.
 5. `lowering`: scalar terms over loop variables.
-6. `untangling`: if a reshape's terms divide, they are made to cancel, and stages 4 and 5 run again.
+6. `reshape_elimination`: if a reshape's indices divide, they are made to cancel, and 4 and 5 run again.
 7. `grouping`: levels, and the writes that share a nest.
-8. `binding`: loop order and parameters.
+8. `loop_order`: loop order and parameters.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Plan
 from fuselet.passes.simplify import resolve_buffer, simplify
 from fuselet.schedule.code_size import values_over_budget
-from fuselet.schedule.fusion import Demand, Root
-from fuselet.schedule.grouping import Grouping, Write
+from fuselet.schedule.fusion import Fusion, Root
+from fuselet.schedule.grouping import Grouping, RootWrite
 from fuselet.schedule.indexing import Loops, dense_strides
 from fuselet.schedule.loop_order import bind
 from fuselet.schedule.lowering import Term, Terms
 from fuselet.schedule.precompute import fill_short_runs, reused_values
-from fuselet.schedule.reductions import Program, order_reductions
-from fuselet.schedule.reshape_elimination import reshape_outputs, store_sources, tangled_reshapes, viewed
+from fuselet.schedule.reductions import AnnotatedGraph, order_reductions
+from fuselet.schedule.reshape_elimination import dividing_reshapes, reshape_outputs, store_sources, viewed
 
 
 def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:
@@ -41,12 +41,12 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
     shapes = Shapes(dict(hints))
     _assume_exact_quotients(graph, shapes)
     resolve = functools.cache(shapes.resolve) if shapes.replacements else None
-    program = order_reductions(simplify(graph, resolve, shapes), shapes, limits)
-    fill_short_runs(program, shapes, limits.elements_for_reuse)
-    program.stored.update([*reused_values(program, shapes, limits.elements_for_reuse)])
-    program.stored.update([*values_over_budget(program)])
+    annotated = order_reductions(simplify(graph, resolve, shapes), shapes, limits)
+    fill_short_runs(annotated, shapes, limits.elements_for_reuse)
+    annotated.stored.update([*reused_values(annotated, shapes, limits.elements_for_reuse)])
+    annotated.stored.update([*values_over_budget(annotated)])
     loops = Loops(shapes)
-    for node in program.nodes:
+    for node in annotated.nodes:
         if node.op is ops.RESHAPE and 0 not in node.shape:
             loops.expect_reshape(node.args[0].shape, node.shape)
 
@@ -58,25 +58,27 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
         if resolve:
             outputs = [resolve_buffer(buffer, resolve) for buffer in outputs]
         for number in reshaped:
-            outputs[number] = viewed(outputs[number], program.outputs[number].shape)
-        demand, terms = Demand(program, loops, limits.elements_for_reuse), Terms(loops)
-        temporaries = _temporaries(program, demand, plan)
-        lowered = terms.lower(program.nodes, demand, temporaries)
-        if tangled := tangled_reshapes(demand, lowered, terms.gathers, loops, limits.elements_to_untangle):
-            if more := reshape_outputs(program, tangled, {n: outputs[n] for n in sorted(fresh - reshaped)}):
+            outputs[number] = viewed(outputs[number], annotated.outputs[number].shape)
+        fusion, terms = Fusion(annotated, loops, limits.elements_for_reuse), Terms(loops)
+        temporaries = _temporaries(annotated, fusion, plan)
+        lowered = terms.lower(annotated.nodes, fusion, temporaries)
+        if dividing := dividing_reshapes(fusion, lowered, terms.gathers, loops, limits.elements_for_reshapes):
+            if more := reshape_outputs(
+                annotated, dividing, {n: outputs[n] for n in sorted(fresh - reshaped)}
+            ):
                 reshaped.update(more)
             else:
-                store_sources(program, tangled)
+                store_sources(annotated, dividing)
             continue
         writes = []
-        for root in demand.roots:
+        for root in fusion.roots:
             buffer = temporaries[root.node] if root.output is None else outputs[root.output]
             in_place = root.output is not None and graph.outputs[root.output][1].address is not None
             writes.append(_write(root, lowered[root.node, root.place], buffer, in_place, terms))
         grouping = Grouping(writes, terms, set(plan.allocations.values()))
         if not grouping.hazards:
             return plan, [[bind(group, loops) for group in level] for level in grouping.levels]
-        program.stored.update(write.root.node for write in grouping.hazards)
+        annotated.stored.update(write.root.node for write in grouping.hazards)
 
 
 def _assume_exact_quotients(graph: Graph, shapes: Shapes) -> None:
@@ -95,17 +97,19 @@ def _placed(buffer: Buffer, plan: Plan) -> Buffer:
     return Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
 
 
-def _temporaries(program: Program, demand: Demand, plan: Plan) -> dict[Node, Buffer]:
-    stored = dict.fromkeys(root.node for root in demand.roots if root.output is None)
+def _temporaries(annotated: AnnotatedGraph, fusion: Fusion, plan: Plan) -> dict[Node, Buffer]:
+    stored = dict.fromkeys(root.node for root in fusion.roots if root.output is None)
     return {
-        node: _placed(Buffer(node.dtype, node.shape, dense_strides(node.shape, program.paces[node])), plan)
+        node: _placed(
+            Buffer(node.dtype, node.shape, dense_strides(node.shape, annotated.spacings[node])), plan
+        )
         for node in stored
     }
 
 
-def _write(root: Root, term: Term, buffer: Buffer, in_place: bool, terms: Terms) -> Write:
+def _write(root: Root, term: Term, buffer: Buffer, in_place: bool, terms: Terms) -> RootWrite:
     index = root.cell.index
     if root.partials:
         index = (*(0 if dim in root.node.attr.dims else at for dim, at in enumerate(index)), 0)
     location, _ = terms.locate(buffer, index)
-    return Write(root, term, location, in_place, buffer.strides[-1] if root.partials else 0)
+    return RootWrite(root, term, location, in_place, buffer.strides[-1] if root.partials else 0)

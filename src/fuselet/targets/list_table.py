@@ -1,6 +1,6 @@
 """The table that list kernels read, on either target: 64-bit words in three parts.
 
-1. The `Header`.
+1. The `TableHeader`.
 2. The plan's shared words.
 3. Columns with a word for each item: the number of its first piece, its length, then the plan's columns.
 """
@@ -17,7 +17,7 @@ WORD = 8
 FIXED_COLUMNS = 2
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     items: int
     pieces: int
     scratch: int
@@ -35,7 +35,7 @@ class ListKernel(NamedTuple):
 
 
 def table_words(plan: ListPlan, items: int) -> int:
-    return len(Header._fields) + plan.shared + (FIXED_COLUMNS + plan.columns) * items
+    return len(TableHeader._fields) + plan.shared + (FIXED_COLUMNS + plan.columns) * items
 
 
 def kernel_name(stage: Stage) -> str:
@@ -47,8 +47,8 @@ class TableReader:
 
     def __init__(self, words: Pointer, plan: ListPlan) -> None:
         self._fn, self._plan = words.fn, plan
-        self.items, self.pieces, self._scratch = ((words + n).load() for n in range(len(Header._fields)))
-        self._shared = words + len(Header._fields)
+        self.items, self.pieces, self._scratch = ((words + n).load() for n in range(len(TableHeader._fields)))
+        self._shared = words + len(TableHeader._fields)
         self._columns = self._shared + plan.shared
 
     def first_piece(self, item: Value) -> Value:

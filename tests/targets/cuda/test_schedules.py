@@ -149,8 +149,8 @@ def test_transposed_inputs_of_many_types(check, either_size):
         torch.float32,
         torch.float64,
     ]
-    turned = [whole_numbers(72, 80, dtype=dtype).T for dtype in dtypes]
-    check(lambda x, *others: sum(others, x), whole_numbers(80, 72), *turned)
+    transposed = [whole_numbers(72, 80, dtype=dtype).T for dtype in dtypes]
+    check(lambda x, *others: sum(others, x), whole_numbers(80, 72), *transposed)
 
 
 @pytest.mark.parametrize("dims", [(0, 2), (1,), (0, 1), (1, 2)])

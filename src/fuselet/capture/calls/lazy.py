@@ -12,7 +12,7 @@ from fuselet.capture import rules, trees
 from fuselet.capture.python.objects import as_python_number
 from fuselet.capture.rules import strides
 from fuselet.capture.rules.arguments import require
-from fuselet.capture.rules.strides import Layout
+from fuselet.capture.rules.strides import TensorLayout
 from fuselet.capture.tape import CallStep, Effect, Modes
 from fuselet.capture.tensors import proxy
 from fuselet.capture.tensors.known import Family, memory_of
@@ -184,7 +184,8 @@ class LazyCalls:
             if value.storage.keeper is None and value.views:
                 # The rule viewed a value of its own, which the function never sees.
                 require(
-                    strides.is_dense(self.shapes, Layout(value.shape, value.strides)), "a result with gaps"
+                    strides.is_dense(self.shapes, TensorLayout(value.shape, value.strides)),
+                    "a result with gaps",
                 )
                 held = Traced.fresh(value.node, value.strides, value.device)
             held.storage.keeper = self._trace.storages

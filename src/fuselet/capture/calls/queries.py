@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fuselet.capture.rules import strides
-from fuselet.capture.rules.strides import Layout
+from fuselet.capture.rules.strides import TensorLayout
 from fuselet.capture.symbolic import Numbers, concrete
 from fuselet.capture.tensors import proxy
 from fuselet.capture.trace import Trace
@@ -43,7 +43,7 @@ def answer(trace: Trace, func: Any, name: str, args: Sequence[Any], kwargs: dict
     if name in _BY_LAYOUT:
         func(*concrete(args), **concrete(kwargs))  # For its errors.
         layout = (value.shape, value.strides) if value else trace.ledger.find(x).layout(trace.tape.shapes)
-        return _BY_LAYOUT[name](trace.numbers, Layout(*layout), *args[1:], **kwargs)
+        return _BY_LAYOUT[name](trace.numbers, TensorLayout(*layout), *args[1:], **kwargs)
     if name == "requires_grad" and is_bare:
         if value is None:
             trace.ledger.find(x).is_checked = True
@@ -61,23 +61,25 @@ def _part(numbers: Numbers, sizes: Shape, dim: Any, whole: Callable[[Any], Any])
     return numbers.wrap(sizes[concrete(dim)])
 
 
-def _size(numbers: Numbers, layout: Layout, dim: Any = None) -> Any:
+def _size(numbers: Numbers, layout: TensorLayout, dim: Any = None) -> Any:
     return _part(numbers, layout.shape, dim, torch.Size)
 
 
-def _stride(numbers: Numbers, layout: Layout, dim: Any = None) -> Any:
+def _stride(numbers: Numbers, layout: TensorLayout, dim: Any = None) -> Any:
     return _part(numbers, layout.strides, dim, tuple)
 
 
-def _count(numbers: Numbers, layout: Layout) -> Any:
+def _count(numbers: Numbers, layout: TensorLayout) -> Any:
     return numbers.wrap(product(layout.shape))
 
 
-def _length(numbers: Numbers, layout: Layout) -> int:
+def _length(numbers: Numbers, layout: TensorLayout) -> int:
     return numbers.shapes.pin(layout.shape[0])
 
 
-def _is_contiguous(numbers: Numbers, layout: Layout, memory_format: Any = torch.contiguous_format) -> bool:
+def _is_contiguous(
+    numbers: Numbers, layout: TensorLayout, memory_format: Any = torch.contiguous_format
+) -> bool:
     rank = strides.CHANNELS_LAST_RANK.get(memory_format, len(layout.shape))
     return rank == len(layout.shape) and strides.has_format(numbers.shapes, layout, memory_format)
 

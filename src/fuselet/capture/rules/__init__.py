@@ -5,8 +5,8 @@ polynomials or reals. It raises `Unsupported`, before any write, for whatever it
 does or that eager might refuse; torch then gives its own answer or its own error.
 """
 
-from fuselet.capture.rules.call import Scope, apply
+from fuselet.capture.rules.call import RuleContext, apply
 from fuselet.capture.rules.lookup import find
 from fuselet.capture.rules.registry import Rule
 
-__all__ = ["Rule", "Scope", "apply", "find"]
+__all__ = ["Rule", "RuleContext", "apply", "find"]

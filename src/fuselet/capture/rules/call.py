@@ -12,7 +12,7 @@ from fuselet.capture.rules.aliasing import coincide, may_overlap
 from fuselet.capture.rules.arguments import require
 from fuselet.capture.rules.lookup import find
 from fuselet.capture.rules.registry import Function, Rule
-from fuselet.capture.rules.strides import Layout
+from fuselet.capture.rules.strides import TensorLayout
 from fuselet.capture.tensors.traced import Traced
 from fuselet.ir import graph, ops
 from fuselet.ir.dtypes import DType
@@ -23,7 +23,7 @@ from fuselet.ir.sizes import Shape
 _KEYWORDS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
 
 
-class Scope(Protocol):
+class RuleContext(Protocol):
     """What rules need of the trace that they add to."""
 
     @property
@@ -41,8 +41,8 @@ class Scope(Protocol):
 
 
 class Call:
-    def __init__(self, scope: Scope, func: Function, tensors: Sequence[Traced]) -> None:
-        self.scope: Scope = scope
+    def __init__(self, scope: RuleContext, func: Function, tensors: Sequence[Traced]) -> None:
+        self.scope: RuleContext = scope
         self.shapes, self.func, self.tensors = scope.shapes, func, tensors
         self.dtypes: tuple[DType, ...] = ()
 
@@ -134,12 +134,12 @@ class Call:
         """A new tensor with the shape and strides of `torch.empty_like(x)`."""
         return self.fresh(self.expand(node, x.shape), strides.like(self.shapes, layout(x), memory_format))
 
-    def _layout(self, operand: Any, common: DType) -> Layout:
+    def _layout(self, operand: Any, common: DType) -> TensorLayout:
         if not isinstance(operand, Traced):
-            return Layout((), ())
+            return TensorLayout((), ())
         # The CPU converts operands first, into dense copies.
         if operand.device.type == "cpu" and operand.dtype is not common:
-            return Layout(operand.shape, strides.like(self.shapes, layout(operand)))
+            return TensorLayout(operand.shape, strides.like(self.shapes, layout(operand)))
         return layout(operand)
 
 
@@ -153,8 +153,8 @@ def _is_made_of_numbers(x: Traced) -> bool:
     return x.ndim == 0 and all(node.op is not ops.INPUT for node in graph.in_order([x.storage.value]))
 
 
-def layout(x: Traced) -> Layout:
-    return Layout(x.shape, x.strides)
+def layout(x: Traced) -> TensorLayout:
+    return TensorLayout(x.shape, x.strides)
 
 
 def _traced_in(values: Any) -> Iterator[Traced]:
@@ -165,7 +165,9 @@ def _traced_in(values: Any) -> Iterator[Traced]:
             yield from _traced_in(value)
 
 
-def apply(rule: Rule, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any], scope: Scope) -> Any:
+def apply(
+    rule: Rule, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any], scope: RuleContext
+) -> Any:
     out = kwargs.get("out")
     plain = {name: value for name, value in kwargs.items() if name not in ("out", "inplace")}
     call = Call(scope, rule.functional or func, list(_traced_in([*args, *plain.values()])))

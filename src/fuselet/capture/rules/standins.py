@@ -1,4 +1,4 @@
-"""Runs a torch call on tiny stand-ins, to learn its result dtypes and whether torch accepts it."""
+"""Infers a call's result dtypes, and whether torch accepts it, by running it on tiny stand-in tensors."""
 
 from __future__ import annotations
 

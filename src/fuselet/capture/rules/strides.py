@@ -14,7 +14,7 @@ from fuselet.ir.sizes import Shape, Size
 CHANNELS_LAST_RANK = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: Shape
     strides: Shape
 
@@ -45,20 +45,20 @@ def in_format(shape: Shape, memory_format: torch.memory_format) -> Shape:
     return dense(shape, format_order(len(shape), memory_format))
 
 
-def has_format(shapes: Shapes, layout: Layout, memory_format: torch.memory_format) -> bool:
+def has_format(shapes: Shapes, layout: TensorLayout, memory_format: torch.memory_format) -> bool:
     """`Tensor.is_contiguous`."""
     if 0 in layout.shape and memory_format == torch.contiguous_format:
         return True
     return _has_order(shapes, layout, format_order(len(layout.shape), memory_format))
 
 
-def is_dense(shapes: Shapes, layout: Layout) -> bool:
+def is_dense(shapes: Shapes, layout: TensorLayout) -> bool:
     """Whether the elements fill a block of memory, each in a place of its own."""
     order = sorted(range(len(layout.shape)), key=lambda dim: shapes.hint(layout.strides[dim]))
     return 0 in layout.shape or _has_order(shapes, layout, order)
 
 
-def suggested_format(shapes: Shapes, layout: Layout) -> torch.memory_format:
+def suggested_format(shapes: Shapes, layout: TensorLayout) -> torch.memory_format:
     """The format that ops such as `cat` and `pad` pass on from their input."""
     shape, strides = layout
     candidate = next((f for f, rank in CHANNELS_LAST_RANK.items() if rank == len(shape)), None)
@@ -72,7 +72,7 @@ def suggested_format(shapes: Shapes, layout: Layout) -> torch.memory_format:
     return candidate
 
 
-def like(shapes: Shapes, layout: Layout, memory_format: torch.memory_format | None = None) -> Shape:
+def like(shapes: Shapes, layout: TensorLayout, memory_format: torch.memory_format | None = None) -> Shape:
     """The strides of `torch.empty_like`."""
     if memory_format not in (None, torch.preserve_format):
         assert memory_format is not None
@@ -82,7 +82,7 @@ def like(shapes: Shapes, layout: Layout, memory_format: torch.memory_format | No
     return dense(layout.shape, _sorted_dims(shapes, layout.shape, [layout.strides]))
 
 
-def pointwise(shapes: Shapes, shape: Shape, operands: Sequence[Layout]) -> Shape:
+def pointwise(shapes: Shapes, shape: Shape, operands: Sequence[TensorLayout]) -> Shape:
     """The strides of an elementwise result: the first operand that tells two dims apart orders them."""
     if all(operand.strides == contiguous(operand.shape) for operand in operands):
         return contiguous(shape)
@@ -97,7 +97,7 @@ def pointwise(shapes: Shapes, shape: Shape, operands: Sequence[Layout]) -> Shape
     return dense(shape, _sorted_dims(shapes, shape, [_broadcast_strides(x, shape) for x in operands]))
 
 
-def _has_order(shapes: Shapes, layout: Layout, order: Sequence[int]) -> bool:
+def _has_order(shapes: Shapes, layout: TensorLayout, order: Sequence[int]) -> bool:
     wanted = dense(layout.shape, order)
     return all(layout.shape[dim] == 1 or shapes.equal(layout.strides[dim], wanted[dim]) for dim in order)
 
@@ -106,7 +106,7 @@ def _same_broadcast(own: Shape, shape: Shape) -> bool:
     return all(a != 1 or b == 1 for a, b in zip(own, shape, strict=True))
 
 
-def _broadcast_strides(layout: Layout, shape: Shape) -> Shape:
+def _broadcast_strides(layout: TensorLayout, shape: Shape) -> Shape:
     extra = len(shape) - len(layout.shape)
     kept = zip(layout.shape, layout.strides, shape[extra:], strict=True)
     return (0,) * extra + tuple(0 if own == 1 and size != 1 else stride for own, stride, size in kept)

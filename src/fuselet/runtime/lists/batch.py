@@ -20,7 +20,7 @@ from fuselet.runtime import effects
 from fuselet.runtime.instructions import HUGE_ALLOCATION
 from fuselet.runtime.lists.queues import Loaded, Queue, Work
 from fuselet.runtime.lists.walking import KEEP, Walker, Words
-from fuselet.targets.list_table import WORD, Header
+from fuselet.targets.list_table import WORD, TableHeader
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,10 @@ class Batch:
         lengths = [layouts[item].length for item in items]
         *firsts, pieces = itertools.accumulate((-(-length // plan.piece) for length in lengths), initial=0)
         self._scratch_words = max(self._scratch_words, len(items) * plan.saved + pieces * plan.partials)
-        template = array("q", [*Header(len(items), pieces, 0), *[0] * plan.shared, *firsts, *lengths])
-        indices = array("q", Header(KEEP, KEEP, self._outputs_start + len(self._outputs) * len(self.members)))
+        template = array("q", [*TableHeader(len(items), pieces, 0), *[0] * plan.shared, *firsts, *lengths])
+        indices = array(
+            "q", TableHeader(KEEP, KEEP, self._outputs_start + len(self._outputs) * len(self.members))
+        )
         indices.extend(range(self._answer_starts[leader], self._answer_starts[leader] + plan.shared))
         indices.extend([KEEP] * (len(template) - len(indices)))
         for column in kernels.columns:

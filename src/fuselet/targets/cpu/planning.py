@@ -27,7 +27,7 @@ LIMITS = Limits(
     partials_in_rows=summation.LONGEST_ROW,
     row_partial_piece=summation.column_piece,
     elements_for_reuse=1 << 17,
-    elements_to_untangle=variants.LARGE,
+    elements_for_reshapes=variants.LARGE,
     short_row=12,
 )
 

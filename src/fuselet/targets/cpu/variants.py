@@ -1,4 +1,4 @@
-"""Chooses how the CPU runs each nest. Small inputs all take the general code, so they compile nothing new."""
+"""Chooses the kernel variant of each nest. Small inputs all take the general one, and compile nothing new."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fuselet.targets.cpu.emit.strips import Strips
 from fuselet.targets.cpu.emit.vectors import vector_width
 from fuselet.targets.cpu.kernels import column as columns
 from fuselet.targets.cpu.kernels import map_short, row_short, transpose
-from fuselet.targets.cpu.kernels.entry_point import Body
+from fuselet.targets.cpu.kernels.entry_point import NestBody
 
 # With fewer elements, a special kernel would not repay its compilation.
 LARGE = 1 << 14
@@ -34,7 +34,7 @@ _LEAST_COST_TO_PREFETCH = 14
 _MOST_STREAMS = 6
 
 
-def choose(part: Part, shapes: Shapes, features: frozenset[str], large: int) -> Body:
+def choose(part: Part, shapes: Shapes, features: frozenset[str], large: int) -> NestBody:
     choice = _Choice(part, shapes, features, large)
     if part.nest.kind == "map":
         return choice.for_map()
@@ -46,44 +46,48 @@ class _Choice:
         self._part, self._shapes, self._features, self._large = part, shapes, features, large
         self._nest, self._last = part.nest, len(part.nest.kept) - 1
 
-    def for_map(self) -> Body:
+    def for_map(self) -> NestBody:
         nest, last = self._nest, self._last
         across, longest = transpose.transposed_axis(nest), vector_lanes(nest, self._features) - 1
         flat = self._flat() if last and self._is_large_with(nest.kept[last], longest, nest.kept[-2]) else None
         if flat and all(0 in access.strides[-2:] for access in flat.staged):
             return flat  # only what is broadcast goes through the stack
         if strips := self._strips_over_short_axes(_FEW if across is None else longest, _MAP_STRIP):
-            return Body(nest, strips=strips)
+            return NestBody(nest, strips=strips)
         if across is None:
-            return (self._in_one_register() or flat) if flat else Body(nest, streams=self._streams())
+            return (self._in_one_register() or flat) if flat else NestBody(nest, streams=self._streams())
         if self._is_large_with(nest.kept[across], transpose.LARGEST_BLOCK - 1, nest.kept[last]):
-            return Body(nest, strips=Strips(last, _MAP_STRIP, (across,)))
-        return Body(nest, "transposing")
+            return NestBody(nest, strips=Strips(last, _MAP_STRIP, (across,)))
+        return NestBody(nest, "transposing")
 
-    def for_columns(self) -> Body:
+    def for_columns(self) -> NestBody:
         nest, last, width = self._nest, self._last, vector_width(self._features)
         if strips := self._strips_over_short_axes(_FEW, width):
-            return Body(nest, kept_values=self._kept(strips.axis, width), width=width, strips=strips)
+            return NestBody(nest, kept_values=self._kept(strips.axis, width), width=width, strips=strips)
         if nest.partials and len(nest.reduced) == 1 and self._is_large_with(nest.kept[last], _FEW):
-            return Body(nest, "pieces_in_lanes", width=width)
+            return NestBody(nest, "pieces_in_lanes", width=width)
         if any(stepped := self._stepped_loads()) and self._is_large():
             # What is dense along the lanes wants a whole cache line of them.
             lanes = min(width, _CACHE_WAYS) if all(stepped) else vector_lanes(nest, self._features)
-            return Body(nest, kept_values=self._kept(last, lanes), width=lanes, strips=Strips(last, lanes))
+            return NestBody(
+                nest, kept_values=self._kept(last, lanes), width=lanes, strips=Strips(last, lanes)
+            )
         kept = self._kept(last, columns.TILE_READ_AGAIN)
         is_narrow = self._is_large_with(nest.kept[last], width, *nest.reduced)
         lanes = width if is_narrow else vector_lanes(nest, self._features, lanes_reduce=not nest.partials)
-        return Body(nest, kept_values=kept, width=lanes)
+        return NestBody(nest, kept_values=kept, width=lanes)
 
-    def for_rows(self) -> Body:
+    def for_rows(self) -> NestBody:
         nest, longest = self._nest, row_short.longest_that_pays(self._nest, self._features)
         is_plain = len(nest.reduced) == 1 and not nest.partials
         if not (is_plain and self._is_large_with(nest.reduced[0], longest, nest.kept[-1])):
-            return Body(nest, kept_values=self._kept(nest.lane_axis, 1))
+            return NestBody(nest, kept_values=self._kept(nest.lane_axis, 1))
         length = self._part.size(nest.reduced[0])
         bound = next(each for each in row_short.LENGTH_CLASSES if self._shapes.at_least(each, length))
         lanes = vector_lanes(nest, self._features, lanes_reduce=True)
-        return Body(nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=bound, width=lanes)
+        return NestBody(
+            nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=bound, width=lanes
+        )
 
     def _strips_over_short_axes(self, longest: int, length: int) -> Strips | None:
         """Along the last kept axis that is long, if the very last has at most `longest` indices."""
@@ -124,12 +128,12 @@ class _Choice:
         fits = kept and self._shapes.at_least(_MOST_KEPT_BYTES // nbytes, self._count(self._nest.reduced))
         return tuple(kept) if fits else ()
 
-    def _in_one_register(self) -> Body | None:
+    def _in_one_register(self) -> NestBody | None:
         """A light map over lines that fill a register, which beats taking them through the stack."""
         nest, width = self._nest, vector_width(self._features)
         suits = not nest.overwrites and element_cost(nest) <= _MOST_COST_TO_OVERLAP
         fills = suits and self._shapes.at_least(self._part.size(nest.kept[-1]), width)
-        return Body(nest, width=width) if fills else None
+        return NestBody(nest, width=width) if fills else None
 
     def _streams(self) -> tuple[Access, ...]:
         """What a map should prefetch. A long body keeps too few loads in flight by itself."""
@@ -141,11 +145,11 @@ class _Choice:
         pays = element_cost(nest) >= _LEAST_COST_TO_PREFETCH and len(streams) <= _MOST_STREAMS
         return tuple(streams) if pays else ()
 
-    def _flat(self) -> Body | None:
+    def _flat(self) -> NestBody | None:
         nest, size = self._nest, self._part.size
         length = size(nest.kept[-1])
         staged = tuple(a for a in nest.accesses if size(a.strides[-2]) != size(a.strides[-1]) * length)
         reads = [step for step in nest.steps if step.attr in staged]
         if len(staged) > map_short.MOST_STAGED or any(step.args for step in reads):
             return None
-        return Body(nest, "flat", staged=staged)
+        return NestBody(nest, "flat", staged=staged)

@@ -15,7 +15,7 @@ from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.layout import BlockSize, Layout, Task, Work
+from fuselet.targets.cuda.emit.layout import BlockSchedule, BlockSize, NestLayout, Task
 from fuselet.targets.cuda.kernels import column as columns
 from fuselet.targets.cuda.kernels import map as maps
 from fuselet.targets.cuda.kernels import row as rows
@@ -27,7 +27,7 @@ _SCHEDULES = {"map": maps, "row": rows, "row_pieces": rows, "column": columns, "
 _MOST_PARAMS = 512
 
 # A work, how many parameters it takes, and how many tasks of the launch run it.
-Body = tuple[Work, int, int]
+_SharedWork = tuple[BlockSchedule, int, int]
 
 
 class _Grid(NamedTuple):
@@ -45,7 +45,7 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
         columns.piece,
         rows.LONGEST_WITH_PARTIALS,
         rows.partial_piece,
-        elements_to_untangle=2**20,
+        elements_for_reshapes=2**20,
     )
     result, levels = schedule(graph, hints, limits)
     # What is cut into pieces is often read again. Passes that go to and fro start on what is still in cache.
@@ -59,9 +59,9 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
 def _launches(
     level: Sequence[Part], plan: Plan, features: frozenset[str], backwards: bool
 ) -> Iterator[Launch]:
-    groups: dict[tuple[Size, ...], list[tuple[Layout, BlockSize]]] = {}
+    groups: dict[tuple[Size, ...], list[tuple[NestLayout, BlockSize]]] = {}
     for part in level:
-        layout = Layout(part, plan, features)
+        layout = NestLayout(part, plan, features)
         size = _SCHEDULES[part.nest.kind].block_size(layout)
         kind = (size.most,) if size.cluster == 1 else (size.most, size.threads)
         groups.setdefault(kind, []).append((layout, size))
@@ -87,7 +87,7 @@ def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
 
 
 def _launch(tasks: Sequence[Task], block_threads: Size, grid: _Grid, features: frozenset[str]) -> Launch:
-    alike: dict[Work, list[Task]] = {}
+    alike: dict[BlockSchedule, list[Task]] = {}
     for task in tasks:
         alike.setdefault(task.work, []).append(task)
     params: list[Number] = []
@@ -102,7 +102,7 @@ def _launch(tasks: Sequence[Task], block_threads: Size, grid: _Grid, features: f
     return Launch(kernel, params, blocks, block_threads)
 
 
-def _emit(name: str, bodies: Sequence[Body], grid: _Grid, features: frozenset[str]) -> Module:
+def _emit(name: str, bodies: Sequence[_SharedWork], grid: _Grid, features: frozenset[str]) -> Module:
     """Each task's parameters are followed by the number of the first block that is not its own."""
     directives = {"cluster_dim": grid.cluster} if grid.cluster > 1 else {}
     directives |= {"minctasm": grid.resident} if grid.resident else {}

@@ -40,24 +40,26 @@ class RowAccumulator:
         self._held = SIGNED[dtype.bits] if self._ranks else dtype
         self._identity = identity(kind, self._held)
         lanes = ROW_LANES if order_matters(kind, dtype) else 2 * vector_width(scope.fn.module.features)
-        self._turn_count = max(lanes // scope.width, 1)
+        self._count = max(lanes // scope.width, 1)
         self.total = Variable(scope.fn.constant(self._identity, total_dtype(kind, self._held), TOTAL_LANES))
 
     def begin_run(self) -> list[Variable]:
         """The variables that the run's loop must carry."""
         start = self._fn.constant(self._identity, self._held, self._width)
-        self._turns = [Variable(start) for _ in range(self._turn_count)]
-        return self._turns
+        self._rotating = [Variable(start) for _ in range(self._count)]
+        return self._rotating
 
     def add(self, value: Value) -> None:
-        self._before, *others = (turn.value for turn in self._turns)
+        self._before, *others = (each.value for each in self._rotating)
         value = _flip(value.signed_bits()) + self._shift if self._ranks else value
-        for turn, new in zip(self._turns, [*others, combine(self._kind, self._before, value)], strict=True):
-            turn.value = new
+        for each, new in zip(
+            self._rotating, [*others, combine(self._kind, self._before, value)], strict=True
+        ):
+            each.value = new
 
     def end_run(self, last: Lanes) -> None:
         """Only the last vector can be short, so its spare lanes are undone here, outside the loop."""
-        *others, latest = (turn.value for turn in self._turns)
+        *others, latest = (each.value for each in self._rotating)
         vectors = [*others, last.mask.select(latest, self._before)]
         while half := len(vectors) // 2:  # the same pairs meet, however far the accumulators have rotated
             vectors = [combine(self._kind, a, b) for a, b in zip(vectors[:half], vectors[half:], strict=True)]

@@ -1,4 +1,4 @@
-"""The loops that a reducing nest makes over its rows, and the values that stay on the stack between them."""
+"""The passes of a reducing nest over its rows, and the values that stay on the stack between them."""
 
 from __future__ import annotations
 

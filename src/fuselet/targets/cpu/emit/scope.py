@@ -1,4 +1,4 @@
-"""A point inside a nest's loops: where each access is there, and which steps are already in registers."""
+"""The state inside a nest's loops: each access's address, and the steps that are already in registers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_COST_TO_DOUBLE = 300
 Distance = TypeVar("Distance", bound=Value | int)
 
 
-class Write(NamedTuple):
+class VectorWrite(NamedTuple):
     """`raw` goes to the access's place, `extra` elements on."""
 
     access: Access
@@ -218,7 +218,7 @@ class Scope:
         for lane in range(0, self.width, LINE_BYTES // first.dtype.itemsize):
             (first + lane).prefetch()
 
-    def write(self, writes: Iterable[Write]) -> None:
+    def write(self, writes: Iterable[VectorWrite]) -> None:
         spread = []
         for access, raw, extra in writes:
             if place := self._strided(access, extra):
@@ -228,9 +228,9 @@ class Scope:
         if spread:
             self.lanes.store_all(spread)
 
-    def encode(self, stores: Sequence[Store]) -> list[Write]:
+    def encode(self, stores: Sequence[Store]) -> list[VectorWrite]:
         self.evaluate(store.value for store in stores)
-        return [Write(access, self._evaluator.encode(value, self.values)) for access, value in stores]
+        return [VectorWrite(access, self._evaluator.encode(value, self.values)) for access, value in stores]
 
     def store(self, stores: Sequence[Store]) -> None:
         """Where a store may overwrite what a later value needs, all the values come first."""

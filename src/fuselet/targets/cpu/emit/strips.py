@@ -1,4 +1,4 @@
-"""Vectors that run across memory, with an access for each lane, where those along it would be nearly empty.
+"""Strip mining: vectorises an outer axis with strided accesses, when the innermost is too short.
 
 Three channels fill a fifth of a vector. The pixels fill it all, and a strip of them stays in cache from one
 channel to the next.

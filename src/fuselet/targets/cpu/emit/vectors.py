@@ -1,4 +1,4 @@
-"""A vector's worth of consecutive indices, and the memory accesses that respect where they end.
+"""Vector loads and stores: dense, strided and gathered, with a masked last vector.
 
 A loop has one copy of its body, in which the last vector may be short. A group of accesses first tests
 whether the vector is whole: masks are slow or missing, and even AVX-512's take a light loop a fifth longer.

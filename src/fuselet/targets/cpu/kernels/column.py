@@ -1,4 +1,4 @@
-"""Reductions across memory, and the ways to divide their columns into tiles."""
+"""Column reductions, along strided memory: divides the columns into tiles."""
 
 from __future__ import annotations
 

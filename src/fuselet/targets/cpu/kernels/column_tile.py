@@ -1,4 +1,4 @@
-"""A tile of columns, which goes down the rows together. Each lane is a column.
+"""Reduces one tile of columns, with a column in each lane.
 
 A piece of rows is combined in order in the values' own type, and then the pieces in order, sums in float64.
 That is the same arithmetic whether one nest does it all or the pieces go through partials.
@@ -19,7 +19,7 @@ from fuselet.targets.cpu.emit import squares
 from fuselet.targets.cpu.emit.accumulators import combine
 from fuselet.targets.cpu.emit.iteration import Span, runs, whole
 from fuselet.targets.cpu.emit.reduction_loop import Pass, passes_of, stores_after_passes
-from fuselet.targets.cpu.emit.scope import Scope, Scratch, Write
+from fuselet.targets.cpu.emit.scope import Scope, Scratch, VectorWrite
 
 # A vector's sums stay in registers down this many rows, or half as many if it has several streams.
 _ROWS_AT_ONCE = 8
@@ -75,7 +75,7 @@ class ColumnTile:
         offsets = [piece * self._scope.stride(partial.piece_stride) for partial in partials]
         with self._scope.vectors(self._axis, self._count) as (vector, start):
             vector.write(
-                Write(partial.access, result[start].cast(storage(result.dtype)), offset)
+                VectorWrite(partial.access, result[start].cast(storage(result.dtype)), offset)
                 for partial, result, offset in zip(partials, results, offsets, strict=True)
             )
 

@@ -27,7 +27,7 @@ from fuselet.targets.cpu.kernels.transpose import emit_transposing_map, tile_cou
 _GRAIN = 32
 
 
-class Body(NamedTuple):
+class NestBody(NamedTuple):
     """A nest, with the planner's choices. They change the speed, and never the bits."""
 
     nest: Nest
@@ -55,7 +55,7 @@ def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
     return thread.value, threads.value
 
 
-def emit_kernel(name: str, bodies: Sequence[Body], features: frozenset[str]) -> Module:
+def emit_kernel(name: str, bodies: Sequence[NestBody], features: frozenset[str]) -> Module:
     """Runs `bodies` one after another. Their parameters follow the thread count, in the same order."""
     module = Module(features)
     fn = module.function(name)
@@ -79,7 +79,7 @@ def emit_kernel(name: str, bodies: Sequence[Body], features: frozenset[str]) -> 
     return module
 
 
-def _emit_share(fn: Function, body: Body, params: Pointer, thread: Value, threads: Value) -> None:
+def _emit_share(fn: Function, body: NestBody, params: Pointer, thread: Value, threads: Value) -> None:
     scope = Scope(
         fn, body.nest, [(params + slot).load(invariant=True) for slot in range(body.nest.param_count)]
     )
@@ -92,7 +92,7 @@ def _emit_share(fn: Function, body: Body, params: Pointer, thread: Value, thread
         emit_body(scope, body, Span(begin, end))
 
 
-def _work_and_grain(scope: Scope, body: Body) -> tuple[Value, int]:
+def _work_and_grain(scope: Scope, body: NestBody) -> tuple[Value, int]:
     """How many independent units of work the nest has, and how many of them should stay together."""
     nest = scope.nest
     kept = scope.extents(nest.kept)
@@ -111,7 +111,7 @@ def _work_and_grain(scope: Scope, body: Body) -> tuple[Value, int]:
     return work, 1 if is_coarse else _GRAIN
 
 
-def emit_body(scope: Scope, body: Body, span: Span) -> None:
+def emit_body(scope: Scope, body: NestBody, span: Span) -> None:
     """Does the units of work in `span`."""
     scope.hoist(range(len(body.nest.steps)), -1)
     match body.variant or body.nest.kind:

@@ -18,9 +18,9 @@ from fuselet.loops.nest import Access, Nest
 from fuselet.loops.plan import Kernel
 from fuselet.targets.cpu.emit.costs import element_cost
 from fuselet.targets.cpu.emit.iteration import Span, divide
-from fuselet.targets.cpu.emit.scope import Scope, Write
+from fuselet.targets.cpu.emit.scope import Scope, VectorWrite
 from fuselet.targets.cpu.emit.vectors import LINE_BYTES
-from fuselet.targets.cpu.kernels.entry_point import Body, emit_body
+from fuselet.targets.cpu.kernels.entry_point import NestBody, emit_body
 from fuselet.targets.list_table import ListKernel, TableReader, kernel_name
 
 PIECE = summation.ROW_PIECE
@@ -57,7 +57,7 @@ def _emit(plan: ListPlan, stage: Stage, features: frozenset[str]) -> Module:
         else:
             with fn.loop(*claimed) as item:
                 scope = Scope(fn, stage.nest, table.params(stage, item))
-                emit_body(scope, Body(stage.nest), Span(item.like(0), item.like(1)))
+                emit_body(scope, NestBody(stage.nest), Span(item.like(0), item.like(1)))
         begin.value = _claim(params + 1, share)
     fn.emit("fence seq_cst")
     fn.finish()
@@ -78,7 +78,7 @@ def _emit_pieces(table: TableReader, stage: Stage, claimed: Span, piece: int) ->
         if stage.nest.kind == "map":
             span = Span(span.begin * piece, (span.end * piece).min(table.length(item)))
         is_huge = (table.pieces >= _UNCACHED_ELEMENTS // piece) & (table.length(item) >= piece)
-        emit_body(_Streaming(fn, stage.nest, table.params(stage, item), is_huge), Body(stage.nest), span)
+        emit_body(_Streaming(fn, stage.nest, table.params(stage, item), is_huge), NestBody(stage.nest), span)
 
 
 class _Streaming(Scope):
@@ -105,7 +105,7 @@ class _Streaming(Scope):
                     _fetch_ahead(vector, self._unread, axis)
             yield vector, start
 
-    def write(self, writes: Iterable[Write]) -> None:
+    def write(self, writes: Iterable[VectorWrite]) -> None:
         usual = []
         for write in writes:
             if write.access in self._unread:
@@ -114,7 +114,7 @@ class _Streaming(Scope):
                 usual.append(write)
         super().write(usual)
 
-    def _write_unread(self, write: Write) -> None:
+    def _write_unread(self, write: VectorWrite) -> None:
         pointer, vector = self.pointer(write.access, write.extra), write.raw.splat(self.width)
         align = min(self.width * write.access.dtype.itemsize, LINE_BYTES)
         fits = self.lanes.count.eq(self.width) & (pointer.address() & (align - 1)).eq(0)

@@ -1,4 +1,4 @@
-"""Nests with no reduction. Their work is counted in elements."""
+"""Elementwise kernels. Their work is counted in elements."""
 
 from __future__ import annotations
 

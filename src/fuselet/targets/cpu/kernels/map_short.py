@@ -1,4 +1,4 @@
-"""Maps with a short last axis. Vectors run on through its ends, and what cannot goes through the stack."""
+"""Elementwise kernels with a short last axis, which is flattened; broadcast operands go through the stack."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from fuselet.codegen.builder import Value
 from fuselet.codegen.steps import storage
 from fuselet.loops.nest import Access
 from fuselet.targets.cpu.emit.iteration import Span, divide, runs
-from fuselet.targets.cpu.emit.scope import Scope, Scratch, Write
+from fuselet.targets.cpu.emit.scope import Scope, Scratch, VectorWrite
 
 # Each takes a tile of the stack.
 MOST_STAGED = 32
@@ -59,4 +59,6 @@ def emit_flat_map(scope: Scope, span: Span, staged: Collection[Access]) -> None:
         if writes:
             with fn.loop(0, run.count) as line:
                 with tile.moved({last - 1: line}).vectors(last, length) as (vector, start):
-                    vector.write(Write(access, writes[access][line * length + start]) for access in writes)
+                    vector.write(
+                        VectorWrite(access, writes[access][line * length + start]) for access in writes
+                    )

@@ -1,4 +1,4 @@
-"""Reductions along memory. One thread takes a whole row, or a whole piece of one, through all its passes."""
+"""Row reductions, along contiguous memory. One thread takes a row, or a piece of one, through all passes."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from fuselet.targets.cpu.emit import squares
 from fuselet.targets.cpu.emit.accumulators import RowAccumulator, combine
 from fuselet.targets.cpu.emit.iteration import Span, piece_count, piece_span, product, runs, whole
 from fuselet.targets.cpu.emit.reduction_loop import Pass, passes_of, scratches, stores_after_passes
-from fuselet.targets.cpu.emit.scope import Scope, Scratch, Write
+from fuselet.targets.cpu.emit.scope import Scope, Scratch, VectorWrite
 
 
-class _Piece(NamedTuple):
+class _PartialsPlace(NamedTuple):
     """Where a row's contribution to the column partials goes."""
 
     number: Value
@@ -38,7 +38,7 @@ def emit_rows(scope: Scope, span: Span, kept_values: Sequence[int]) -> None:
     with fn.loop(*span) as number:
         rows = piece_span(extents, scope.param(nest.piece), number)
         with runs(fn, extents, rows, 1) as row:
-            _emit_row(scope.moved(row.along(0)), kept, _Piece(number, row.flat.eq(rows.begin)))
+            _emit_row(scope.moved(row.along(0)), kept, _PartialsPlace(number, row.flat.eq(rows.begin)))
 
 
 def emit_row_pieces(scope: Scope, span: Span) -> None:
@@ -51,14 +51,14 @@ def emit_row_pieces(scope: Scope, span: Span) -> None:
         row = scope.moved(dict(enumerate(index)))
         results = _emit_pass(row, piece_span(reduced, piece, number), only, None)
         row.write(
-            Write(
+            VectorWrite(
                 partial.access, result.cast(storage(result.dtype)), number * row.stride(partial.piece_stride)
             )
             for partial, result in zip(nest.partials, results, strict=True)
         )
 
 
-def _emit_row(row: Scope, kept: Mapping[int, Scratch], piece: _Piece | None) -> None:
+def _emit_row(row: Scope, kept: Mapping[int, Scratch], piece: _PartialsPlace | None) -> None:
     span = whole(row.extents(row.nest.reduced))
     passes = list(passes_of(row.nest, kept))
     for each, ahead in zip(passes, _prefetches(row.nest, passes), strict=True):
@@ -85,7 +85,7 @@ def _prefetches(nest: Nest, passes: Sequence[Pass]) -> list[dict[Access, int]]:
 
 
 def _emit_pass(
-    row: Scope, span: Span, each: Pass, piece: _Piece | None, ahead: Mapping[Access, int] = {}
+    row: Scope, span: Span, each: Pass, piece: _PartialsPlace | None, ahead: Mapping[Access, int] = {}
 ) -> list[Value]:
     """Loops over `span` of a row. Gives the result of each of the pass's sums."""
     quick, repeats = squares.narrowed(row.nest, each)
@@ -101,7 +101,7 @@ def _emit_pass(
 
 
 def _emit_loops(
-    row: Scope, span: Span, each: Pass, piece: _Piece | None, ahead: Mapping[Access, int]
+    row: Scope, span: Span, each: Pass, piece: _PartialsPlace | None, ahead: Mapping[Access, int]
 ) -> list[Value]:
     nest = row.nest
     last = len(nest.kept) + len(nest.reduced) - 1
@@ -111,8 +111,11 @@ def _emit_loops(
     with runs(row.fn, row.extents(nest.reduced), span, RUN if accumulators else None, totals) as run:
         line = row.moved(run.along(len(nest.kept)))
         each.hoist(line, 1 << last)
-        turns = [turn for accumulator in accumulators for turn in accumulator.begin_run()]
-        with line.vectors(last, run.count, turns, only_stores=not each.sums and not piece) as (vector, start):
+        rotating = [variable for accumulator in accumulators for variable in accumulator.begin_run()]
+        with line.vectors(last, run.count, rotating, only_stores=not each.sums and not piece) as (
+            vector,
+            start,
+        ):
             for access, rows in ahead.items():
                 vector.prefetch([access], len(nest.kept) - 1, rows)
             values = each.evaluate(vector, run.flat + start)
@@ -124,7 +127,7 @@ def _emit_loops(
     return [accumulator.result() for accumulator in accumulators]
 
 
-def _add_to_partials(vector: Scope, piece: _Piece) -> list[Write]:
+def _add_to_partials(vector: Scope, piece: _PartialsPlace) -> list[VectorWrite]:
     """The piece's partials start out undefined."""
     partials = vector.nest.partials
     places = [(each.access, piece.number * vector.stride(each.piece_stride)) for each in partials]
@@ -132,5 +135,5 @@ def _add_to_partials(vector: Scope, piece: _Piece) -> list[Write]:
     for partial, (access, offset), raw in zip(partials, places, vector.load(places), strict=True):
         before = piece.is_first_row.select(identity(partial.kind, access.dtype), raw.cast(access.dtype))
         after = combine(partial.kind, before, vector.values[partial.value])
-        writes.append(Write(access, after.cast(raw.dtype), offset))
+        writes.append(VectorWrite(access, after.cast(raw.dtype), offset))
     return writes

@@ -1,4 +1,4 @@
-"""Rows too short to fill a vector. Each lane takes a row, and gives the bits that `rows.py` would."""
+"""Reductions of rows too short to fill a vector. Each lane takes a row, with the same bits as `row.py`."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ LENGTH_CLASSES = (4, 8, 16, 32)
 
 
 def longest_that_pays(nest: Nest, features: frozenset[str]) -> int:
-    """A row that fills a vector costs an access an element here, and only a fold a pass in `rows.py`."""
+    """A row that fills a vector costs an access an element here, and only a fold a pass in `row.py`."""
     longest = min(4 * vector_width(features), LONGEST_SHORT_ROW)
     spread = [access for access in nest.accesses if 0 not in access.strides[-2:]]
     if len(spread) <= len(nest.passes) or any(step.op is ops.SQUARE for step in nest.steps):
-        return longest  # `rows.py` sums a short row's squares twice
+        return longest  # `row.py` sums a short row's squares twice
     return min(longest, 2 * vector_width(features) - 1)
 
 

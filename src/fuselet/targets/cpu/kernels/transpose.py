@@ -1,4 +1,4 @@
-"""Maps over tensors that lie across each other. The odd ones out are transposed on the stack, in tiles."""
+"""Elementwise kernels with transposed operands, which go through tiles on the stack."""
 
 from __future__ import annotations
 

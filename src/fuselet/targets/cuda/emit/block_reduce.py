@@ -1,4 +1,4 @@
-"""Combines one value from each thread of a team, in an order that only the team's size decides.
+"""Block reductions by warp shuffles and shared memory, in an order that only the team's size decides.
 
 Every thread of the block must take part, and every thread of a team gets the result.
 """
@@ -56,8 +56,8 @@ def _butterfly(totals: Sequence[Total], width: int, size: Value | None = None) -
             total.include(threads.exchange(total.value, 1 << bit), None if size is None else size > 1 << bit)
 
 
-class RowTeam:
-    """`size` consecutive threads: a power of two of them below `group`, or up to `group` whole groups.
+class RowReduce:
+    """A team of `size` consecutive threads: a power of two below `group`, or up to `group` whole groups.
 
     A group is a warp or half of one. Halves fit a row's length more closely, and take fewer shuffles.
     With a smaller group than that, the team is never more than one.
@@ -66,8 +66,8 @@ class RowTeam:
     def __init__(self, size: Value, member: Value, group: int = WARP) -> None:
         self.size, self.member, self._group = size, member, group
         self.is_first = member.eq(0)
-        # Groups meet in two tables by turns, so that a fast one never overwrites what a slow one has to read.
-        self.turn = size.fn.variable(size.like(0))
+        # Groups alternate between two tables, so a fast one never overwrites what a slow one has to read.
+        self.parity = size.fn.variable(size.like(0))
 
     def barrier(self) -> None:
         threads.barrier(self.size.fn)
@@ -75,7 +75,7 @@ class RowTeam:
     def combine(self, totals: Sequence[Total]) -> None:
         for start in range(0, len(totals), _TOTALS_AT_ONCE):
             self._combine(totals[start : start + _TOTALS_AT_ONCE])
-            self.turn.value ^= 1
+            self.parity.value ^= 1
 
     def _combine(self, totals: Sequence[Total]) -> None:
         fn, group = self.size.fn, self._group
@@ -101,12 +101,12 @@ class RowTeam:
         room = _TOTALS_AT_ONCE * entries
         table = (
             threads.shared_array(self.size.fn, f"group_totals{entries}", uint64, 2 * room)
-            + self.turn.value * room
+            + self.parity.value * room
         )
         return [(table + at * entries).to(storage(total.value.dtype)) for at, total in enumerate(totals)]
 
 
-class ClusterTeam(RowTeam):
+class ClusterReduce(RowReduce):
     """All the threads of a cluster, which combine `count` totals in all. Each block sends its own to all."""
 
     def __init__(self, fn: Function, count: int) -> None:
@@ -139,7 +139,7 @@ class ClusterTeam(RowTeam):
         _butterfly(totals, CLUSTER)
 
 
-class ColumnTeam:
+class ColumnReduce:
     """`size` threads that are `spacing` apart. A thread whose `member` is not below `size` is in no team."""
 
     def __init__(self, size: Value, member: Value, spacing: Value) -> None:

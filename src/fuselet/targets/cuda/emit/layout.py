@@ -1,4 +1,4 @@
-"""The planner's side of a kernel: how one nest's memory is accessed, and which numbers the launcher passes.
+"""Analyses a nest's accesses for alignment and index width, and collects the kernel's parameters.
 
 What is decided here is structure and goes into the kernel's key. Whatever merely depends on a size, such as
 a team's size, stays a formula for the launcher, so it needs neither a guard nor a new kernel.
@@ -20,7 +20,7 @@ from fuselet.loops.plan import Plan
 from fuselet.targets.cuda.emit.division import reciprocal
 
 VECTOR_BYTES = 16
-_MOST_LANES = 8  # `staging` counts on this dividing the number of short rows in a block
+_MOST_LANES = 8  # `row_short` counts on this dividing the number of short rows in a block
 
 # With fewer elements, any schedule takes little longer than its launch. So all such sizes share the plainest.
 MANY_ELEMENTS = 2**18
@@ -56,7 +56,7 @@ class Code(NamedTuple):
     rereads: bool
 
 
-class Work(Protocol):
+class BlockSchedule(Protocol):
     """One way to share a nest among threads. It is a tuple of structure, and part of the kernel's key."""
 
     @property
@@ -67,7 +67,7 @@ class Work(Protocol):
 
 
 class Task(NamedTuple):
-    work: Work
+    work: BlockSchedule
     params: list[Number]
     blocks: Size
 
@@ -124,7 +124,7 @@ def power_of_two(size: Size, most: int) -> Size:
     return 1 + sizes.total(exceeds(size, 1 << bit) * (1 << bit) for bit in range(most.bit_length() - 1))
 
 
-class Layout:
+class NestLayout:
     """Answers questions about one part under the plan's guards, and gathers the part's parameters."""
 
     def __init__(self, part: Part, plan: Plan, features: frozenset[str]) -> None:

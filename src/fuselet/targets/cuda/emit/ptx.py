@@ -1,4 +1,4 @@
-"""PTX written out, for the instructions that LLVM has no intrinsic for."""
+"""Inline PTX, for the instructions that LLVM has no intrinsic for."""
 
 from __future__ import annotations
 

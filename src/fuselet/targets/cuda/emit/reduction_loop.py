@@ -1,4 +1,4 @@
-"""Passes over the reduced axes, as one member of a team makes them. Rows and columns share this."""
+"""One thread's loops over the reduced axes, which row and column kernels share."""
 
 from __future__ import annotations
 
@@ -10,32 +10,32 @@ from fuselet.codegen.steps import storage
 from fuselet.ir import ops
 from fuselet.loops.nest import Access, Nest, Partial, Store
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.block_reduce import ColumnTeam, RowTeam, Total
+from fuselet.targets.cuda.emit.block_reduce import ColumnReduce, RowReduce, Total
 from fuselet.targets.cuda.emit.layout import Space
 from fuselet.targets.cuda.emit.scope import Body, Point, store_run
 
 
 class Runs(NamedTuple):
-    """A thread takes `length` indices at a stretch. Of a `turned` result, those make an aligned vector."""
+    """A thread takes `length` indices at a stretch. In a `transposed` result they make an aligned vector."""
 
     length: int = 1
-    turned: tuple[Access, ...] = ()
+    transposed: tuple[Access, ...] = ()
 
 
 _SINGLY = Runs()
 
 
-class Sweep:
+class ReductionLoop:
     """One thread's share of the reduced indices below `stop`: runs that start at `first`, `step` apart.
 
-    `home` is the thread's place along the kept axes, and holds the values that do not vary in a pass.
+    `base` is the thread's place along the kept axes, and holds the values that do not vary in a pass.
     It takes `points` points at a time. If those `stay`, they are its whole share, and what one pass has
     loaded or computed is still in registers for the next. The first `sure` of them are known to be in range.
     """
 
     def __init__(
         self,
-        home: Point,
+        base: Point,
         space: Space,
         span: tuple[Value, Value, Value],
         points: int,
@@ -44,7 +44,7 @@ class Sweep:
         stay: bool = False,
         sure: int = 0,
     ) -> None:
-        self.home, self.body, self._space, self._points = home, home.body, space, points
+        self.base, self.body, self._space, self._points = base, base.body, space, points
         (self._first, self._stop, self._step), self._runs, self._sure = span, runs, sure
         self._inside: dict[Point, Value | None] = {}
         self.resident = self._points_from(self._first, points, sure) if stay else None
@@ -55,21 +55,21 @@ class Sweep:
         wanted = [number for _, number in inputs] + [store.value for store in stores]
         if not wanted:
             return
-        self.home.hoist(wanted, nest.reduced_axes)
+        self.base.hoist(wanted, nest.reduced_axes)
 
-        turned = [store for store in stores if store.access in self._runs.turned]
+        transposed = [store for store in stores if store.access in self._runs.transposed]
 
         def take(points: Sequence[Point]) -> None:
             for point in points:
-                point.values.update(self.home.values)
+                point.values.update(self.base.values)
                 point.preload(nest.needed(wanted, point.values))
             for end, point in enumerate(points, 1):
                 point.evaluate(wanted)
                 for total, number in inputs:
                     total.include(point.values[number].splat(point.lanes), self._inside[point])
-                point.store([store for store in stores if store not in turned])
-                if turned and end % self._runs.length == 0:
-                    store_run(points[end - self._runs.length : end], turned)
+                point.store([store for store in stores if store not in transposed])
+                if transposed and end % self._runs.length == 0:
+                    store_run(points[end - self._runs.length : end], transposed)
 
         carried = [total.variable for total, _ in inputs]
         if self.resident is not None:
@@ -81,8 +81,8 @@ class Sweep:
             with self.body.fn.loop(self._first, self._stop, stride, carry=carried) as first:
                 take(self._points_from(first, self._points, 0))
 
-    def forget_places(self) -> None:
-        """Has the points that stay find their addresses anew, which compilers would keep in registers."""
+    def recompute_addresses(self) -> None:
+        """Rematerializes the resident points' addresses, which compilers would keep in registers."""
         if self.resident is not None:
             disguised = threads.exchange(self._first, 0)
             for point, fresh in zip(self.resident, self._points_from(disguised, self._points, self._sure)):
@@ -90,9 +90,9 @@ class Sweep:
 
     def values(self, number: int) -> Iterator[Value]:
         """A step at each of the points that stay."""
-        self.home.hoist([number], self.body.nest.reduced_axes)
+        self.base.hoist([number], self.body.nest.reduced_axes)
         for point in self.resident or ():
-            point.values.update(self.home.values)
+            point.values.update(self.base.values)
             point.evaluate([number])
             yield point.values[number].splat(point.lanes)
 
@@ -115,41 +115,41 @@ class Sweep:
         points = []
         for number in range(count):
             run, place = divmod(number, self._runs.length)
-            index, valid = first + self._step * run + place, self.home.valid
+            index, valid = first + self._step * run + place, self.base.valid
             inside = None if number < sure else index < self._stop
             if inside is not None:
                 index, valid = inside.select(index, 0), inside if valid is None else inside & valid
-            indices = [*self.home.indices, *self.body.unflatten(index, self._space)]
+            indices = [*self.base.indices, *self.body.unflatten(index, self._space)]
             points.append(Point(self.body, indices, self.body.code.lanes, valid))
             self._inside[points[-1]] = inside
         return points
 
 
 def reduce_whole(
-    sweep: Sweep,
-    team: RowTeam | ColumnTeam,
+    loop: ReductionLoop,
+    team: RowReduce | ColumnReduce,
     after_pass: Callable[[int], None] = lambda ended: None,
 ) -> None:
     """All the passes and stores of a `row` or `column` nest. `after_pass` is told how many have ended."""
-    home, nest = sweep.home, sweep.body.nest
-    for point in sweep.resident or ():
-        point.preload(_row_loads(sweep.body))
+    base, nest = loop.base, loop.body.nest
+    for point in loop.resident or ():
+        point.preload(_row_loads(loop.body))
     after_pass(0)
     stores = stores_of(nest, along_reduced=True)
-    is_late = sweep.resident is not None or count_passes(nest) > len(nest.passes)
+    is_late = loop.resident is not None or count_passes(nest) > len(nest.passes)
     for ended, reductions in enumerate(nest.passes, 1):
         steps = [nest.steps[number] for number in reductions]
-        totals = [Total(home.body.fn, step.attr, step.dtype, home.lanes) for step in steps]
+        totals = [Total(base.body.fn, step.attr, step.dtype, base.lanes) for step in steps]
         inputs = [(total, step.args[0]) for total, step in zip(totals, steps, strict=True)]
-        sweep.run(inputs, stores if ended == len(nest.passes) and not is_late else ())
+        loop.run(inputs, stores if ended == len(nest.passes) and not is_late else ())
         team.combine(totals)
-        home.values.update(zip(reductions, (total.value for total in totals), strict=True))
+        base.values.update(zip(reductions, (total.value for total in totals), strict=True))
         after_pass(ended)
     if is_late:
         if nest.kind == "column":
-            sweep.forget_places()
-        sweep.run((), stores)
-    _store_at_home(home, team, team.is_first)
+            loop.recompute_addresses()
+        loop.run((), stores)
+    _store_per_row(base, team, team.is_first)
 
 
 def count_passes(nest: Nest) -> int:
@@ -158,16 +158,16 @@ def count_passes(nest: Nest) -> int:
     return max([len(nest.passes), *stages])
 
 
-def reduce_piece(sweep: Sweep, team: RowTeam | ColumnTeam, piece: Value) -> None:
+def reduce_piece(loop: ReductionLoop, team: RowReduce | ColumnReduce, piece: Value) -> None:
     """One piece of a `row_pieces` or `column_pieces` nest."""
-    home, nest = sweep.home, sweep.body.nest
-    totals = partial_totals(sweep.body, home.lanes)
+    base, nest = loop.base, loop.body.nest
+    totals = partial_totals(loop.body, base.lanes)
     inputs = [(total, partial.value) for total, partial in zip(totals, nest.partials, strict=True)]
-    sweep.run(inputs, stores_of(nest, along_reduced=True))
+    loop.run(inputs, stores_of(nest, along_reduced=True))
     team.combine(totals)
-    with home.body.fn.when(team.is_first):
-        write_partials(home, nest.partials, totals, piece)
-    _store_at_home(home, team, team.is_first & piece.eq(0))
+    with base.body.fn.when(team.is_first):
+        write_partials(base, nest.partials, totals, piece)
+    _store_per_row(base, team, team.is_first & piece.eq(0))
 
 
 def _row_loads(body: Body) -> list[int]:
@@ -198,10 +198,10 @@ def stores_of(nest: Nest, *, along_reduced: bool) -> list[Store]:
     return [store for store in nest.stores if bool(store.access.axes & mask) == along_reduced]
 
 
-def _store_at_home(home: Point, team: RowTeam | ColumnTeam, is_writer: Value) -> None:
-    body = home.body
+def _store_per_row(base: Point, team: RowReduce | ColumnReduce, is_writer: Value) -> None:
+    body = base.body
     if stores := stores_of(body.nest, along_reduced=False):
         if body.code.rereads:
             team.barrier()  # the rest of the team may not have read the old values yet
         with body.fn.when(is_writer):
-            home.store(stores)
+            base.store(stores)

@@ -1,6 +1,6 @@
 """A nest's body in one thread: its loads, arithmetic and stores at given indices.
 
-Nothing here knows how indices are dealt out to threads, or where the parameters came from. Indices are always
+Nothing here knows how indices are assigned to threads, or where the parameters came from. Indices are always
 in range, so that loads need no branch and several can be in flight; a point that stands in for one beyond the
 end is not `valid`, and is left out of stores and reductions.
 """
@@ -189,7 +189,7 @@ def store_run(points: Sequence[Point], stores: Sequence[Store]) -> None:
                 address.store(vector, align=alignment(store.access, len(points)))
 
 
-class Straddle(Point):
+class FlatPoint(Point):
     """Neighbours in a map's flattened `space` from `first` on, which may run into the next rows.
 
     The aligned accesses cover the whole space in order. Any other finds each lane's element by itself.

@@ -1,4 +1,4 @@
-"""What a CUDA thread knows and shares: its position, warp shuffles, shared memory and barriers."""
+"""CUDA's intrinsics: thread indices, warp shuffles, shared memory and barriers."""
 
 from __future__ import annotations
 

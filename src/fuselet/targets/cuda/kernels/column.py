@@ -13,12 +13,12 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Access, Nest, Param
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.block_reduce import ColumnTeam
+from fuselet.targets.cuda.emit.block_reduce import ColumnReduce
 from fuselet.targets.cuda.emit.layout import (
     BlockSize,
     Code,
     Divisor,
-    Layout,
+    NestLayout,
     Space,
     Task,
     loads,
@@ -27,8 +27,8 @@ from fuselet.targets.cuda.emit.layout import (
     streams,
 )
 from fuselet.targets.cuda.emit.reduction_loop import (
+    ReductionLoop,
     Runs,
-    Sweep,
     count_passes,
     reduce_piece,
     reduce_whole,
@@ -66,7 +66,7 @@ class _Share(NamedTuple):
     team: Size
     lanes: int
     held: int
-    turned: tuple[Access, ...]
+    transposed: tuple[Access, ...]
     """The results that are written in runs down the columns."""
 
 
@@ -74,10 +74,10 @@ def piece(length: Size, shapes: Shapes) -> Size:
     return ceil_div(length, _PIECE * _MOST_PIECES) * _PIECE
 
 
-def _share(layout: Layout) -> _Share:
+def _share(layout: NestLayout) -> _Share:
     nest, length = layout.nest, layout.count(layout.nest.reduced)
     team: Size = _PIECE_TEAM
-    lanes, held, turned = natural_lanes(nest), 0, _turned(layout)
+    lanes, held, transposed = natural_lanes(nest), 0, _transposed(layout)
     if nest.kind == "column":
         # Only the nest that combines very many pieces is longer than LONGEST.
         usual = layout.named("team", power_of_two(ceil_div(length, _ROWS_A_THREAD), _TEAM))
@@ -90,12 +90,12 @@ def _share(layout: Layout) -> _Share:
         most = _TOTAL_WORDS // sum(-(-partial.access.dtype.itemsize // 4) for partial in nest.partials)
     while lanes > max(most, 2):
         lanes //= 2
-    others = (store.access for store in nest.stores if store.access not in turned)
+    others = (store.access for store in nest.stores if store.access not in transposed)
     fits = layout.fills_vectors(lanes) and all(layout.is_aligned(access, lanes) for access in others)
-    return _Share(team, lanes if fits and not _lies_down(layout) else 1, held, turned)
+    return _Share(team, lanes if fits and not _is_column_major(layout) else 1, held, transposed)
 
 
-def _held(layout: Layout, team: Size) -> int:
+def _held(layout: NestLayout, team: Size) -> int:
     """Registers spare later passes the memory. That is worth the longer code if caches would not."""
     nest, shapes = layout.nest, layout.shapes
     if count_passes(nest) < 2 or not 0 < kept_words(nest) <= 2 or not layout.is_large():
@@ -104,7 +104,7 @@ def _held(layout: Layout, team: Size) -> int:
     return next((held for held in sizes if shapes.at_least(held * team, layout.count(nest.reduced))), 0)
 
 
-def _turned(layout: Layout) -> tuple[Access, ...]:
+def _transposed(layout: NestLayout) -> tuple[Access, ...]:
     nest = layout.nest
     down = [store.access for store in stores_of(nest, along_reduced=True) if store.access.strides[-1] == 1]
     if nest.kind != "column" or not down or not layout.shapes.divisible(layout.size(nest.reduced[-1]), _RUN):
@@ -112,7 +112,7 @@ def _turned(layout: Layout) -> tuple[Access, ...]:
     return tuple(access for access in down if layout.is_aligned(access, _RUN, axis=-1))
 
 
-def _lies_down(layout: Layout) -> bool:
+def _is_column_major(layout: NestLayout) -> bool:
     """Whether a column's elements are nearer to each other than columns are, as in rows of a stepped view."""
     axis, large = layout.nest.lane_axis, streams(layout.nest)
     if not large or any(access.strides[axis] == 1 for access in large):
@@ -125,12 +125,12 @@ def _is_costly(nest: Nest) -> bool:
     return any(step.op.is_costly and step.axes & nest.reduced_axes for step in nest.steps)
 
 
-def block_size(layout: Layout) -> BlockSize:
-    nest, (team, lanes, held, turned) = layout.nest, _share(layout)
+def block_size(layout: NestLayout) -> BlockSize:
+    nest, (team, lanes, held, transposed) = layout.nest, _share(layout)
     if nest.kind == "column_pieces":
         is_light = len(nest.partials) <= 2 and len(streams(nest)) <= 2
         return BlockSize(BLOCK, ROOMY_BLOCK, resident=2 if is_light else 0)
-    least = WARP if turned else BLOCK if lanes > 1 else ROOMY_BLOCK
+    least = WARP if transposed else BLOCK if lanes > 1 else ROOMY_BLOCK
     count = least * power_of_two(ceil_div(team * _LEAST_ACROSS, least), ROOMY_BLOCK // least)
     is_light = 0 < held * lanes * kept_words(nest) <= FEW_WORDS
     return BlockSize(layout.named("threads", count), ROOMY_BLOCK, resident=2 if is_light else 0)
@@ -144,8 +144,8 @@ def _points(nest: Nest, lanes: int) -> int:
     return 4 if lanes == 1 or nest.kind == "column" else 2
 
 
-def lay_out(layout: Layout, block_threads: Size) -> Task:
-    nest, (team, lanes, held, turned) = layout.nest, _share(layout)
+def lay_out(layout: NestLayout, block_threads: Size) -> Task:
+    nest, (team, lanes, held, transposed) = layout.nest, _share(layout)
     count: Size = 1
     if nest.kind == "column_pieces":
         assert nest.piece is not None
@@ -162,8 +162,8 @@ def lay_out(layout: Layout, block_threads: Size) -> Task:
         *cuts,
         held or _points(nest, lanes),
         bool(held),
-        turned,
-        _lies_down(layout),
+        transposed,
+        _is_column_major(layout),
     )
     return Task(work, layout.params, tiles * ceil_div(count, layers))
 
@@ -173,7 +173,7 @@ class Columns(NamedTuple):
 
     A block takes one tile. If that is narrow, it takes `layers` pieces of it, so that reads stay together.
     A thread has `points` rows at once. If they `stay`, they are its whole share. Where a column
-    `lies_down` in memory, neighbouring threads are of one team.
+    `is_column_major` in memory, neighbouring threads are of one team.
     """
 
     code: Code
@@ -186,12 +186,12 @@ class Columns(NamedTuple):
     pieces: Param
     points: int
     stay: bool
-    turned: tuple[Access, ...]
-    lies_down: bool
+    transposed: tuple[Access, ...]
+    is_column_major: bool
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body, lanes = Body(fn, self.code, params), self.code.lanes
-        if self.lies_down:
+        if self.is_column_major:
             line, member = body.divmod(threads.thread_index(fn), self.team)
             layer, slot = body.divmod(line, self.across)
         else:
@@ -201,17 +201,23 @@ class Columns(NamedTuple):
         size, across = (body.number(each.value).cast(member.dtype) for each in (self.team, self.across))
         # The threads that are left over come after the last layer.
         is_used = layer.cast(body.index_type) < body.count(self.layers)
-        team = ColumnTeam(size, is_used.select(member, size), size.like(1) if self.lies_down else across)
+        team = ColumnReduce(
+            size, is_used.select(member, size), size.like(1) if self.is_column_major else across
+        )
         column = (tile * body.count(self.across.value) + slot.cast(body.index_type)) * lanes
         piece = stack * body.count(self.layers) + layer.cast(body.index_type)
         valid = is_used & (column < body.count(self.kept.length)) & (piece < body.count(self.pieces))
-        home = Point(body, body.unflatten(valid.select(column, 0), self.kept), lanes, valid)
+        base = Point(body, body.unflatten(valid.select(column, 0), self.kept), lanes, valid)
         first, step = member.cast(body.index_type), size.cast(body.index_type)
         stop = body.count(self.reduced.length)
         if body.nest.kind == "column":
             span = first * _RUN, stop if self.stay else valid.select(stop, 0), step * _RUN
-            sure, runs = (self.points - _RUN) * self.stay, Runs(_RUN, self.turned)
-            reduce_whole(Sweep(home, self.reduced, span, self.points, runs, stay=self.stay, sure=sure), team)
+            sure, runs = (self.points - _RUN) * self.stay, Runs(_RUN, self.transposed)
+            reduce_whole(
+                ReductionLoop(base, self.reduced, span, self.points, runs, stay=self.stay, sure=sure), team
+            )
         else:
             start, stop = body.piece_bounds(valid.select(piece, 0), valid.select(stop, 0))
-            reduce_piece(Sweep(home, self.reduced, (start + first, stop, step), self.points), team, piece)
+            reduce_piece(
+                ReductionLoop(base, self.reduced, (start + first, stop, step), self.points), team, piece
+            )

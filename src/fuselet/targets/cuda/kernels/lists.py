@@ -17,7 +17,7 @@ from fuselet.loops.lists import ListPlan, Stage
 from fuselet.loops.nest import Access, Nest
 from fuselet.loops.plan import Kernel
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.block_reduce import RowTeam, Total
+from fuselet.targets.cuda.emit.block_reduce import RowReduce, Total
 from fuselet.targets.cuda.emit.layout import Code, alignment, loads, natural_lanes
 from fuselet.targets.cuda.emit.scope import Body, Point
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
@@ -65,7 +65,7 @@ def _point(body: Body, index: Value, valid: Value | None = None) -> Point:
 
 def _combine_block(fn: Function, totals: Sequence[Total]) -> None:
     if totals:
-        RowTeam(fn.constant(BLOCK, uint32), threads.thread_index(fn)).combine(totals)
+        RowReduce(fn.constant(BLOCK, uint32), threads.thread_index(fn)).combine(totals)
 
 
 def _emit_item(fn: Function, nest: Nest, params: Sequence[Value]) -> None:
@@ -112,11 +112,11 @@ class _Piece:
         self._wanted = [each.value for each in nest.stores] + [each.value for each in nest.partials]
         self._totals = [Total(fn, each.kind, each.access.dtype) for each in nest.partials]
         self._carried = [total.variable for total in self._totals]
-        self._home = _point(_body(fn, nest, self._params, 1, ()), self._thread.like(0))
+        self._base = _point(_body(fn, nest, self._params, 1, ()), self._thread.like(0))
 
     def emit(self) -> None:
         fn, misaligned = self._fn, self._fn.constant(0)
-        self._home.hoist(self._wanted, axes=-1)
+        self._base.hoist(self._wanted, axes=-1)
         for access in self._moving:
             misaligned |= self._params[access.base.slot] & (alignment(access, self._lanes) - 1)
         whole = misaligned.eq(0).select(self._count & -self._lanes, 0)
@@ -128,7 +128,7 @@ class _Piece:
         with fn.when(self._thread.eq(0)):
             for partial, total in zip(self._nest.partials, self._totals, strict=True):
                 raw = total.value.cast(storage(total.value.dtype))
-                self._home.write(partial.access, raw, self._number)
+                self._base.write(partial.access, raw, self._number)
 
     def _vectors(self, stop: Value) -> None:
         body = _body(self._fn, self._nest, self._params, self._lanes, self._moving)
@@ -145,14 +145,14 @@ class _Piece:
         index = fn.variable((start & -row) + self._thread * lanes)
         with fn.when((index.value >= start) & (index.value < self._count)):
             with fn.repeat(lambda: index.value < self._count, index, *self._carried):
-                self._finish(_point(self._home.body, index.value))
+                self._finish(_point(self._base.body, index.value))
                 following = index.value + 1
                 index.value = following + (following & (lanes - 1)).eq(0).select(
                     following.like(row - lanes), 0
                 )
 
     def _finish(self, point: Point) -> None:
-        point.values.update(self._home.values)
+        point.values.update(self._base.values)
         point.evaluate(self._wanted)
         for partial, total in zip(self._nest.partials, self._totals, strict=True):
             before, values = total.value, point.values[partial.value].splat(point.lanes)

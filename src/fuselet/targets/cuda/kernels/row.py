@@ -14,12 +14,12 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Nest, Param
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.block_reduce import ClusterTeam, ColumnTeam, RowTeam
+from fuselet.targets.cuda.emit.block_reduce import ClusterReduce, ColumnReduce, RowReduce
 from fuselet.targets.cuda.emit.layout import (
     BlockSize,
     Code,
     Divisor,
-    Layout,
+    NestLayout,
     Space,
     Task,
     exceeds,
@@ -27,7 +27,7 @@ from fuselet.targets.cuda.emit.layout import (
     streams,
 )
 from fuselet.targets.cuda.emit.reduction_loop import (
-    Sweep,
+    ReductionLoop,
     partial_totals,
     reduce_piece,
     reduce_whole,
@@ -54,56 +54,58 @@ def partial_piece(rows: Size, shapes: Shapes) -> Size:
     return ceil_div(rows, 4 * _PARTIAL_PIECES) * 4
 
 
-def block_size(layout: Layout) -> BlockSize:
-    nest, (tier, team, _) = layout.nest, row_config.share(layout)
-    if tier.group < WARP:
-        usual = BLOCK if nest.partials or tier.group < WARP // 2 else _SMALL_BLOCK
+def block_size(layout: NestLayout) -> BlockSize:
+    nest, (config, team, _) = layout.nest, row_config.share(layout)
+    if config.group < WARP:
+        usual = BLOCK if nest.partials or config.group < WARP // 2 else _SMALL_BLOCK
         team = layout.named("threads", ceil_div(team * (usual // team + exceeds(team, usual)), WARP) * WARP)
     if nest.kind == "row" and nest.partials:  # the smallest bound leaves the most registers for column sums
-        return BlockSize(team, min(tier.most, LONGEST_WITH_PARTIALS // tier.held))
-    has_room = _loads_little(nest, tier) or streams(nest) == loads(nest)  # weights take registers too
-    is_roomy = tier.group == WARP and tier.most == ROOMY_BLOCK
-    is_light = is_roomy and has_room and tier.held * row_config.kept_words(nest) <= row_config.FEW_WORDS
-    return BlockSize(team, tier.most, tier.cluster, resident=2 if is_light else 0)
+        return BlockSize(team, min(config.most, LONGEST_WITH_PARTIALS // config.held))
+    has_room = _loads_little(nest, config) or streams(nest) == loads(nest)  # weights take registers too
+    is_roomy = config.group == WARP and config.most == ROOMY_BLOCK
+    is_light = is_roomy and has_room and config.held * row_config.kept_words(nest) <= row_config.FEW_WORDS
+    return BlockSize(team, config.most, config.cluster, resident=2 if is_light else 0)
 
 
 def _width(nest: Nest) -> int:
     return sum(access.dtype.itemsize for access in streams(nest))
 
 
-def _loads_little(nest: Nest, tier: row_config.Tier) -> bool:
-    return 0 < tier.held * _width(nest) <= _FEW_BYTES
+def _loads_little(nest: Nest, config: row_config.RowConfig) -> bool:
+    return 0 < config.held * _width(nest) <= _FEW_BYTES
 
 
-def _prefetches(nest: Nest, tier: row_config.Tier) -> bool:
+def _prefetches(nest: Nest, config: row_config.RowConfig) -> bool:
     writes_rows = any(store.access.axes & nest.reduced_axes for store in nest.stores)
-    return writes_rows and _loads_little(nest, tier)
+    return writes_rows and _loads_little(nest, config)
 
 
-def lay_out(layout: Layout, block_threads: Size) -> Task:
-    nest, (tier, team, sure) = layout.nest, row_config.share(layout)
-    lanes = row_config.row_lanes(layout, tier.longest)
-    if tier.held:
-        points = tier.held // lanes
+def lay_out(layout: NestLayout, block_threads: Size) -> Task:
+    nest, (config, team, sure) = layout.nest, row_config.share(layout)
+    lanes = row_config.row_lanes(layout, config.longest)
+    if config.held:
+        points = config.held // lanes
     else:
         points = 8 if lanes == 1 else max(16 // lanes, 4 // max(len(loads(nest)), 1))
     rows, length = layout.count(nest.kept), layout.count(nest.reduced)
     teams = layout.named("teams", block_threads // team)
     pieces = ahead = None
     if nest.piece is None:
-        blocks = ceil_div(rows, teams) * tier.cluster
-        if _prefetches(nest, tier):
+        blocks = ceil_div(rows, teams) * config.cluster
+        if _prefetches(nest, config):
             ahead = layout.param(_AHEAD_BYTES // _width(nest) // length + 1)
     elif nest.kind == "row":
-        assert tier.held and tier.cluster == 1, "a row that carries partials must fit in a block's registers"
+        assert config.held and config.cluster == 1, (
+            "a row that carries partials must fit in a block's registers"
+        )
         blocks = ceil_div(rows, layout.size(nest.piece))
         ahead = layout.param(teams)
     else:
         count = layout.named("pieces", ceil_div(length, layout.size(nest.piece)))
         pieces, blocks = layout.divisor(count), ceil_div(rows * count, teams)
-    shape = layout.space(nest.kept), layout.space(nest.reduced), tier, layout.divisor(team)
+    shape = layout.space(nest.kept), layout.space(nest.reduced), config, layout.divisor(team)
     code = layout.code(lanes)
-    stage = row_short.choose(layout, code, tier)
+    stage = row_short.choose(layout, code, config)
     work = Rows(code, *shape, layout.param(teams), pieces, ahead, points, sure // lanes, stage)
     return Task(work, layout.params, blocks)
 
@@ -117,29 +119,29 @@ class Rows(NamedTuple):
     code: Code
     kept: Space
     reduced: Space
-    tier: row_config.Tier
+    config: row_config.RowConfig
     team: Divisor
     slots: Param
     pieces: Divisor | None
     ahead: Param | None
     points: int
     sure: int
-    stage: row_short.Stage | None
+    stage: row_short.StagedStores | None
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body = Body(fn, self.code, params)
-        if self.tier.cluster > 1:
+        if self.config.cluster > 1:
             self._in_cluster(body, block)
             return
         thread = threads.thread_index(fn)
-        if self.tier.group == 1:
-            slot, team = thread, RowTeam(thread.like(1), thread.like(0), 1)
+        if self.config.group == 1:
+            slot, team = thread, RowReduce(thread.like(1), thread.like(0), 1)
         else:
             slot, member = body.divmod(thread, self.team)
-            team = RowTeam(body.number(self.team.value).cast(member.dtype), member, self.tier.group)
+            team = RowReduce(body.number(self.team.value).cast(member.dtype), member, self.config.group)
         slots, block = body.number(self.slots).cast(slot.dtype), block.cast(body.index_type)
         if body.nest.kind == "row" and body.nest.partials:
-            self._with_partials(body, team, ColumnTeam(slots, slot, team.size), block)
+            self._with_partials(body, team, ColumnReduce(slots, slot, team.size), block)
             return
         rows, taken = body.count(self.kept.length), slots.cast(body.index_type)
         row, piece = block * taken + slot.cast(body.index_type), None
@@ -151,34 +153,34 @@ class Rows(NamedTuple):
                 body, self.stage, *(n * body.count(self.reduced.length) for n in ends)
             )
         self._prefetch(body, team.member, row, rows)
-        sweep = self._sweep(
-            self._home(body, row, (slot < slots) & (row < rows)), team.member, team.size, piece
-        )
+        loop = self._loop(self._base(body, row, (slot < slots) & (row < rows)), team.member, team.size, piece)
         if piece is None:
-            reduce_whole(sweep, team)
+            reduce_whole(loop, team)
         else:
-            reduce_piece(sweep, team, piece)
+            reduce_piece(loop, team, piece)
         if isinstance(body, row_short.StagingBody):
             body.write_out()
 
-    def _home(self, body: Body, row: Value, valid: Value) -> Point:
+    def _base(self, body: Body, row: Value, valid: Value) -> Point:
         return Point(body, body.unflatten(valid.select(row, 0), self.kept), 1, valid)
 
-    def _sweep(self, home: Point, member: Value, size: Value, piece: Value | None = None) -> Sweep:
-        body = home.body
+    def _loop(self, base: Point, member: Value, size: Value, piece: Value | None = None) -> ReductionLoop:
+        body = base.body
         first, step = (each.cast(body.index_type) * self.code.lanes for each in (member, size))
         stop = body.count(self.reduced.length)
         if piece is not None:
             start, stop = body.piece_bounds(piece, stop)
             first += start
         span = first, stop, step
-        return Sweep(home, self.reduced, span, self.points, stay=bool(self.tier.held), sure=self.sure)
+        return ReductionLoop(
+            base, self.reduced, span, self.points, stay=bool(self.config.held), sure=self.sure
+        )
 
     def _prefetch(self, body: Body, member: Value, row: Value, stop: Value) -> None:
         """Asks for the row that lies `ahead` to be brought into the L2 cache, which takes no register."""
         if self.ahead is None:
             return
-        row, index = row + body.count(self.ahead), member.cast(body.index_type) * self.tier.held
+        row, index = row + body.count(self.ahead), member.cast(body.index_type) * self.config.held
         with body.fn.when((row < stop) & (index < body.count(self.reduced.length))):
             indices = [*body.unflatten(row, self.kept), *body.unflatten(index, self.reduced)]
             for step in body.nest.steps:
@@ -186,13 +188,13 @@ class Rows(NamedTuple):
                     threads.prefetch(body.address(step.attr, indices))
 
     def _in_cluster(self, body: Body, block: Value) -> None:
-        blocks, team = self.tier.cluster, ClusterTeam(body.fn, sum(map(len, body.nest.passes)))
+        blocks, team = self.config.cluster, ClusterReduce(body.fn, sum(map(len, body.nest.passes)))
         member, row = team.rank * team.size + team.member, (block // blocks).cast(body.index_type)
         self._prefetch(body, member, row, body.count(self.kept.length))
-        home = Point(body, body.unflatten(row, self.kept), 1)
-        reduce_whole(self._sweep(home, member, team.size * blocks), team)
+        base = Point(body, body.unflatten(row, self.kept), 1)
+        reduce_whole(self._loop(base, member, team.size * blocks), team)
 
-    def _with_partials(self, body: Body, team: RowTeam, teams: ColumnTeam, piece: Value) -> None:
+    def _with_partials(self, body: Body, team: RowReduce, teams: ColumnReduce, piece: Value) -> None:
         """The block's teams take the rows of one piece by turns, and each thread sums its own columns."""
         nest, fn = body.nest, body.fn
         start, stop = body.piece_bounds(piece, body.count(self.kept.length))
@@ -206,16 +208,16 @@ class Rows(NamedTuple):
                 self._prefetch(body, team.member, row, stop)
             for at, partial in enumerate(nest.partials):
                 if nest.steps[partial.value].stage == passes_ended:
-                    values = list(sweep.values(partial.value))
-                    with sweep.home.if_valid():
+                    values = list(loop.values(partial.value))
+                    with loop.base.if_valid():
                         for column, value in zip(columns, values, strict=True):
                             column[at].include(value)
 
-        with fn.loop(start, stop, slots, carry=[team.turn, *(total.variable for total in totals)]) as first:
+        with fn.loop(start, stop, slots, carry=[team.parity, *(total.variable for total in totals)]) as first:
             row = first + slot
-            sweep = self._sweep(self._home(body, row, (slot < slots) & (row < stop)), team.member, team.size)
-            reduce_whole(sweep, team, after_pass)
+            loop = self._loop(self._base(body, row, (slot < slots) & (row < stop)), team.member, team.size)
+            reduce_whole(loop, team, after_pass)
         teams.combine(totals)
-        writer = self._sweep(self._home(body, start, teams.is_first), team.member, team.size)
+        writer = self._loop(self._base(body, start, teams.is_first), team.member, team.size)
         for point, column in zip(writer.resident or (), columns, strict=True):
             write_partials(point, nest.partials, column, piece)

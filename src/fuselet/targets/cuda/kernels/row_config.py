@@ -1,6 +1,6 @@
-"""How many threads share a row, and how much of it each holds.
+"""Row configuration: how many threads share a row, and how much of it each holds in registers.
 
-The row's length and dtypes alone decide that, so they alone decide the order of summation. Each tier is one
+The row's length and dtypes alone decide that, so they alone decide the order of summation. Each config is one
 kernel: within it, the team's size is a formula for the launcher.
 """
 
@@ -12,7 +12,7 @@ from fuselet.ir import ops
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Nest
 from fuselet.targets.cuda.emit.clusters import CLUSTER
-from fuselet.targets.cuda.emit.layout import Layout, natural_lanes, power_of_two
+from fuselet.targets.cuda.emit.layout import NestLayout, natural_lanes, power_of_two
 from fuselet.targets.cuda.emit.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP, has_clusters
 
 LONGEST = 2**18
@@ -22,7 +22,7 @@ PIECE = 8192
 FEW_WORDS = 32
 
 
-class Tier(NamedTuple):
+class RowConfig(NamedTuple):
     """Rows up to `longest` stay in registers, `held` elements to a thread, unless that is 0.
 
     A team is made of groups of `group` threads, in `cluster` blocks of at most `most` threads.
@@ -38,15 +38,15 @@ class Tier(NamedTuple):
 class Share(NamedTuple):
     """Of a block, `team` threads take a row. Each of them has at least `sure` elements."""
 
-    tier: Tier
+    config: RowConfig
     team: Size
     sure: int
 
 
-_PIECES = Tier(PIECE, 0, WARP // 2, ROOMY_BLOCK)
+_PIECES = RowConfig(PIECE, 0, WARP // 2, ROOMY_BLOCK)
 
 
-def row_lanes(layout: Layout, longest: int = LONGEST) -> int:
+def row_lanes(layout: NestLayout, longest: int = LONGEST) -> int:
     """A row of one axis moves in whole vectors or by element, so that all its lengths need only two kernels.
 
     One of several axes, such as a channel's in a batch of images, may move in half vectors too.
@@ -57,44 +57,44 @@ def row_lanes(layout: Layout, longest: int = LONGEST) -> int:
     return next(filter(layout.fills_vectors, choices), 1)
 
 
-def _clusters(layout: Layout) -> tuple[int, ...]:
+def _clusters(layout: NestLayout) -> tuple[int, ...]:
     return (1, CLUSTER) if has_clusters(layout.features) else (1,)
 
 
-def _tiers(layout: Layout) -> list[Tier]:
+def _configs(layout: NestLayout) -> list[RowConfig]:
     lanes = natural_lanes(layout.nest)
     # With one vector each, the threads of a short row write whole sectors together.
-    short = Tier(16, max(lanes, 4), 16 // max(lanes, 4), ROOMY_BLOCK)
+    short = RowConfig(16, max(lanes, 4), 16 // max(lanes, 4), ROOMY_BLOCK)
     # Single elements take more registers than vectors do, so a thread holds fewer of them.
     held = 32 if row_lanes(layout) > 1 else 16
     blocks = [(most, cluster) for cluster in _clusters(layout) for most in (ROOMY_BLOCK, LARGEST_BLOCK)]
-    long = (Tier(held * most * cluster, held, WARP, most, cluster) for most, cluster in blocks)
-    return [Tier(4, 4, 1, ROOMY_BLOCK), short, Tier(4096, 16, WARP // 2, ROOMY_BLOCK), *long]
+    long = (RowConfig(held * most * cluster, held, WARP, most, cluster) for most, cluster in blocks)
+    return [RowConfig(4, 4, 1, ROOMY_BLOCK), short, RowConfig(4096, 16, WARP // 2, ROOMY_BLOCK), *long]
 
 
-def share(layout: Layout) -> Share:
+def share(layout: NestLayout) -> Share:
     if layout.nest.kind == "row_pieces":
         return Share(_PIECES, BLOCK, 0)
     length, shortest = layout.count(layout.nest.reduced), 1
-    for tier in _tiers(layout):
-        if layout.shapes.at_least(tier.longest, length):
+    for config in _configs(layout):
+        if layout.shapes.at_least(config.longest, length):
             break
-        shortest = tier.longest + 1
+        shortest = config.longest + 1
     else:
         cluster = _clusters(layout)[-1]
         most = ROOMY_BLOCK if cluster > 1 else LARGEST_BLOCK
-        return Share(Tier(LONGEST, 0, WARP, most, cluster), most, 0)
-    if tier.held == tier.longest:
-        return Share(tier, 1, shortest)
-    holders = layout.named("holders", ceil_div(length, tier.held * tier.cluster))
-    first = power_of_two(holders, tier.group) if tier.group < WARP else WARP
-    team = layout.named("team", first + (holders - 1) // tier.group * tier.group)
+        return Share(RowConfig(LONGEST, 0, WARP, most, cluster), most, 0)
+    if config.held == config.longest:
+        return Share(config, 1, shortest)
+    holders = layout.named("holders", ceil_div(length, config.held * config.cluster))
+    first = power_of_two(holders, config.group) if config.group < WARP else WARP
+    team = layout.named("team", first + (holders - 1) // config.group * config.group)
     # All the groups but one could be filled, and a team within a group is over half full.
-    full = (shortest - 1) // (tier.held * tier.cluster * tier.group)
-    if tier.most == LARGEST_BLOCK and kept_words(layout.nest) > 1:
+    full = (shortest - 1) // (config.held * config.cluster * config.group)
+    if config.most == LARGEST_BLOCK and kept_words(layout.nest) > 1:
         # It would spill, which is slower than reading the row again. The same team keeps the same order.
-        return Share(tier._replace(held=0), team, 0)
-    return Share(tier, team, max(tier.held * full // (full + 1), tier.held // 2))
+        return Share(config._replace(held=0), team, 0)
+    return Share(config, team, max(config.held * full // (full + 1), config.held // 2))
 
 
 def kept_words(nest: Nest) -> int:

@@ -1,4 +1,4 @@
-"""Results of very short rows. Stored by element, each instruction would fill only parts of its sectors.
+"""Coalesces the stores of very short rows, which by element would fill only parts of their sectors.
 
 A block's rows follow each other in memory, so it gathers them in shared memory and writes whole vectors.
 """
@@ -13,15 +13,15 @@ from fuselet.codegen.steps import storage
 from fuselet.ir.dtypes import uint8
 from fuselet.loops.nest import Access
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.layout import Code, Layout, alignment, lanes_of
+from fuselet.targets.cuda.emit.layout import Code, NestLayout, alignment, lanes_of
 from fuselet.targets.cuda.emit.scope import Body
 from fuselet.targets.cuda.emit.threads import SCRATCH, WARP
-from fuselet.targets.cuda.kernels.row_config import Tier
+from fuselet.targets.cuda.kernels.row_config import RowConfig
 
 _SHARED_BYTES = 16384
 
 
-class Stage(NamedTuple):
+class StagedStores(NamedTuple):
     """The results that go through shared memory, from up to `most` threads of `held` elements each."""
 
     accesses: tuple[Access, ...]
@@ -29,23 +29,23 @@ class Stage(NamedTuple):
     most: int
 
 
-def choose(layout: Layout, code: Code, tier: Tier) -> Stage | None:
+def choose(layout: NestLayout, code: Code, config: RowConfig) -> StagedStores | None:
     nest = layout.nest
-    if tier.group >= WARP // 2 or code.lanes > 1 or code.rereads or nest.partials:
+    if config.group >= WARP // 2 or code.lanes > 1 or code.rereads or nest.partials:
         return None
     chosen, room = [], _SHARED_BYTES
     for access in dict.fromkeys(store.access for store in nest.stores):
-        needed = tier.most * tier.held * access.dtype.itemsize
+        needed = config.most * config.held * access.dtype.itemsize
         if needed <= room and layout.is_aligned(access, lanes_of(access.dtype.itemsize), flat=True):
             chosen.append(access)
             room -= needed
-    return Stage(tuple(chosen), tier.held, tier.most) if chosen else None
+    return StagedStores(tuple(chosen), config.held, config.most) if chosen else None
 
 
 class StagingBody(Body):
     """`body`, for a block that has the elements from `start` to `stop` of the staged results."""
 
-    def __init__(self, body: Body, stage: Stage, start: Value, stop: Value) -> None:
+    def __init__(self, body: Body, stage: StagedStores, start: Value, stop: Value) -> None:
         super().__init__(body.fn, body.code, body.params)
         self._stage, self._start, self._stop = stage, start, stop
 

@@ -1,4 +1,4 @@
-"""Maps of transposed inputs. A block reads a tile the way that it lies, and turns it in shared memory."""
+"""Elementwise kernels with transposed inputs, which go through tiles in shared memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fuselet.ir.dtypes import uint8
 from fuselet.ir.sizes import ceil_div, product
 from fuselet.loops.nest import Access, Nest, Param
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.layout import VECTOR_BYTES, Code, Layout, Space, Task, loads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES, Code, NestLayout, Space, Task, loads
 from fuselet.targets.cuda.emit.scope import Body, Point
 from fuselet.targets.cuda.emit.threads import BLOCK, SCRATCH
 
@@ -26,7 +26,7 @@ def _is_transposed(access: Access) -> bool:
     return isinstance(access.strides[-1], Param) and 1 in access.strides
 
 
-def transposed_axis(layout: Layout) -> int | None:
+def transposed_axis(layout: NestLayout) -> int | None:
     """An axis along which an input is consecutive, though it jumps along the last axis."""
     for access in filter(_is_transposed, loads(layout.nest)):
         axis = access.strides.index(1)
@@ -40,7 +40,7 @@ def _columns(lanes: int) -> int:
     return 8 * lanes if lanes > 1 else 32
 
 
-def _turned(nest: Nest, lanes: int, across: int) -> list[Access]:
+def _transposed(nest: Nest, lanes: int, across: int) -> list[Access]:
     """The inputs that go through shared memory. Any that do not fit are read where they lie."""
     read = dict.fromkeys(step.attr for step in nest.steps if step.op is ops.LOAD)
     chosen, room = [], _SHARED_BYTES
@@ -52,27 +52,27 @@ def _turned(nest: Nest, lanes: int, across: int) -> list[Access]:
     return chosen
 
 
-def lay_out(layout: Layout, lanes: int, across: int) -> Task:
+def lay_out(layout: NestLayout, lanes: int, across: int) -> Task:
     extents = [layout.size(extent) for extent in layout.nest.kept]
-    turned = []
-    for access in _turned(layout.nest, lanes, across):
+    transposed = []
+    for access in _transposed(layout.nest, lanes, across):
         run = min(VECTOR_BYTES // access.dtype.itemsize, _ROWS * _columns(lanes) // BLOCK)
         is_aligned = layout.shapes.divisible(extents[across], run) and layout.is_aligned(
             access, run, axis=across
         )
-        turned.append((access, run if is_aligned else 1))
+        transposed.append((access, run if is_aligned else 1))
     extents[across], extents[-1] = ceil_div(extents[across], _ROWS), ceil_div(extents[-1], _columns(lanes))
-    work = Tiles(layout.code(lanes), layout.space(extents), across, tuple(turned))
+    work = Tiles(layout.code(lanes), layout.space(extents), across, tuple(transposed))
     return Task(work, layout.params, product(extents))
 
 
 class Tiles(NamedTuple):
-    """`space` counts tiles, whose rows lie `across`. A `turned` input is read in runs of a given length."""
+    """`space` counts tiles, whose rows lie `across`. A `transposed` input is read in runs of a set length."""
 
     code: Code
     space: Space
     across: int
-    turned: tuple[tuple[Access, int], ...]
+    transposed: tuple[tuple[Access, int], ...]
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body, lanes, thread = Body(fn, self.code, params), self.code.lanes, threads.thread_index(fn)
@@ -80,12 +80,12 @@ class Tiles(NamedTuple):
         wanted = [store.value for store in body.nest.stores]
 
         def spots(run: int, length: int) -> list[tuple[Value, Value]]:
-            """Where this thread's runs start, when lines of `length` elements are dealt out in order."""
+            """Where this thread's runs start, when lines of `length` elements go to the threads in order."""
             starts = ((thread + first) * run for first in range(0, _ROWS * columns // run, BLOCK))
             return [(start // length, start % length) for start in starts]
 
         staged = []
-        for number, (access, run) in enumerate(self.turned):
+        for number, (access, run) in enumerate(self.transposed):
             for column, row in spots(run, _ROWS):
                 source = body.address(access, self._indices(body, corner, row, column)[0])
                 align = run * access.dtype.itemsize
@@ -95,14 +95,14 @@ class Tiles(NamedTuple):
         points = [
             Point(body, at, lanes, valid) for at, valid in (self._indices(body, corner, *p) for p in places)
         ]
-        direct = [n for n in body.nest.needed(wanted) if body.nest.steps[n].attr not in dict(self.turned)]
+        direct = [n for n in body.nest.needed(wanted) if body.nest.steps[n].attr not in dict(self.transposed)]
         for point in points:
             point.preload(direct)
         for cell, value, align in staged:
             cell.store(value, align=align)
         threads.barrier(fn)
         for point, (row, column) in zip(points, places, strict=True):
-            for number, (access, _) in enumerate(self.turned):
+            for number, (access, _) in enumerate(self.transposed):
                 first = self._cell(number, row, column)
                 point.loaded[access] = fn.pack([(first + lane * _ROWS).load() for lane in range(lanes)])
             point.store(body.nest.stores)
@@ -120,8 +120,11 @@ class Tiles(NamedTuple):
 
     def _cell(self, number: int, row: Value, column: Value) -> Pointer:
         """Columns lie one after another, each rotated a little further, so that a row spans the banks."""
-        (access, run), lanes = self.turned[number], self.code.lanes
+        (access, run), lanes = self.transposed[number], self.code.lanes
         skew = max((VECTOR_BYTES if max(run, lanes) > 1 else 4) // access.dtype.itemsize, 1)
-        starts = [0, *accumulate(_ROWS * _columns(lanes) * each.dtype.itemsize for each, _ in self.turned)]
+        starts = [
+            0,
+            *accumulate(_ROWS * _columns(lanes) * each.dtype.itemsize for each, _ in self.transposed),
+        ]
         tile = threads.shared_array(row.fn, SCRATCH, uint8, starts[-1]) + starts[number]
         return tile.to(storage(access.dtype)) + (column * _ROWS + (row + column // lanes * skew) % _ROWS)

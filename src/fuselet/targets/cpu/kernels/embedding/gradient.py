@@ -23,12 +23,12 @@ from fuselet.codegen.embedding import (
 )
 from fuselet.ir.dtypes import int64, uint64
 from fuselet.ir.sizes import Symbol
-from fuselet.loops.embedding import GROUP, GROUP_BITS, MOST, Gradient, Matrix, Planner
+from fuselet.loops.embedding import GROUP, GROUP_BITS, MOST, Gradient, Planner, RowMatrix
 from fuselet.loops.plan import Plan
 from fuselet.targets.cpu.kernels.embedding import launching, sorting
 from fuselet.targets.cpu.kernels.embedding import vectors as rows
 from fuselet.targets.cpu.kernels.embedding.launching import Worker
-from fuselet.targets.cpu.kernels.embedding.vectors import LANES, Row
+from fuselet.targets.cpu.kernels.embedding.vectors import LANES, TableRow
 
 _ELEMENTS_PER_THREAD = 1 << 15
 
@@ -46,8 +46,8 @@ _LOOKAHEAD, _MOST_ROWS_AHEAD = 512, 16
 class Sums(NamedTuple):
     entries: Word
     length: Word
-    grad: Matrix
-    table: Matrix
+    grad: RowMatrix
+    table: RowMatrix
     rows: Word
     width: Word
     accumulate: bool
@@ -155,8 +155,8 @@ class _Tile(NamedTuple):
     def _add_rows(self, first: Value, count: int) -> None:
         args, ahead = self.args, self.rows_ahead.max(count)
 
-        def row_at(place: Value) -> Row:
-            return Row(args.grad, position_of(args.at(place)), self.column)
+        def row_at(place: Value) -> TableRow:
+            return TableRow(args.grad, position_of(args.at(place)), self.column)
 
         own = [row_at(first + step) for step in range(count)]
         later = [row_at((first + ahead + step).min(args.length - 1)) for step in range(count)]
@@ -183,7 +183,7 @@ class _Tile(NamedTuple):
         return level.value
 
     def _finish(self, row: Value, totals: Pointer) -> None:
-        dtype, target = self.args.table.dtype, Row(self.args.table, row, self.column)
+        dtype, target = self.args.table.dtype, TableRow(self.args.table, row, self.column)
         with rows.vectors(self.width) as (lanes, column):
             total = _take(totals + column)
             if self.args.accumulate:

@@ -9,13 +9,13 @@ from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.embedding import is_below, locate, pointer, read_id
 from fuselet.ir.dtypes import bool_, int64, uint8
 from fuselet.ir.sizes import Symbol
-from fuselet.loops.embedding import Ids, Lookup, Matrix, Planner
+from fuselet.loops.embedding import Ids, Lookup, Planner, RowMatrix
 from fuselet.loops.plan import Plan
 from fuselet.targets.cpu.emit.vectors import LINE_BYTES
 from fuselet.targets.cpu.kernels.embedding import launching
 from fuselet.targets.cpu.kernels.embedding import vectors as rows
 from fuselet.targets.cpu.kernels.embedding.launching import Worker
-from fuselet.targets.cpu.kernels.embedding.vectors import Row
+from fuselet.targets.cpu.kernels.embedding.vectors import TableRow
 
 _BYTES_PER_THREAD = 1 << 17
 
@@ -25,8 +25,8 @@ _AHEAD, _LINES_AHEAD = 8, 2
 
 class Copy(NamedTuple):
     ids: Ids
-    table: Matrix
-    out: Matrix
+    table: RowMatrix
+    out: RowMatrix
     width: Word
     vocabulary: Word | None
     faults: Word
@@ -47,13 +47,13 @@ def _copy_rows(worker: Worker, args: Copy) -> None:
     start, stop = worker.share(args.ids.length)
     with each(start, stop) as position:
         later, _ = locate(args.ids, read_id(args.ids, (position + _AHEAD).min(stop - 1)))
-        upcoming = Row(args.table, is_below(later, args.ids.rows).select(later, 0)).start
+        upcoming = TableRow(args.table, is_below(later, args.ids.rows).select(later, 0)).start
         for line in range(_LINES_AHEAD):
             (upcoming + line * LINE_BYTES // upcoming.dtype.itemsize).prefetch(level=1)
         token = read_id(args.ids, position)
         row, found = locate(args.ids, token)
         with fn.when(found):
-            _copy(args, Row(args.table, row), Row(args.out, position))
+            _copy(args, TableRow(args.table, row), TableRow(args.out, position))
         with fn.when(~found):
             rows.clear(args.out, position, args.width)
             if args.vocabulary is not None:
@@ -61,7 +61,7 @@ def _copy_rows(worker: Worker, args: Copy) -> None:
                     fn.assign(f"atomicrmw add {pointer(args.faults, int64)}, i64 1 monotonic")
 
 
-def _copy(args: Copy, source: Row, target: Row) -> None:
+def _copy(args: Copy, source: TableRow, target: TableRow) -> None:
     width: Value = args.width
     if args.table.column_stride is None:
         itemsize = args.table.dtype.itemsize

@@ -20,12 +20,12 @@ _MOST_BITS = 11
 _SHORTEST_CHUNK, _MOST_CHUNKS = 1 << 13, 32
 
 
-class Listing(NamedTuple):
+class EntryList(NamedTuple):
     ids: Ids
     entries: Word
 
 
-class Pass(NamedTuple):
+class CountingPass(NamedTuple):
     """`counts` has `radix` numbers for each chunk."""
 
     source: Word
@@ -45,22 +45,22 @@ def sort(planner: Planner, ids: Ids, features: frozenset[str]) -> Size:
     passes = digits(planner.bit_length(ids.rows), _MOST_BITS)
     radix = max(LANES, 1 << passes[0][1])
     counts = planner.scratch(uint32, chunks * radix)
-    launches.append(launching.launch("embedding_list", _list, Listing(ids, source), chunks, features))
+    launches.append(launching.launch("embedding_list", _list, EntryList(ids, source), chunks, features))
     for shift, _ in passes:
-        args = Pass(source, target, length, chunks, shift, radix, counts)
+        args = CountingPass(source, target, length, chunks, shift, radix, counts)
         launches.append(launching.launch("embedding_count", _count, args, chunks, features))
         launches.append(launching.launch("embedding_place", _place, args, chunks, features))
         source, target = target, source
     return source
 
 
-def _list(worker: Worker, args: Listing) -> None:
+def _list(worker: Worker, args: EntryList) -> None:
     with each(*worker.share(args.ids.length)) as position:
         row, found = locate(args.ids, read_id(args.ids, position))
         (pointer(args.entries, uint64) + position).store(entry(found.select(row, args.ids.rows), position))
 
 
-def _count(worker: Worker, args: Pass) -> None:
+def _count(worker: Worker, args: CountingPass) -> None:
     with each(*worker.share(args.chunks)) as chunk:
         counts = pointer(args.counts, uint32) + chunk * args.radix
         clear_bytes(counts, args.radix * uint32.itemsize)
@@ -68,7 +68,7 @@ def _count(worker: Worker, args: Pass) -> None:
             pass
 
 
-def _place(worker: Worker, args: Pass) -> None:
+def _place(worker: Worker, args: CountingPass) -> None:
     free = worker.number.fn.stack_array(uint32, 1 << _MOST_BITS)
     with each(*worker.share(args.chunks)) as chunk:
         _first_places(args, chunk, free)
@@ -77,7 +77,7 @@ def _place(worker: Worker, args: Pass) -> None:
 
 
 @contextmanager
-def _tally(args: Pass, chunk: Value, counters: Pointer) -> Iterator[tuple[Value, Value]]:
+def _tally(args: CountingPass, chunk: Value, counters: Pointer) -> Iterator[tuple[Value, Value]]:
     """Each entry of a chunk, and the counter of its digit, which then goes up."""
     with each(*Worker(chunk, args.chunks).share(args.length)) as position:
         item = (pointer(args.source, uint64) + position).load()
@@ -87,7 +87,7 @@ def _tally(args: Pass, chunk: Value, counters: Pointer) -> Iterator[tuple[Value,
         yield item, count
 
 
-def _first_places(args: Pass, chunk: Value, free: Pointer) -> None:
+def _first_places(args: CountingPass, chunk: Value, free: Pointer) -> None:
     """Where the chunk's entries start for each digit."""
     fn = chunk.fn
     zeros = fn.constant(0, uint32, LANES)

@@ -1,4 +1,4 @@
-"""Walks along the rows of matrices, a vector at a time."""
+"""Vector loads, stores and clearing of the rows of a table."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.embedding import row_pointer
 from fuselet.codegen.steps import storage
 from fuselet.ir.dtypes import bool_, uint8
-from fuselet.loops.embedding import Matrix
+from fuselet.loops.embedding import RowMatrix
 from fuselet.targets.cpu.emit.vectors import Lanes
 
 LANES = 16
 _CLEARED_BYTES = 128
 
 
-class Row:
+class TableRow:
     """A row of `matrix`, from the column `first` on."""
 
-    def __init__(self, matrix: Matrix, row: Value, first: Value | None = None) -> None:
+    def __init__(self, matrix: RowMatrix, row: Value, first: Value | None = None) -> None:
         self.start = row_pointer(matrix, row, first)
         self._stride = 1 if matrix.column_stride is None else matrix.column_stride
 
@@ -40,9 +40,9 @@ def vectors(width: Value) -> Iterator[tuple[Lanes, Value]]:
         yield Lanes(width.fn, LANES, width - column), column
 
 
-def clear(matrix: Matrix, index: Value, width: Value) -> None:
+def clear(matrix: RowMatrix, index: Value, width: Value) -> None:
     """`width` may be 0. In the cache, plain stores beat the string instructions that memset uses."""
-    fn, row, zero = width.fn, Row(matrix, index), width.fn.constant(0, storage(matrix.dtype))
+    fn, row, zero = width.fn, TableRow(matrix, index), width.fn.constant(0, storage(matrix.dtype))
     step = _CLEARED_BYTES // matrix.dtype.itemsize
     whole = width & -step if matrix.column_stride is None else width.like(0)
     with each(width.like(0), whole, step) as column:

@@ -1,4 +1,4 @@
-"""Plans skinny products for the CPU: one kernel, whose stages the threads pass through together.
+"""Split-K on the CPU: threads share the columns and the pieces of K, whose sums are added in order.
 
 Threads share out columns and pieces of the depth. Neither the share nor the number of rows changes the
 order in which a result is summed.
@@ -29,7 +29,7 @@ from fuselet.targets.cpu.kernels.product import tiles
 _WORK_PER_THREAD = 100_000
 
 
-class Stage(NamedTuple):
+class ProductStage(NamedTuple):
     kind: Literal["along_depth", "along_columns", "pieces"]
     form: Product
     tile_rows: int = 1
@@ -44,7 +44,7 @@ def plan_lora(plan: Plan, pair: LowRank, features: frozenset[str]) -> None:
 
 
 def _launch(plan: Plan, name: str, steps: Sequence[Product], features: frozenset[str]) -> None:
-    stages: list[Stage] = []
+    stages: list[ProductStage] = []
     params: list[Number] = []
     for stage in itertools.chain.from_iterable(_stages(plan, product, features) for product in steps):
         form, numbers = arguments.split(stage.form)
@@ -56,20 +56,20 @@ def _launch(plan: Plan, name: str, steps: Sequence[Product], features: frozenset
     plan.launches.append(Launch(kernel, params, work // _WORK_PER_THREAD + 1))
 
 
-def _stages(plan: Plan, product: Product, features: frozenset[str]) -> list[Stage]:
+def _stages(plan: Plan, product: Product, features: frozenset[str]) -> list[ProductStage]:
     along_depth = runs_along_depth(plan, product)
     piece = summation.DOT_PIECE if along_depth else summation.SLICED_DOT_PIECE
     rows = product.rows if product.adapters is None else 1
     heights = tiles.heights(features, along_depth)
     height = next((h for h in heights[:-1] if plan.shapes.at_least(h, rows)), heights[-1])
-    whole = Stage("along_depth" if along_depth else "along_columns", product, height)
+    whole = ProductStage("along_depth" if along_depth else "along_columns", product, height)
     if plan.shapes.at_least(piece, product.depth):
         return [whole._replace(form=product._replace(piece=piece))]
     partial, total = in_pieces(plan, product, piece)
-    return [whole._replace(form=partial), Stage("pieces", total)]
+    return [whole._replace(form=partial), ProductStage("pieces", total)]
 
 
-class _Team(NamedTuple):
+class _Threads(NamedTuple):
     thread: Value
     threads: Value
 
@@ -95,7 +95,7 @@ def _divide(numerator: Value, denominator: Value | int) -> Value:
     return (numerator.cast(uint64) // divisor).cast(int64)
 
 
-def _emit(name: str, stages: Sequence[Stage], features: frozenset[str]) -> Module:
+def _emit(name: str, stages: Sequence[ProductStage], features: frozenset[str]) -> Module:
     module = Module(features)
     fn = module.function(name)
     params = fn.pointer_parameter(int64, "noalias")
@@ -108,7 +108,7 @@ def _emit(name: str, stages: Sequence[Stage], features: frozenset[str]) -> Modul
         # In functions of their own, the stages use the same stack by turns.
         part = module.function(f"stage{number}", prefix="internal", attributes="noinline")
         product = _load_product(stage.form, part.pointer_parameter(int64), slots)
-        team = _Team(part.parameter(int64), part.parameter(int64))
+        team = _Threads(part.parameter(int64), part.parameter(int64))
         if stage.kind == "pieces":
             _add_pieces(product, team)
         else:
@@ -123,7 +123,7 @@ def _load_product(form: Product, params: Pointer, slots: Iterator[int]) -> Produ
     return arguments.replace(form, lambda _: (params + next(slots)).load(invariant=True))
 
 
-def _multiply(fn: Function, stage: Stage, product: Product, team: _Team) -> None:
+def _multiply(fn: Function, stage: ProductStage, product: Product, team: _Threads) -> None:
     height = product.group_height
     schedule = tiles.AlongDepth if stage.kind == "along_depth" else tiles.AlongColumns
     tiler = schedule(fn, product.w, stage.tile_rows)
@@ -140,7 +140,7 @@ def _multiply(fn: Function, stage: Stage, product: Product, team: _Team) -> None
                 value = products.read(element(product.x, first_row + row, start + k), product.x.dtype, lanes)
                 (tiler.x_row(row) + k).store(value)
 
-            _sweep(depth, product.x.column_stride.eq(1), stage_x)
+            _vector_loop(depth, product.x.column_stride.eq(1), stage_x)
         end = element(product.w, product.depth - 1, product.columns - 1, choice.layer) + 1
         tiler.multiply(element(product.w, start, column, choice.layer), end, rows, depth, columns)
         with fn.loop(0, rows) as row:
@@ -149,10 +149,10 @@ def _multiply(fn: Function, stage: Stage, product: Product, team: _Team) -> None
                 sums = (tiler.sums_row(row) + n).load(lanes)
                 products.finish(product, first_row + row, column + n, sums, choice.scale, piece)
 
-            _sweep(columns, _is_dense(product), finish)
+            _vector_loop(columns, _is_dense(product), finish)
 
 
-def _add_pieces(product: Product, team: _Team) -> None:
+def _add_pieces(product: Product, team: _Threads) -> None:
     with team.share(product.rows, product.columns, 32, 1 << 20) as (row, column, columns):
         scale = products.choose(product, row).scale
 
@@ -160,7 +160,7 @@ def _add_pieces(product: Product, team: _Team) -> None:
             sums = products.sum_of_pieces(product, row, column + n, lanes)
             products.finish(product, row, column + n, sums, scale)
 
-        _sweep(columns, _is_dense(product), finish)
+        _vector_loop(columns, _is_dense(product), finish)
 
 
 def _is_dense(product: Product) -> Value:
@@ -169,7 +169,7 @@ def _is_dense(product: Product) -> Value:
     return bias_step.eq(1) & out_step.eq(1)
 
 
-def _sweep(count: Value, dense: Value, body: Callable[[Value, int], None]) -> None:
+def _vector_loop(count: Value, dense: Value, body: Callable[[Value, int], None]) -> None:
     """Calls `body(index, lanes)` on whole vectors if memory is `dense`, and on the rest one by one."""
     width = vector_width(count.fn.module.features)
     in_vectors = dense.select(count & -width, 0)

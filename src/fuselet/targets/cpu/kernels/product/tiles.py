@@ -1,4 +1,4 @@
-"""The inner loops of a CPU product: a tile of sums stays in registers while the weights stream past.
+"""The microkernels of a CPU product: a tile of sums stays in registers while the weights stream past.
 
 Each takes up to 8 rows of x, staged as float32, and leaves their sums with a run of columns on the stack.
 No load is masked. One that overhangs the edge of the weights reads their neighbours, and one that would

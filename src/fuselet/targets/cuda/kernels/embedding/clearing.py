@@ -13,7 +13,7 @@ from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK
 from fuselet.targets.cuda.kernels.embedding import rank_sort, vectors
 from fuselet.targets.cuda.kernels.embedding.segmented_sum import Entries, Operands
-from fuselet.targets.cuda.kernels.embedding.specialization import Role
+from fuselet.targets.cuda.kernels.embedding.specialization import BlockJob
 from fuselet.targets.cuda.kernels.embedding.vectors import QUAD, VECTOR_BYTES
 
 # The stores of each thread. After a search it takes more of them to outweigh the wait.
@@ -23,18 +23,18 @@ Occurring = Entries | Ids | None
 """Sorted entries, a block's worth of ids at most, or nothing."""
 
 
-def span(address: Size, nbytes: Size) -> Role:
+def span(address: Size, nbytes: Size) -> BlockJob:
     """`address` is aligned for vectors, and `nbytes` is even."""
-    return Role(_clear_span, (address, nbytes), ceil_div(nbytes, BLOCK * _STORES * VECTOR_BYTES))
+    return BlockJob(_clear_span, (address, nbytes), ceil_div(nbytes, BLOCK * _STORES * VECTOR_BYTES))
 
 
 def absent_rows(
     shapes: Shapes, occurring: Occurring, operands: Operands, lanes: int, start: Size, stop: Size
-) -> Role:
+) -> BlockJob:
     stores = _STORES_AFTER_SEARCH if isinstance(occurring, Entries) else _STORES
     by_block = shapes.min(BLOCK, ceil_div(BLOCK * stores, operands.columns.vectors))
     args = occurring, operands, (start, stop, by_block)
-    return Role(_clear_absent_rows, args, ceil_div(stop - start, by_block), (lanes,))
+    return BlockJob(_clear_absent_rows, args, ceil_div(stop - start, by_block), (lanes,))
 
 
 def _clear_span(block: Value, address: Value, nbytes: Value) -> None:

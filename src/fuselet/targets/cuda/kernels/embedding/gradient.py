@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size, Symbol, ceil_div
-from fuselet.loops.embedding import GROUP, Gradient, Matrix, Planner
+from fuselet.loops.embedding import GROUP, Gradient, Planner, RowMatrix
 from fuselet.loops.plan import Plan
 from fuselet.targets.cuda.emit.threads import BLOCK
 from fuselet.targets.cuda.kernels.embedding import (
@@ -21,7 +21,7 @@ from fuselet.targets.cuda.kernels.embedding import (
     vectors,
 )
 from fuselet.targets.cuda.kernels.embedding.segmented_sum import Entries, Operands, Partials
-from fuselet.targets.cuda.kernels.embedding.specialization import Role, Stage
+from fuselet.targets.cuda.kernels.embedding.specialization import BlockJob, SpecializedLaunch
 
 # What one launch of the sort zeroes in about the time that it takes anyway.
 _EARLY_BYTES = 20 << 20
@@ -45,7 +45,7 @@ def plan(op: Gradient, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
     planner = Planner(hints)
     if 0 not in op.table.shape:
         stages = _Stages(planner, op).choose()
-        planner.plan.launches += [specialization.launch(stage, features) for stage in stages if stage.roles]
+        planner.plan.launches += [specialization.launch(stage, features) for stage in stages if stage.jobs]
     return planner.plan
 
 
@@ -58,20 +58,20 @@ class _Stages:
         grad, table = (planner.matrix(buffer, self.lanes) for buffer in (op.grad, op.table))
         self.operands = Operands(grad, table, columns, op.accumulate)
 
-    def choose(self) -> list[Stage]:
+    def choose(self) -> list[SpecializedLaunch]:
         length = self.ids.length
         if length == 0:
             return [self._clear_all()]
         if self._atomics_pay():
             return [
                 self._clear_all(),
-                Stage("embedding_atomic_sums", [lookup.atomic_sums(self.planner, self.op)]),
+                SpecializedLaunch("embedding_atomic_sums", [lookup.atomic_sums(self.planner, self.op)]),
             ]
         if self.shapes.at_least(rank_sort.MOST_IN_BLOCK, length) and self._one_launch_pays():
-            role = Role(
+            job = BlockJob(
                 segmented_sum.few_runs, (self.ids, self.operands), self._blocks(length), (self.lanes,)
             )
-            return [Stage("embedding_sums", [role, *self._clear_rows(self.ids, 0)])]
+            return [SpecializedLaunch("embedding_sums", [job, *self._clear_rows(self.ids, 0)])]
         return self._sort_and_sum()
 
     def _atomics_pay(self) -> bool:
@@ -86,7 +86,7 @@ class _Stages:
         small = self.op.accumulate or self.shapes.at_least(_EARLY_BYTES, self.rows * self.row_bytes)
         return small or self._rows_clear_fast()
 
-    def _sort_and_sum(self) -> list[Stage]:
+    def _sort_and_sum(self) -> list[SpecializedLaunch]:
         length, wide, across = self.ids.length, self.op.table.dtype.compute, self.operands.columns.vectors
         slots = ceil_div(length, GROUP)
         sort = None if self.shapes.at_least(rank_sort.MOST, length) else sorting.Sort(self.planner, self.ids)
@@ -101,30 +101,35 @@ class _Stages:
         if sort:
             stages = sort.stages(ordered, found, spare, counts)
         else:
-            role = Role(rank_sort.rank, (self.ids, ordered, found), ceil_div(length + 1, rank_sort.BY_BLOCK))
-            stages = [Stage("embedding_rank", [role])]
-        stages[0].roles.append(clearing.span(arrivals, end - arrivals))
+            job = BlockJob(
+                rank_sort.rank, (self.ids, ordered, found), ceil_div(length + 1, rank_sort.BY_BLOCK)
+            )
+            stages = [SpecializedLaunch("embedding_rank", [job])]
+        stages[0].jobs.append(clearing.span(arrivals, end - arrivals))
         cleared = self._clear_early(stages)
 
         entries = Entries(ordered, found)
-        partials = Partials(Matrix(wide, sums_address, (self.width,), (), None), arrivals)
+        partials = Partials(RowMatrix(wide, sums_address, (self.width,), (), None), arrivals)
         window = GROUP if self.shapes.at_least(slots * across, _ENOUGH_THREADS) else _SHORT_WINDOW
         windows = ceil_div(length, window)
         summing = [
-            Role(
+            BlockJob(
                 segmented_sum.long_runs,
                 (entries, self.operands, partials),
                 self._blocks(slots),
                 (self.lanes,),
             ),
-            Role(
+            BlockJob(
                 segmented_sum.short_runs,
                 (entries, self.operands, window),
                 self._blocks(windows),
                 (self.lanes,),
             ),
         ]
-        return [*stages, Stage("embedding_sums", summing + self._clear_rows(entries, cleared), _RESIDENT)]
+        return [
+            *stages,
+            SpecializedLaunch("embedding_sums", summing + self._clear_rows(entries, cleared), _RESIDENT),
+        ]
 
     def _blocks(self, items: Size) -> Size:
         return ceil_div(items * self.operands.columns.vectors, BLOCK)
@@ -139,14 +144,14 @@ class _Stages:
 
     # Zeros
 
-    def _clear_all(self) -> Stage:
+    def _clear_all(self) -> SpecializedLaunch:
         if not self.op.accumulate and self._is_one_span():
-            return Stage(
+            return SpecializedLaunch(
                 "embedding_clear", [clearing.span(self.operands.table.address, self.rows * self.row_bytes)]
             )
-        return Stage("embedding_clear", self._clear_rows(None, 0))
+        return SpecializedLaunch("embedding_clear", self._clear_rows(None, 0))
 
-    def _clear_early(self, stages: list[Stage]) -> Size:
+    def _clear_early(self, stages: list[SpecializedLaunch]) -> Size:
         """Has each stage zero an equal part of the first rows, and gives the number of those."""
         if self.op.accumulate or not self._is_one_span():
             return 0
@@ -157,10 +162,10 @@ class _Stages:
         share = nbytes // (len(stages) * _LINE_BYTES) * _LINE_BYTES
         for number, stage in enumerate(stages):
             own = nbytes - share * number if stage is stages[-1] else share
-            stage.roles.append(clearing.span(self.operands.table.address + share * number, own))
+            stage.jobs.append(clearing.span(self.operands.table.address + share * number, own))
         return rows
 
-    def _clear_rows(self, occurring: clearing.Occurring, start: Size) -> list[Role]:
+    def _clear_rows(self, occurring: clearing.Occurring, start: Size) -> list[BlockJob]:
         if self.op.accumulate:
             return []
         return [clearing.absent_rows(self.shapes, occurring, self.operands, self.lanes, start, self.rows)]

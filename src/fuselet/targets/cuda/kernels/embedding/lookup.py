@@ -12,12 +12,12 @@ from fuselet.codegen.embedding import is_below, locate, read_id, row_pointer, wi
 from fuselet.codegen.steps import storage
 from fuselet.ir.dtypes import uint8, uint32, uint64
 from fuselet.ir.sizes import Size, Symbol, ceil_div
-from fuselet.loops.embedding import Gradient, Ids, Lookup, Matrix, Planner
+from fuselet.loops.embedding import Gradient, Ids, Lookup, Planner, RowMatrix
 from fuselet.loops.plan import Plan
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.kernels.embedding import atomics, specialization, vectors
-from fuselet.targets.cuda.kernels.embedding.specialization import Role, Stage
-from fuselet.targets.cuda.kernels.embedding.vectors import Columns
+from fuselet.targets.cuda.kernels.embedding.specialization import BlockJob, SpecializedLaunch
+from fuselet.targets.cuda.kernels.embedding.vectors import VectorColumns
 
 # A thread of the lookup moves this much of a row, in no more vectors than this.
 _BYTES, _MOST_VECTORS = 32, 8
@@ -27,10 +27,10 @@ class Move(NamedTuple):
     """`batch` has a row for each id. `team` threads share the `vectors` of a row."""
 
     ids: Ids
-    table: Matrix
-    batch: Matrix
+    table: RowMatrix
+    batch: RowMatrix
     vectors: Word
-    team: Columns
+    team: VectorColumns
 
     def blocks(self) -> Size:
         return ceil_div(self.ids.length * self.team.vectors, threads.BLOCK)
@@ -42,18 +42,20 @@ def plan(op: Lookup, hints: dict[Symbol, int], features: frozenset[str]) -> Plan
         columns, lanes = vectors.cut(planner.shapes, op.out.shape[-1], op.out.dtype)
         count = min(_BYTES // (lanes * op.out.dtype.itemsize), _MOST_VECTORS)
         table, out = planner.matrix(op.table, lanes), planner.matrix(op.out, lanes)
-        team = Columns.of(ceil_div(columns.vectors, count))
+        team = VectorColumns.of(ceil_div(columns.vectors, count))
         move = Move(planner.ids(op), table, out, columns.vectors, team)
-        role = Role(_copy_rows, (move, op.vocabulary), move.blocks(), (lanes, count))
-        planner.plan.launches.append(specialization.launch(Stage("embedding", [role]), features))
+        job = BlockJob(_copy_rows, (move, op.vocabulary), move.blocks(), (lanes, count))
+        planner.plan.launches.append(specialization.launch(SpecializedLaunch("embedding", [job]), features))
     return planner.plan
 
 
-def atomic_sums(planner: Planner, op: Gradient) -> Role:
+def atomic_sums(planner: Planner, op: Gradient) -> BlockJob:
     """Neighbouring threads take neighbouring elements, since memory adds up a sector at a time."""
     width = op.table.shape[1]
-    move = Move(planner.ids(op), planner.matrix(op.table), planner.matrix(op.grad), width, Columns.of(width))
-    return Role(_add_rows, (move,), move.blocks())
+    move = Move(
+        planner.ids(op), planner.matrix(op.table), planner.matrix(op.grad), width, VectorColumns.of(width)
+    )
+    return BlockJob(_add_rows, (move,), move.blocks())
 
 
 @contextmanager

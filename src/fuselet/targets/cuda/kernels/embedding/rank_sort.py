@@ -1,4 +1,4 @@
-"""Sorts up to a few thousand ids into entries in one step: an entry's place is the number of lower ones."""
+"""A rank sort of up to a few thousand ids, in one step: an entry's place is the number of lower ones."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Adds up the runs of sorted entries, all in one launch. A thread has one vector of columns and works alone.
+"""A segmented sum of the sorted entries, in one launch. A thread has one vector of columns and works alone.
 
 Runs shorter than a group are streamed by the thread in whose window of entries they start. Each group of a
 longer run has a thread of its own, and whichever finishes last among those whose sums belong together adds
@@ -24,9 +24,9 @@ from fuselet.codegen.embedding import (
     widen,
 )
 from fuselet.ir.dtypes import DType, uint32, uint64
-from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, Matrix
+from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, RowMatrix
 from fuselet.targets.cuda.kernels.embedding import atomics, rank_sort, vectors
-from fuselet.targets.cuda.kernels.embedding.vectors import Columns
+from fuselet.targets.cuda.kernels.embedding.vectors import VectorColumns
 
 # The rows that a thread asks for before it waits for any.
 _LOADS = 8
@@ -47,16 +47,16 @@ class Entries(NamedTuple):
 
 
 class Operands(NamedTuple):
-    grad: Matrix
-    table: Matrix
-    columns: Columns
+    grad: RowMatrix
+    table: RowMatrix
+    columns: VectorColumns
     accumulate: bool
 
 
 class Partials(NamedTuple):
     """For every `GROUP` entries: a row of `sums`, and a counter in `arrivals` for each vector, at first 0."""
 
-    sums: Matrix
+    sums: RowMatrix
     arrivals: Word
 
 

@@ -18,7 +18,7 @@ from fuselet.loops.embedding import Ids, Planner, digits
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
 from fuselet.targets.cuda.kernels.embedding import atomics
-from fuselet.targets.cuda.kernels.embedding.specialization import Role, Stage
+from fuselet.targets.cuda.kernels.embedding.specialization import BlockJob, SpecializedLaunch
 from fuselet.targets.cuda.kernels.embedding.vectors import QUAD, VECTOR_BYTES, sum_lanes
 
 # A thread looks after a vector of digits, and takes `_ITEMS` entries of each tile.
@@ -35,7 +35,7 @@ class Digit(NamedTuple):
     counts: Word
 
 
-class Pass(NamedTuple):
+class RadixPass(NamedTuple):
     """The first pass reads `ids` and stores `length`; the others read that many entries from `source`."""
 
     ids: Ids | None
@@ -61,21 +61,25 @@ class Sort:
         self.spare_bytes: Size = self._counts_bytes + (ids.length * uint64.itemsize if later_passes else 0)
         self.zeroed_bytes: Size = self._counts_bytes * later_passes
 
-    def stages(self, entries: Size, length_address: Size, spare: Size, zeroed: Size) -> list[Stage]:
+    def stages(
+        self, entries: Size, length_address: Size, spare: Size, zeroed: Size
+    ) -> list[SpecializedLaunch]:
         counts = [spare, *(zeroed + self._counts_bytes * number for number in range(len(self._digits) - 1))]
         remaining = [Digit(low, 1 << bits, address) for (low, bits), address in zip(self._digits, counts)]
-        args = Pass(self._ids, None, 0, length_address, self._chunks, self._chunk_size, remaining[0], None)
-        stages = [Stage("embedding_count", [Role(_count, (args,), self._chunks)])]
+        args = RadixPass(
+            self._ids, None, 0, length_address, self._chunks, self._chunk_size, remaining[0], None
+        )
+        stages = [SpecializedLaunch("embedding_count", [BlockJob(_count, (args,), self._chunks)])]
         while remaining:
             target = entries if len(remaining) % 2 else spare + self._counts_bytes
             digit, *remaining = remaining
             args = args._replace(entries=target, digit=digit, following=next(iter(remaining), None))
-            stages.append(Stage("embedding_place", [Role(_place, (args,), self._chunks)]))
+            stages.append(SpecializedLaunch("embedding_place", [BlockJob(_place, (args,), self._chunks)]))
             args = args._replace(ids=None, source=target)
         return stages
 
 
-def _count(block: Value, args: Pass) -> None:
+def _count(block: Value, args: RadixPass) -> None:
     """Counts the first digit in each chunk."""
     fn, thread = block.fn, threads.thread_index(block.fn)
     counts = threads.shared_array(fn, "sorting", uint32, _RADIX)
@@ -91,7 +95,7 @@ def _count(block: Value, args: Pass) -> None:
     (pointer(args.digit.counts, uint32) + (block * _RADIX + thread * QUAD)).store(own, align=VECTOR_BYTES)
 
 
-def _place(block: Value, args: Pass) -> None:
+def _place(block: Value, args: RadixPass) -> None:
     """Moves a chunk's entries to where their digit puts them, in tiles of `_ITEMS` for each thread."""
     fn, thread = block.fn, threads.thread_index(block.fn)
     table = threads.shared_array(fn, "sorting", uint32, _WARPS * _RADIX)
@@ -118,13 +122,13 @@ def _place(block: Value, args: Pass) -> None:
         threads.barrier(fn)
 
 
-def _chunk(block: Value, args: Pass) -> tuple[Value, Value]:
+def _chunk(block: Value, args: RadixPass) -> tuple[Value, Value]:
     size = args.chunk_size.cast(uint32)
     length = pointer(args.length, uint32).load() if args.ids is None else args.ids.length.cast(uint32)
     return block * size, (block * size + size).min(length)
 
 
-def _read(args: Pass, position: Value, stop: Value) -> tuple[Value, Value]:
+def _read(args: RadixPass, position: Value, stop: Value) -> tuple[Value, Value]:
     """An entry, and whether it counts."""
     inside = position.min(stop - 1)
     if args.ids is None:
@@ -134,14 +138,14 @@ def _read(args: Pass, position: Value, stop: Value) -> tuple[Value, Value]:
     return entry(row, position), found & (position < stop)
 
 
-def _put(args: Pass, item: Value, place: Value) -> None:
+def _put(args: RadixPass, item: Value, place: Value) -> None:
     (pointer(args.entries, uint64) + place).store(item)
     if args.following is not None:
         slot = place // args.chunk_size.cast(uint32) * _RADIX + digit_of(item, *args.following[:2])
         atomics.add(pointer(args.following.counts, uint32) + slot, place.like(1))
 
 
-def _first_places(block: Value, args: Pass) -> Value:
+def _first_places(block: Value, args: RadixPass) -> Value:
     """Where this chunk's entries start for each of the thread's digits."""
     fn, thread, chunks = block.fn, threads.thread_index(block.fn), args.chunks.cast(uint32)
     counts = pointer(args.digit.counts, uint32) + thread * QUAD

@@ -1,4 +1,4 @@
-"""Launches whose blocks play different roles, so that work which waits on latency hides behind the rest."""
+"""Block specialization: ranges of one launch's blocks run different jobs, which hides their latencies."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from fuselet.loops.plan import Kernel, Launch
 from fuselet.targets.cuda.emit import threads
 
 
-class Role(NamedTuple):
-    """`blocks` blocks run `emit(block, *args, *constants)`, where `block` counts from 0 within the role."""
+class BlockJob(NamedTuple):
+    """`blocks` blocks run `emit(block, *args, *constants)`, where `block` counts from 0 within the job."""
 
     emit: Callable[..., None]
     args: tuple[Any, ...]
@@ -23,19 +23,19 @@ class Role(NamedTuple):
     constants: tuple[object, ...] = ()
 
 
-class Stage(NamedTuple):
-    """One launch, whose blocks start in the order of `roles`. `resident` must fit a multiprocessor."""
+class SpecializedLaunch(NamedTuple):
+    """One launch, whose blocks start in the order of `jobs`. `resident` must fit a multiprocessor."""
 
     name: str
-    roles: list[Role]
+    jobs: list[BlockJob]
     resident: int | None = None
 
 
-def launch(stage: Stage, features: frozenset[str]) -> Launch:
-    name, roles, resident = stage
-    stops: list[Any] = [*itertools.accumulate(role.blocks for role in roles)]
-    form, params = arguments.split(tuple(zip((role.args for role in roles), stops)))
-    bodies = [(role.emit, role.constants) for role in roles]
+def launch(stage: SpecializedLaunch, features: frozenset[str]) -> Launch:
+    name, jobs, resident = stage
+    stops: list[Any] = [*itertools.accumulate(job.blocks for job in jobs)]
+    form, params = arguments.split(tuple(zip((job.args for job in jobs), stops)))
+    bodies = [(job.emit, job.constants) for job in jobs]
     directives = {"minctasm": resident} if resident else {}
 
     def emit() -> Module:

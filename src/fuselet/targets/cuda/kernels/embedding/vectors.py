@@ -10,20 +10,20 @@ from fuselet.codegen.embedding import row_pointer
 from fuselet.ir.dtypes import DType, uint32, uint64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
-from fuselet.loops.embedding import Matrix
+from fuselet.loops.embedding import RowMatrix
 from fuselet.targets.cuda.emit import division, threads
 
 VECTOR_BYTES = 16
 QUAD = VECTOR_BYTES // uint32.itemsize
 
 
-class Columns(NamedTuple):
+class VectorColumns(NamedTuple):
     vectors: Word
     reciprocal: Word
 
     @staticmethod
-    def of(vectors: Size) -> Columns:
-        return Columns(vectors, division.reciprocal(vectors))
+    def of(vectors: Size) -> VectorColumns:
+        return VectorColumns(vectors, division.reciprocal(vectors))
 
     def place(self, number: Value) -> tuple[Value, Value]:
         """The row that has the vector `number`, and the vector's place in it."""
@@ -32,19 +32,19 @@ class Columns(NamedTuple):
         return row, number - row * vectors
 
 
-def cut(shapes: Shapes, width: Size, dtype: DType) -> tuple[Columns, int]:
+def cut(shapes: Shapes, width: Size, dtype: DType) -> tuple[VectorColumns, int]:
     """The widest vectors that make up a row, and their lanes."""
     lanes = VECTOR_BYTES // dtype.itemsize
     while lanes > 1 and not shapes.divisible(width, lanes):
         lanes //= 2
-    return Columns.of(width // lanes), lanes
+    return VectorColumns.of(width // lanes), lanes
 
 
 def thread_number(block: Value, per_thread: int = 1) -> Value:
     return block.cast(uint64) * (threads.BLOCK * per_thread) + threads.thread_index(block.fn).cast(uint64)
 
 
-def load(matrix: Matrix, row: Value, vector: Value, lanes: int, *, invariant: bool = False) -> Value:
+def load(matrix: RowMatrix, row: Value, vector: Value, lanes: int, *, invariant: bool = False) -> Value:
     start = row_pointer(matrix, row, vector * lanes)
     if matrix.column_stride is None:
         return start.load(lanes, align=_alignment(start, lanes), invariant=invariant)
@@ -52,7 +52,7 @@ def load(matrix: Matrix, row: Value, vector: Value, lanes: int, *, invariant: bo
     return row.fn.pack([place.load(invariant=invariant) for place in places])
 
 
-def store(matrix: Matrix, row: Value, vector: Value, value: Value) -> None:
+def store(matrix: RowMatrix, row: Value, vector: Value, value: Value) -> None:
     start = row_pointer(matrix, row, vector * value.lanes)
     if matrix.column_stride is None:
         start.store(value, align=_alignment(start, value.lanes))

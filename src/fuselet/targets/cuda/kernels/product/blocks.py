@@ -18,7 +18,7 @@ from fuselet.targets.cuda.kernels.product import instructions
 from fuselet.targets.cuda.kernels.product.loads import VECTOR_BYTES, is_aligned
 from fuselet.targets.cuda.kernels.product.tiles import Tiling
 
-# For each layout, a quad's columns and a turn's steps. A warp then reads runs of 64 bytes or more.
+# For each layout, a quad's columns and a chunk's steps. A warp then reads runs of 64 bytes or more.
 _ALONG_DEPTH, _ALONG_COLUMNS = (2, 4), (4, 2)
 
 

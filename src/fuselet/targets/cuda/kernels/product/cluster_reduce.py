@@ -1,4 +1,4 @@
-"""The blocks of a cluster add up their sums."""
+"""Adds up the split-K partial sums of a cluster's blocks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Loads of a few elements in a line, cut off with zeros where the line ends."""
+"""Predicated loads of a few elements of a row or a column, with zeros past its end."""
 
 from __future__ import annotations
 
@@ -31,16 +31,18 @@ def elements(loaded: list[Value], dtype: DType) -> list[Value]:
     return [vector.lane(lane) for vector in vectors for lane in range(vector.lanes)]
 
 
-class Run(NamedTuple):
+class StridedRun(NamedTuple):
     """Elements `stride` apart. With no stride they are contiguous, and whole aligned vectors."""
 
     first: Pointer
     stride: Value | None
 
     @staticmethod
-    def at(line: Pointer, stride: Value | None, index: Value, offset: int = 0) -> Run:
-        moved = Run(line + (index if stride is None else stride * index.unsigned_bits().cast(int64)), stride)
-        return Run(moved.element(offset), stride)
+    def at(line: Pointer, stride: Value | None, index: Value, offset: int = 0) -> StridedRun:
+        moved = StridedRun(
+            line + (index if stride is None else stride * index.unsigned_bits().cast(int64)), stride
+        )
+        return StridedRun(moved.element(offset), stride)
 
     def element(self, index: int) -> Pointer:
         return self.first + (index if self.stride is None else self.stride * index)

@@ -22,9 +22,9 @@ from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
 from fuselet.targets.cuda.kernels.product import blocks, instructions
 from fuselet.targets.cuda.kernels.product.cluster_reduce import CLUSTER, Inbox
-from fuselet.targets.cuda.kernels.product.loads import Run, elements, is_aligned
+from fuselet.targets.cuda.kernels.product.loads import StridedRun, elements, is_aligned
 from fuselet.targets.cuda.kernels.product.split_k import plan_matmul
-from fuselet.targets.cuda.kernels.product.tiles import Tile, Tiling, Turns, sum_of_warps, sum_tile
+from fuselet.targets.cuda.kernels.product.tiles import Chunks, Tile, Tiling, sum_of_warps, sum_tile
 
 # The ranks that kernels are made for. Past the last, working the hidden values out in every cluster costs
 # more than a second launch.
@@ -46,7 +46,7 @@ class _Shape(NamedTuple):
     one_group: bool
 
 
-class _Work(NamedTuple):
+class _LoraWork(NamedTuple):
     down: Product
     up: Product
     blocks: Word
@@ -66,7 +66,7 @@ def plan_lora(plan: Plan, pair: LowRank, features: frozenset[str]) -> None:
         most *= 2  # two such blocks fit on a multiprocessor
     cluster = shape.block.cluster
     count = shapes.min(sizes.ceil_div(up.columns, cluster * shape.columns) * cluster, most * CLUSTER)
-    form, params = arguments.split(_Work(down, up, count))
+    form, params = arguments.split(_LoraWork(down, up, count))
     kernel = Kernel("lora", (shape, form), functools.partial(_emit, shape, form, features))
     plan.launches.append(Launch(kernel, params, groups * count, shape.block.warps * WARP))
 
@@ -88,7 +88,7 @@ def _choose_shape(plan: Plan, pair: LowRank, most_rank: int, features: frozenset
     )
 
 
-def _emit(shape: _Shape, form: _Work, features: frozenset[str]) -> Module:
+def _emit(shape: _Shape, form: _LoraWork, features: frozenset[str]) -> Module:
     fn = shape.block.early_entry_point("lora", features)
     work, thread = blocks.parameters(fn, form), threads.thread_index(fn)
     down, up = shape.block.narrowed(work.down), shape.block.narrowed(work.up)
@@ -104,7 +104,7 @@ def _emit(shape: _Shape, form: _Work, features: frozenset[str]) -> Module:
     def load(column: Value) -> list[Value]:
         """What `out` holds, and then the column's weights."""
         is_own = column < columns
-        run = Run(element(up.w, 0, column, choice.layer), None if shape.aligned_b else up.w.row_stride)
+        run = StridedRun(element(up.w, 0, column, choice.layer), None if shape.aligned_b else up.w.row_stride)
         weights = run.load(shape.most_rank, is_own.select(rank, 0))
         return [instructions.load_if(up.accumulate.ne(0) & is_own, element(up.out, row, column), 1), *weights]
 
@@ -133,8 +133,8 @@ def _hidden_values(shape: _Shape, down: Product, whole: Tile, inbox: Inbox | Non
     column = (thread // (team * WARP) * tiling.width).cast(int32)
     depth = (column < whole.columns).select(whole.depth, 0)
     tile = whole._replace(column=column, columns=whole.columns - column, depth=depth)
-    first_turn = threads.block_index(fn) % block.cluster * team + thread // WARP % team
-    sum_tile(tiling, down, tile, Turns(first_turn, block.cluster * team), block.warps)
+    first_chunk = threads.block_index(fn) % block.cluster * team + thread // WARP % team
+    sum_tile(tiling, down, tile, Chunks(first_chunk, block.cluster * team), block.warps)
     if inbox is not None:
         inbox.wait_until_open()
 

@@ -1,9 +1,9 @@
-"""Plans skinny products for CUDA: a block for each tile of columns or, if tiles are few, a cluster of blocks.
+"""Split-K on CUDA: K is divided among 8 splits, whose partial sums are added in a fixed order.
 
-The depth is cut into turns, which are dealt out to 8 hands. Each hand adds up its even turns and its odd
-turns, and then the two; the hands are added up in order. A hand is one warp if tiles are many, two warps if
-they are fewer, and a block of a cluster, with a warp for each turn, if they are very few. All three give the
-same bits. A very long depth is first cut into pieces, which a second kernel adds up.
+A block takes a tile of columns. K is cut into chunks, which go to the splits round-robin; each split adds up
+its even chunks and its odd chunks, and then the two. A split is one warp if tiles are many, two warps if they
+are fewer, and a block of a cluster, with a warp for each chunk, if they are very few. All three give the same
+bits. A very long K is first cut into pieces, which a second kernel adds up.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
 from fuselet.targets.cuda.kernels.product import blocks, instructions
 from fuselet.targets.cuda.kernels.product.cluster_reduce import CLUSTER, Inbox
-from fuselet.targets.cuda.kernels.product.tiles import Tile, Tiling, Turns, sum_of_warps, sum_tile
+from fuselet.targets.cuda.kernels.product.tiles import Chunks, Tile, Tiling, sum_of_warps, sum_tile
 
-_HANDS = CLUSTER
+_SPLITS = CLUSTER
 _PIECE = 16384
 _CLUSTER_WARPS = (4, 8, 16)
 
@@ -70,17 +70,17 @@ def plan_matmul(plan: Plan, product: Product, features: frozenset[str]) -> None:
 def _block(
     shapes: Shapes, tiling: Tiling, product: Product, tiles: Size, features: frozenset[str]
 ) -> blocks.Block:
-    block = blocks.Block(_HANDS, 1, 1, blocks.has_short_strides(shapes, product))
-    turns = sizes.ceil_div(product.depth, _HANDS * tiling.turn)
-    if threads.has_clusters(features) and shapes.less(2, turns):
+    block = blocks.Block(_SPLITS, 1, 1, blocks.has_short_strides(shapes, product))
+    chunks = sizes.ceil_div(product.depth, _SPLITS * tiling.chunk)
+    if threads.has_clusters(features) and shapes.less(2, chunks):
         for warps in _CLUSTER_WARPS:
             fits = warps * WARP >= tiling.places and shapes.at_least(_MOST_CLUSTER_WARPS, warps * tiles)
-            if fits and shapes.at_least(warps, turns):
+            if fits and shapes.at_least(warps, chunks):
                 return block._replace(warps=warps, cluster=CLUSTER)
     if not (tiling.tensor_cores or tiling.one_row or tiling.along_depth) and product.w.dtype.is_half:
         return block  # 32 sums and 8 rows of widened halves take over 128 registers
-    if shapes.less(1, turns) and shapes.at_least(_FEW_TILES, tiles):
-        return block._replace(warps=2 * _HANDS)
+    if shapes.less(1, chunks) and shapes.at_least(_FEW_TILES, tiles):
+        return block._replace(warps=2 * _SPLITS)
     # Tiles along the columns are fewer and longer, so it matters more that all of them run at once.
     return block._replace(resident=3 if tiling.tensor_cores and not tiling.along_depth else 2)
 
@@ -107,8 +107,8 @@ def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[
 
     tile = Tile(row, rows, column, columns, start, choice.only(depth.cast(int32)), choice.layer)
     apart = block.warps * block.cluster
-    turns = Turns(thread // WARP * block.cluster + rank, apart, alternates=apart == _HANDS)
-    sum_tile(tiling, product, tile, turns, block.warps)
+    chunks = Chunks(thread // WARP * block.cluster + rank, apart, alternates=apart == _SPLITS)
+    sum_tile(tiling, product, tile, chunks, block.warps)
     if inbox is not None:
         inbox.wait_until_open()
     m, n = tiling.position(thread)
@@ -118,7 +118,9 @@ def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[
 
     with fn.when((thread < tiling.places) & (m < rows) & (n < columns)):
         if inbox is None:
-            finish(sum_of_warps(tiling, thread, [range(hand, block.warps, _HANDS) for hand in range(_HANDS)]))
+            finish(
+                sum_of_warps(tiling, thread, [range(split, block.warps, _SPLITS) for split in range(_SPLITS)])
+            )
         else:
             inbox.send(
                 thread, sum_of_warps(tiling, thread, [range(odd, block.warps, 2) for odd in (0, 1)]), [0]

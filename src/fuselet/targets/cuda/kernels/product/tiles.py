@@ -1,4 +1,4 @@
-"""A warp's sums for one tile: up to 8 rows of x, times a few columns of w, over its turns at the depth.
+"""The microkernel of a CUDA product: a warp's sums of up to 8 rows by a few columns, over its chunks of K.
 
 The weights are the tensor cores' large operand, and the rows of x their small one, so 1 row and 8 take the
 same arithmetic. A warp is 8 quads of 4 threads. Each quad owns some columns, and its threads share the depth,
@@ -20,7 +20,7 @@ from fuselet.loops.product import ROWS, Product
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.product import instructions
-from fuselet.targets.cuda.kernels.product.loads import Run, elements
+from fuselet.targets.cuda.kernels.product.loads import StridedRun, elements
 
 QUAD, QUADS = 4, 8
 
@@ -33,21 +33,21 @@ class Tiling(NamedTuple):
     vector: int
     """The depth that a thread takes in one step: 16 bytes of weights."""
     steps: int
-    """In a turn."""
+    """In a chunk."""
     tensor_cores: bool
     one_row: bool
     aligned_x: bool
     aligned_w: bool
     hints: str
     is_unrolled: bool
-    """Whether the registers hold a whole turn, so that all its loads can be in flight at once."""
+    """Whether the registers hold a whole chunk, so that all its loads can be in flight at once."""
 
     @property
     def width(self) -> int:
         return QUADS * self.quad_columns
 
     @property
-    def turn(self) -> int:
+    def chunk(self) -> int:
         return self.steps * QUAD * self.vector
 
     @property
@@ -114,17 +114,17 @@ class _PlainCores:
                     total.value = factor.fma(weight, total.value)
 
     def registers(self, sums: list[Value], member: Value) -> list[Value]:
-        """Adds up the quad, and deals its rows out as the tensor cores do."""
+        """Adds up the quad, and spreads its rows as the tensor cores do."""
         for distance in (1, 2):
             sums = [total + threads.exchange(total, distance) for total in sums]
-        dealt = []
+        spread = []
         for first in range(0, len(sums), self._rows):
             for odd in range(2):
                 own = sums[first + odd % self._rows]
                 for row in range(2 + odd, self._rows, 2):
                     own = member.eq(row // 2).select(sums[first + row], own)
-                dealt.append(own)
-        return dealt
+                spread.append(own)
+        return spread
 
 
 def _widened(raws: Sequence[Value], dtype: DType) -> list[Value]:
@@ -149,7 +149,7 @@ class _Reader:
     def x(self, k: Value, offset: int) -> list[list[Value]]:
         tiling, left = self._tiling, self._depth - k - offset
         stride = None if tiling.aligned_x else self._x.column_stride
-        runs = [Run.at(row, stride, k, offset) for row in self._rows]
+        runs = [StridedRun.at(row, stride, k, offset) for row in self._rows]
         return [elements(run.load(tiling.vector, left), self._x.dtype) for run in runs]
 
     def w(self, k: Value, offset: int) -> list[list[Value]]:
@@ -157,31 +157,31 @@ class _Reader:
         tiling, left = self._tiling, self._depth - k - offset
         if tiling.along_depth or not tiling.aligned_w:
             stride = None if tiling.aligned_w else self._w.row_stride
-            runs = [Run.at(column, stride, k, offset) for column in self._columns]
+            runs = [StridedRun.at(column, stride, k, offset) for column in self._columns]
             return [
                 elements(run.load(tiling.vector, left, tiling.hints * tiling.aligned_w), self._w.dtype)
                 for run in runs
             ]
-        run, rows = Run.at(self._columns[0], self._w.row_stride, k, offset), []
+        run, rows = StridedRun.at(self._columns[0], self._w.row_stride, k, offset), []
         for at in range(tiling.vector):
             is_there = left > (0 if tiling.aligned_x else at)  # an aligned x has no broken vector at its end
             rows.append(instructions.load_if(is_there, run.element(at), tiling.quad_columns, tiling.hints))
         return [[*column] for column in zip(*(elements([row], self._w.dtype) for row in rows))]
 
 
-class Turns(NamedTuple):
-    """Which turns at the depth a warp takes."""
+class Chunks(NamedTuple):
+    """Which chunks of K a warp takes."""
 
     first: Value
     apart: int
     alternates: bool = False
-    """Whether it adds up its even turns and its odd turns apart, and the two sums at the end."""
+    """Whether it adds up its even chunks and its odd chunks apart, and the two sums at the end."""
 
 
-def sum_tile(tiling: Tiling, product: Product, tile: Tile, turns: Turns, warps: int) -> None:
+def sum_tile(tiling: Tiling, product: Product, tile: Tile, chunks: Chunks, warps: int) -> None:
     """Leaves each warp's sums in shared memory, for `sum_of_warps`. The whole block must get here.
 
-    Each turn is summed from zero, so the bits are the same whether one warp takes several turns or each
+    Each chunk is summed from zero, so the bits are the same whether one warp takes several chunks or each
     has a warp of its own.
     """
     fn, step = tile.row.fn, QUAD * tiling.vector
@@ -189,7 +189,7 @@ def sum_tile(tiling: Tiling, product: Product, tile: Tile, turns: Turns, warps: 
     quad, member = (thread // QUAD % QUADS).cast(int32), (thread % QUAD).cast(int32)
     cores = (_TensorCores if tiling.tensor_cores else _PlainCores)(tiling, product, quad)
     reader, count = _Reader(tiling, product, tile, cores.x_rows, quad), tiling.places // WARP
-    totals, others = _zeros(fn, count), _zeros(fn, count * turns.alternates)
+    totals, others = _zeros(fn, count), _zeros(fn, count * chunks.alternates)
 
     def take_steps(sums: list[Variable], k: Value, count: int) -> None:
         offsets = range(0, count * step, step)
@@ -197,16 +197,16 @@ def sum_tile(tiling: Tiling, product: Product, tile: Tile, turns: Turns, warps: 
         for factors, weights in zip(xs, ws):
             cores.add(sums, factors, weights)
 
-    first = turns.first.cast(int32) * tiling.turn
-    with each(first, tile.depth, turns.apart * tiling.turn, [*totals, *others]) as start:
+    first = chunks.first.cast(int32) * tiling.chunk
+    with each(first, tile.depth, chunks.apart * tiling.chunk, [*totals, *others]) as start:
         sums, k = _zeros(fn, cores.count), start + member * tiling.vector
         if tiling.is_unrolled:
             take_steps(sums, k, tiling.steps)
         else:
-            with fn.loop(k.like(0), tiling.turn, step, carry=sums) as offset:
+            with fn.loop(k.like(0), tiling.chunk, step, carry=sums) as offset:
                 take_steps(sums, k + offset, 1)
-        for total, turn in zip(totals, cores.registers([s.value for s in sums], member)):
-            total.value += turn
+        for total, chunk in zip(totals, cores.registers([s.value for s in sums], member)):
+            total.value += chunk
         for total, other in zip(totals, others):
             total.value, other.value = other.value, total.value
     for total, other in zip(totals, others):
