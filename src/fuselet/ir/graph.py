@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, float32, float64, int64
@@ -163,6 +163,7 @@ class Node:
 
 
 Operand = Node | float
+_Item = TypeVar("_Item", bound=Any)  # a node, or anything else that has `args`
 
 
 def resized(shape: Shape, dim: int, size: Size) -> Shape:
@@ -222,10 +223,10 @@ def cat(pieces: Sequence[Node], dim: int) -> Node:
     return Node(ops.CAT, filled, filled[0].dtype, shape, dim)
 
 
-def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
-    """Every node that `roots` depend on, operands first. The operands of a `stop` node are left out."""
-    ordered: list[Node] = []
-    seen: set[Node] = set()
+def in_order(roots: Iterable[_Item], stop: Callable[[_Item], bool] = lambda node: False) -> list[_Item]:
+    """Every node that `roots` depend on, depth first. The operands of a `stop` node are left out."""
+    ordered: list[_Item] = []
+    seen: set[_Item] = set()
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
         node, operands_done = pending.pop()

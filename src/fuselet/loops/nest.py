@@ -64,6 +64,11 @@ class Access(NamedTuple):
     def axes(self) -> int:
         return sum(1 << axis for axis, stride in enumerate(self.strides) if stride != 0)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it jumps far along the last axis, and is dense along another."""
+        return isinstance(self.strides[-1], Param) and 1 in self.strides
+
 
 class Step(NamedTuple):
     """One scalar operation on earlier steps.
@@ -89,6 +94,18 @@ class Step(NamedTuple):
     attr: Any
     axes: int
     stage: int
+
+    @staticmethod
+    def after(
+        steps: list[Step], op: ops.OpDef, dtype: DType, args: tuple[int, ...], attr: Any, kept: int
+    ) -> Step:
+        """The step that follows `steps`, in a nest of `kept` kept axes."""
+        axes, stage = attr.axes if isinstance(attr, Access) else 0, 0
+        for arg in args:
+            axes, stage = axes | steps[arg].axes, max(stage, steps[arg].stage)
+        if op is ops.REDUCE:
+            axes, stage = (1 << kept) - 1, stage + 1
+        return Step(op, dtype, args, attr, axes, stage)
 
 
 class Store(NamedTuple):
@@ -145,10 +162,17 @@ class Nest(NamedTuple):
         return list(dict.fromkeys(read + written))
 
     @property
+    def loads(self) -> list[Access]:
+        """Those of the plain `load` steps."""
+        return [step.attr for step in self.steps if step.op is ops.LOAD]
+
+    def stores_of(self, *, along_reduced: bool) -> list[Store]:
+        return [each for each in self.stores if bool(each.access.axes & self.reduced_axes) == along_reduced]
+
+    @property
     def plain_accesses(self) -> list[Access]:
         """Those of the `load` steps and the stores, each once."""
-        loads = [step.attr for step in self.steps if step.op is ops.LOAD]
-        return list(dict.fromkeys(loads + [store.access for store in self.stores]))
+        return list(dict.fromkeys(self.loads + [store.access for store in self.stores]))
 
     @property
     def passes(self) -> list[list[int]]:

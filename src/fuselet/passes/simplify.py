@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bool_, float32, float64
-from fuselet.ir.graph import Buffer, Graph, Node, const, scalar
+from fuselet.ir.graph import Graph, Node, const, scalar
 from fuselet.ir.reals import Real, real
+from fuselet.ir.rewrite import map_sizes
 from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Polynomial, Size
+from fuselet.ir.sizes import Size
 
 Resolve = Callable[[Size], Size]
 
@@ -36,26 +36,16 @@ def simplify(graph: Graph, resolve: Resolve | None = None, shapes: Shapes | None
             continue
         shape, attr = node.shape, node.attr
         if resolve:
-            shape, attr = tuple(map(resolve, shape)), _resolve_attr(node, resolve)
+            # A real is numbered by its identity, so it stays as it is.
+            shape, attr = (
+                map_sizes(resolve, shape),
+                attr if isinstance(attr, Real) else map_sizes(resolve, attr),
+            )
         folded = _fold(Node(node.op, args, node.dtype, shape, attr))
         if shapes and (number := _as_number(folded, shapes)) is not None:
             folded = scalar(number)
         simpler[node] = numbered.setdefault(_number(folded), folded)
     return Graph([(simpler[node], buffer) for node, buffer in graph.outputs])
-
-
-def resolve_buffer(buffer: Buffer, resolve: Resolve) -> Buffer:
-    shape, strides = tuple(map(resolve, buffer.shape)), tuple(map(resolve, buffer.strides))
-    return Buffer(buffer.dtype, shape, strides, None if buffer.address is None else resolve(buffer.address))
-
-
-def _resolve_attr(node: Node, resolve: Resolve) -> Any:
-    if node.op is ops.INPUT:
-        return resolve_buffer(node.attr, resolve)
-    if node.op is ops.SLICE:
-        dim, start, step = node.attr
-        return dim, resolve(start), step
-    return resolve(node.attr) if isinstance(node.attr, Polynomial) else node.attr
 
 
 def _number(node: Node) -> Hashable:

@@ -195,10 +195,5 @@ class _NestBuilder:
         return self._add(ops.LOAD, dtype, attr=self.access(dtype, base, moves))
 
     def _add(self, op: ops.OpDef, dtype: DType, *args: int, attr: object = None) -> int:
-        axes, stage = attr.axes if isinstance(attr, Access) else 0, 0
-        for arg in args:
-            axes, stage = axes | self._steps[arg].axes, max(stage, self._steps[arg].stage)
-        if op is ops.REDUCE:
-            axes, stage = 1, stage + 1
-        self._steps.append(Step(op, dtype, args, attr, axes, stage))
+        self._steps.append(Step.after(self._steps, op, dtype, args, attr, kept=1))
         return len(self._steps) - 1

@@ -9,12 +9,12 @@ from typing import cast
 
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType
+from fuselet.ir.graph import in_order
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Polynomial, Size, Symbol
 from fuselet.loops.nest import Access, Kind, Nest, Param, Part, Partial, Step, Store, Stride
 from fuselet.schedule.grouping import NestGroup
 from fuselet.schedule.indexing import Affine, Loops
-from fuselet.schedule.lowering import Term
 from fuselet.schedule.memory_order import is_close
 
 
@@ -27,7 +27,8 @@ class _Axis:
 
 
 def bind(group: NestGroup, loops: Loops) -> Part:
-    terms = _in_order([write.term for write in group.writes])
+    # Depth first keeps few values alive, and gives equal computations equal steps.
+    terms = in_order(write.term for write in group.writes)
     read = [term for term in terms if isinstance(term.attr, Affine)]
     locations = [term.attr for term in read] + [write.location for write in group.writes]
     strides = [dict(location.strides) for location in locations]
@@ -59,12 +60,7 @@ def bind(group: NestGroup, loops: Loops) -> Part:
     for term in terms:
         args = tuple(numbers[arg] for arg in term.args)
         attr = binder.param(term.attr) if term.op is ops.SCALAR else accesses.get(term, term.attr)
-        axes, stage = accesses[term].axes if term in accesses else 0, 0
-        for arg in args:
-            axes, stage = axes | steps[arg].axes, max(stage, steps[arg].stage)
-        if term.op is ops.REDUCE:
-            axes, stage = (1 << len(kept)) - 1, stage + 1
-        steps.append(Step(term.op, term.dtype, args, attr, axes, stage))
+        steps.append(Step.after(steps, term.op, term.dtype, args, attr, len(kept)))
 
     stores, partials = [], []
     for n, write in enumerate(group.writes, len(read)):
@@ -85,19 +81,6 @@ def bind(group: NestGroup, loops: Loops) -> Part:
         kind, extents[: len(kept)], extents[len(kept) :], *body, piece, len(binder.params), overwrites
     )
     return Part(nest, binder.params)
-
-
-def _in_order(roots: list[Term]) -> list[Term]:
-    """Depth first, which keeps few values alive and gives equal computations equal steps."""
-    ordered: dict[Term, None] = {}
-    pending = roots[::-1]
-    while pending:
-        waiting = [arg for arg in pending[-1].args if arg not in ordered]
-        if waiting:
-            pending += reversed(waiting)
-        else:
-            ordered[pending.pop()] = None
-    return list(ordered)
 
 
 def _coalesce(axes: list[_Axis]) -> list[_Axis]:

@@ -17,12 +17,13 @@ import functools
 from fuselet import config
 from fuselet.ir import ops
 from fuselet.ir.graph import Buffer, Graph, Node
+from fuselet.ir.rewrite import map_sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
 from fuselet.ir.verifier import verify
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Plan
-from fuselet.passes.simplify import resolve_buffer, simplify
+from fuselet.passes.simplify import simplify
 from fuselet.schedule.code_size import values_over_budget
 from fuselet.schedule.fusion import Fusion, Root
 from fuselet.schedule.grouping import Grouping, RootWrite
@@ -56,7 +57,7 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
         plan = Plan(shapes)
         outputs = [_placed(buffer, plan) for _, buffer in graph.outputs]
         if resolve:
-            outputs = [resolve_buffer(buffer, resolve) for buffer in outputs]
+            outputs = [map_sizes(resolve, buffer) for buffer in outputs]
         for number in reshaped:
             outputs[number] = viewed(outputs[number], annotated.outputs[number].shape)
         fusion, terms = Fusion(annotated, loops, limits.elements_for_reuse), Terms(loops)

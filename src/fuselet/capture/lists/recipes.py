@@ -22,8 +22,9 @@ from fuselet.errors import Unsupported
 from fuselet.ir import ops, reals, sizes
 from fuselet.ir.graph import Buffer, Graph
 from fuselet.ir.reals import Number, Real
+from fuselet.ir.rewrite import map_sizes
 from fuselet.ir.sizes import Shape, Size, Symbol
-from fuselet.passes.simplify import resolve_buffer, simplify
+from fuselet.passes.simplify import simplify
 from fuselet.runtime.launcher import Launcher
 from fuselet.runtime.lists import queues
 from fuselet.runtime.lists.batch import Column, Kernels
@@ -124,7 +125,7 @@ class _Maker:
 
     def make(self, graph: Graph, device: torch.device) -> Recipe:
         graph = simplify(graph, self._resolve)
-        graph = Graph([(node, resolve_buffer(buffer, self._resolve)) for node, buffer in graph.outputs])
+        graph = Graph([(node, map_sizes(self._resolve, buffer)) for node, buffer in graph.outputs])
         flat = flatten(graph, self._shape, self._varying)
         written = frozenset(self._target(buffer) for _, buffer in graph.outputs if buffer.address is not None)
         result = trees.map_leaves(self._result_leaf, self._tracer.result_template)

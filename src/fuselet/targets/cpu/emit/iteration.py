@@ -44,8 +44,9 @@ def whole(extents: Sequence[Value]) -> Span:
     return Span(extents[0].like(0), product(extents))
 
 
-def divide(numerator: Value, denominator: Value) -> Value:
-    return (numerator.cast(uint64) // denominator.cast(uint64)).cast(int64)
+def divide(numerator: Value, denominator: Value | int) -> Value:
+    dividend, divisor = (each.cast(uint64) for each in numerator.unify(denominator))
+    return (dividend // divisor).cast(int64)
 
 
 def piece_count(extents: Sequence[Value], piece: Value) -> Value:

@@ -57,7 +57,7 @@ class Pass(NamedTuple):
 
 
 def passes_of(nest: Nest, kept: Mapping[int, Scratch] = {}) -> Iterator[Pass]:
-    stores = [store for store in nest.stores if store.access.axes & nest.reduced_axes]
+    stores = nest.stores_of(along_reduced=True)
     written = [store.value for store in stores] + [partial.value for partial in nest.partials]
     reductions = nest.passes
     if not reductions:
@@ -75,10 +75,6 @@ def passes_of(nest: Nest, kept: Mapping[int, Scratch] = {}) -> Iterator[Pass]:
         leaves = {number: kept[number] for number in nest.needed(wanted, finds) if number in kept}
         yield Pass(reduces, sums, wanted, stores if is_last else [], is_last, finds, leaves)
         finds = finds | leaves
-
-
-def stores_after_passes(nest: Nest) -> list[Store]:
-    return [store for store in nest.stores if not store.access.axes & nest.reduced_axes]
 
 
 def values_to_keep(nest: Nest, lane_axis: int) -> list[int]:

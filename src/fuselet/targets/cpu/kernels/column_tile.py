@@ -18,7 +18,7 @@ from fuselet.loops.summation import order_matters, total_dtype
 from fuselet.targets.cpu.emit import squares
 from fuselet.targets.cpu.emit.accumulators import combine
 from fuselet.targets.cpu.emit.iteration import Span, runs, whole
-from fuselet.targets.cpu.emit.reduction_loop import Pass, passes_of, stores_after_passes
+from fuselet.targets.cpu.emit.reduction_loop import Pass, passes_of
 from fuselet.targets.cpu.emit.scope import Scope, Scratch, VectorWrite
 
 # A vector's sums stay in registers down this many rows, or half as many if it has several streams.
@@ -65,7 +65,7 @@ class ColumnTile:
         self._columns.update(zip(each.reduces, totals, strict=True))
 
     def store_columns(self) -> None:
-        if stores := stores_after_passes(self._nest):
+        if stores := self._nest.stores_of(along_reduced=False):
             with self._scope.vectors(self._axis, self._count) as (vector, start):
                 vector.recall([store.value for store in stores], self._columns, start)
                 vector.store(stores)

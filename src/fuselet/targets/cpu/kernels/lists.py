@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fuselet.codegen.builder import Function, Module, Pointer, Value, Variable
-from fuselet.ir import ops
 from fuselet.ir.dtypes import int64
 from fuselet.loops import summation
 from fuselet.loops.lists import ListPlan, Stage
@@ -89,7 +88,7 @@ class _Streaming(Scope):
 
     def __init__(self, fn: Function, nest: Nest, params: Sequence[Value], is_huge: Value) -> None:
         super().__init__(fn, nest, params)
-        read = {step.attr for step in nest.steps if step.op is ops.LOAD}
+        read = set(nest.loads)
         self._read_streams = [access for access in nest.accesses if access.axes and access in read]
         self._unread = [access for access, _ in nest.stores if access not in read]
         self._is_huge = is_huge

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from fuselet.codegen.builder import Value
 from fuselet.codegen.steps import storage
-from fuselet.ir import ops
 from fuselet.ir.dtypes import float64
 from fuselet.ir.ops import identity
 from fuselet.loops.nest import Access, Nest
@@ -15,7 +14,7 @@ from fuselet.loops.summation import LONGEST_SHORT_ROW, RUN
 from fuselet.targets.cpu.emit import squares
 from fuselet.targets.cpu.emit.accumulators import RowAccumulator, combine
 from fuselet.targets.cpu.emit.iteration import Span, piece_count, piece_span, product, runs, whole
-from fuselet.targets.cpu.emit.reduction_loop import Pass, passes_of, scratches, stores_after_passes
+from fuselet.targets.cpu.emit.reduction_loop import Pass, passes_of, scratches
 from fuselet.targets.cpu.emit.scope import Scope, Scratch, VectorWrite
 
 
@@ -64,7 +63,7 @@ def _emit_row(row: Scope, kept: Mapping[int, Scratch], piece: _PartialsPlace | N
     for each, ahead in zip(passes, _prefetches(row.nest, passes), strict=True):
         results = _emit_pass(row, span, each, piece if each.is_last else None, ahead)
         row.values.update(zip(each.reduces, results, strict=True))
-    row.store(stores_after_passes(row.nest))
+    row.store(row.nest.stores_of(along_reduced=False))
 
 
 def _prefetches(nest: Nest, passes: Sequence[Pass]) -> list[dict[Access, int]]:
@@ -72,9 +71,8 @@ def _prefetches(nest: Nest, passes: Sequence[Pass]) -> list[dict[Access, int]]:
 
     The first, which only reads, asks for the place of the result. The longest of the rest gets the next row.
     """
-    loads = [step.attr for step in nest.steps if step.op is ops.LOAD]
     longest = max(passes[1:], key=lambda each: each.cost(nest), default=None)
-    wanted = [dict.fromkeys(loads if each is longest else (), 1) for each in passes]
+    wanted = [dict.fromkeys(nest.loads if each is longest else (), 1) for each in passes]
     if longest:
         wanted[0] = {store.access: 0 for store in passes[-1].stores}
     across = len(nest.kept) - 1

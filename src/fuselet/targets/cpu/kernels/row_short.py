@@ -11,7 +11,7 @@ from fuselet.loops.nest import Nest
 from fuselet.loops.summation import LONGEST_SHORT_ROW, order_matters
 from fuselet.targets.cpu.emit.accumulators import combine, fold
 from fuselet.targets.cpu.emit.iteration import Span, runs
-from fuselet.targets.cpu.emit.reduction_loop import Pass, Sum, passes_of, scratches, stores_after_passes
+from fuselet.targets.cpu.emit.reduction_loop import Pass, Sum, passes_of, scratches
 from fuselet.targets.cpu.emit.scope import Scope, Scratch
 from fuselet.targets.cpu.emit.vectors import vector_width
 
@@ -38,7 +38,7 @@ def emit_short_rows(scope: Scope, span: Span, kept_values: Sequence[int], longes
         with scope.moved(run.along(0)).vectors(len(nest.kept) - 1, run.count) as (rows, _):
             for each in passes:
                 rows.values.update(zip(each.reduces, _emit_pass(rows, each, terms, longest), strict=True))
-            rows.store(stores_after_passes(nest))
+            rows.store(nest.stores_of(along_reduced=False))
 
 
 def _is_ordered(scope: Scope, each: Sum) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuselet.codegen.builder import Value
 from fuselet.codegen.steps import decode, storage
 from fuselet.ir import ops
-from fuselet.loops.nest import Access, Nest, Param
+from fuselet.loops.nest import Access, Nest
 from fuselet.targets.cpu.emit.iteration import Span, piece_count, runs
 from fuselet.targets.cpu.emit.scope import Scope
 from fuselet.targets.cpu.emit.vectors import Strided
@@ -26,8 +26,7 @@ def transposed_axis(nest: Nest) -> int | None:
 
 def _transposed_accesses(nest: Nest) -> list[Access]:
     """Those that jump far along the last axis, and are dense along the same other one."""
-    plain = nest.plain_accesses
-    found = [access for access in plain if isinstance(access.strides[-1], Param) and 1 in access.strides]
+    found = [access for access in nest.plain_accesses if access.is_transposed]
     alike = [access for access in found if _dense_axis(access) == _dense_axis(found[0])]
     return alike[:_MOST_STAGED]
 

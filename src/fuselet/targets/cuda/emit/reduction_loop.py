@@ -135,7 +135,7 @@ def reduce_whole(
     for point in loop.resident or ():
         point.preload(_row_loads(loop.body))
     after_pass(0)
-    stores = stores_of(nest, along_reduced=True)
+    stores = nest.stores_of(along_reduced=True)
     is_late = loop.resident is not None or count_passes(nest) > len(nest.passes)
     for ended, reductions in enumerate(nest.passes, 1):
         steps = [nest.steps[number] for number in reductions]
@@ -154,7 +154,7 @@ def reduce_whole(
 
 def count_passes(nest: Nest) -> int:
     """Stores along the reduced axes take a pass of their own only if they wait for the last reductions."""
-    stages = (nest.steps[store.value].stage + 1 for store in stores_of(nest, along_reduced=True))
+    stages = (nest.steps[store.value].stage + 1 for store in nest.stores_of(along_reduced=True))
     return max([len(nest.passes), *stages])
 
 
@@ -163,7 +163,7 @@ def reduce_piece(loop: ReductionLoop, team: RowReduce | ColumnReduce, piece: Val
     base, nest = loop.base, loop.body.nest
     totals = partial_totals(loop.body, base.lanes)
     inputs = [(total, partial.value) for total, partial in zip(totals, nest.partials, strict=True)]
-    loop.run(inputs, stores_of(nest, along_reduced=True))
+    loop.run(inputs, nest.stores_of(along_reduced=True))
     team.combine(totals)
     with base.body.fn.when(team.is_first):
         write_partials(base, nest.partials, totals, piece)
@@ -193,14 +193,9 @@ def write_partials(point: Point, partials: Sequence[Partial], totals: Sequence[T
             point.write(partial.access, raw, piece.cast(stride.dtype) * stride)
 
 
-def stores_of(nest: Nest, *, along_reduced: bool) -> list[Store]:
-    mask = nest.reduced_axes
-    return [store for store in nest.stores if bool(store.access.axes & mask) == along_reduced]
-
-
 def _store_per_row(base: Point, team: RowReduce | ColumnReduce, is_writer: Value) -> None:
     body = base.body
-    if stores := stores_of(body.nest, along_reduced=False):
+    if stores := body.nest.stores_of(along_reduced=False):
         if body.code.rereads:
             team.barrier()  # the rest of the team may not have read the old values yet
         with body.fn.when(is_writer):

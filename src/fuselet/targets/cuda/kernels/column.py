@@ -32,7 +32,6 @@ from fuselet.targets.cuda.emit.reduction_loop import (
     count_passes,
     reduce_piece,
     reduce_whole,
-    stores_of,
 )
 from fuselet.targets.cuda.emit.scope import Body, Point
 from fuselet.targets.cuda.emit.threads import BLOCK, ROOMY_BLOCK, WARP
@@ -106,7 +105,7 @@ def _held(layout: NestLayout, team: Size) -> int:
 
 def _transposed(layout: NestLayout) -> tuple[Access, ...]:
     nest = layout.nest
-    down = [store.access for store in stores_of(nest, along_reduced=True) if store.access.strides[-1] == 1]
+    down = [store.access for store in nest.stores_of(along_reduced=True) if store.access.strides[-1] == 1]
     if nest.kind != "column" or not down or not layout.shapes.divisible(layout.size(nest.reduced[-1]), _RUN):
         return ()
     return tuple(access for access in down if layout.is_aligned(access, _RUN, axis=-1))

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.codegen.steps import storage
-from fuselet.ir import ops
 from fuselet.ir.dtypes import uint8
 from fuselet.ir.sizes import ceil_div, product
-from fuselet.loops.nest import Access, Nest, Param
+from fuselet.loops.nest import Access, Nest
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.layout import VECTOR_BYTES, Code, NestLayout, Space, Task, loads
 from fuselet.targets.cuda.emit.scope import Body, Point
@@ -22,13 +21,9 @@ _SHORTEST = 24
 _SHARED_BYTES = 32768
 
 
-def _is_transposed(access: Access) -> bool:
-    return isinstance(access.strides[-1], Param) and 1 in access.strides
-
-
 def transposed_axis(layout: NestLayout) -> int | None:
     """An axis along which an input is consecutive, though it jumps along the last axis."""
-    for access in filter(_is_transposed, loads(layout.nest)):
+    for access in (access for access in loads(layout.nest) if access.is_transposed):
         axis = access.strides.index(1)
         extents = (layout.size(layout.nest.kept[each]) for each in (axis, -1))
         if layout.is_large() and all(layout.shapes.at_least(extent, _SHORTEST) for extent in extents):
@@ -42,11 +37,10 @@ def _columns(lanes: int) -> int:
 
 def _transposed(nest: Nest, lanes: int, across: int) -> list[Access]:
     """The inputs that go through shared memory. Any that do not fit are read where they lie."""
-    read = dict.fromkeys(step.attr for step in nest.steps if step.op is ops.LOAD)
     chosen, room = [], _SHARED_BYTES
-    for access in read:
+    for access in dict.fromkeys(nest.loads):
         needed = _ROWS * _columns(lanes) * access.dtype.itemsize
-        if _is_transposed(access) and access.strides[across] == 1 and needed <= room:
+        if access.is_transposed and access.strides[across] == 1 and needed <= room:
             chosen.append(access)
             room -= needed
     return chosen

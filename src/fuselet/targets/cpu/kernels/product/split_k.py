@@ -16,11 +16,12 @@ from fuselet.codegen import arguments, products
 from fuselet.codegen.builder import Function, Module, Pointer, Value, each
 from fuselet.codegen.products import element
 from fuselet.ir import sizes
-from fuselet.ir.dtypes import int64, uint64
+from fuselet.ir.dtypes import int64
 from fuselet.ir.reals import Number
 from fuselet.loops import summation
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.loops.product import LowRank, Product, in_pieces, runs_along_depth
+from fuselet.targets.cpu.emit.iteration import divide
 from fuselet.targets.cpu.emit.vectors import vector_width
 from fuselet.targets.cpu.kernels.entry_point import thread_and_count
 from fuselet.targets.cpu.kernels.product import tiles
@@ -79,20 +80,15 @@ class _Threads(NamedTuple):
     ) -> Iterator[tuple[Value, Value, Value]]:
         """Loops over this thread's share of each task's columns: gives a task, a first column and a count."""
         fn = tasks.fn
-        grains = _divide(columns + (grain - 1), grain)
-        start, stop = (_divide(tasks * grains * (self.thread + side), self.threads) for side in range(2))
+        grains = divide(columns + (grain - 1), grain)
+        start, stop = (divide(tasks * grains * (self.thread + side), self.threads) for side in range(2))
         position = fn.variable(start)
         with fn.when(start < stop), fn.repeat(lambda: position.value < stop, position):
-            task = _divide(position.value, grains)
+            task = divide(position.value, grains)
             first = position.value - task * grains
             count = (grains - first).min(stop - position.value).min(span // grain)
             yield task, first * grain, (count * grain).min(columns - first * grain)
             position.value += count
-
-
-def _divide(numerator: Value, denominator: Value | int) -> Value:
-    divisor = denominator.cast(uint64) if isinstance(denominator, Value) else denominator
-    return (numerator.cast(uint64) // divisor).cast(int64)
 
 
 def _emit(name: str, stages: Sequence[ProductStage], features: frozenset[str]) -> Module:
@@ -127,9 +123,9 @@ def _multiply(fn: Function, stage: ProductStage, product: Product, team: _Thread
     height = product.group_height
     schedule = tiles.AlongDepth if stage.kind == "along_depth" else tiles.AlongColumns
     tiler = schedule(fn, product.w, stage.tile_rows)
-    tasks = _divide(product.rows + (height - 1), height) * product.pieces
+    tasks = divide(product.rows + (height - 1), height) * product.pieces
     with team.share(tasks, product.columns, tiler.grain, tiler.span) as (task, column, columns):
-        group = _divide(task, product.pieces)
+        group = divide(task, product.pieces)
         piece, first_row = task - group * product.pieces, group * height
         start, rows = piece * product.piece, (product.rows - first_row).min(height)
         choice = products.choose(product, first_row)

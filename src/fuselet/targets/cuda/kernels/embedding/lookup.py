@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
-from fuselet.codegen.builder import Function, Pointer, Value
+from fuselet.codegen.builder import Value
 from fuselet.codegen.embedding import is_below, locate, read_id, row_pointer, widen
 from fuselet.codegen.steps import storage
-from fuselet.ir.dtypes import uint8, uint32, uint64
+from fuselet.ir.dtypes import uint64
 from fuselet.ir.sizes import Size, Symbol, ceil_div
 from fuselet.loops.embedding import Gradient, Ids, Lookup, Planner, RowMatrix
 from fuselet.loops.plan import Plan
-from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit import assertions, threads
 from fuselet.targets.cuda.kernels.embedding import atomics, specialization, vectors
 from fuselet.targets.cuda.kernels.embedding.specialization import BlockJob, SpecializedLaunch
 from fuselet.targets.cuda.kernels.embedding.vectors import VectorColumns
@@ -81,7 +81,7 @@ def _copy_rows(block: Value, move: Move, vocabulary: Value | None, lanes: int, c
             vectors.store(move.batch, position, vector, value.value)
         if vocabulary is not None:
             with fn.when(~is_below(token, vocabulary) & first.eq(0), rarely=True):
-                _fail_assertion(fn, "0 <= id && id < num_embeddings")
+                assertions.fail(fn, "embedding", "0 <= id && id < num_embeddings")
 
 
 def _add_rows(block: Value, move: Move) -> None:
@@ -90,17 +90,3 @@ def _add_rows(block: Value, move: Move) -> None:
         row, found = locate(move.ids, read_id(move.ids, position))
         with block.fn.when(found):
             atomics.add(row_pointer(move.table, row, column), term)
-
-
-def _fail_assertion(fn: Function, condition: str) -> None:
-    """The device-side assertion that torch's own kernel raises."""
-    texts = {"condition": condition, "file": "fuselet", "function": "embedding"}
-    message, file, function = (
-        _generic(fn.table(f"assertion_{name}", [*text.encode(), 0], uint8)) for name, text in texts.items()
-    )
-    line, character_bytes = fn.constant(0, uint32), fn.constant(1, uint64)
-    fn.call_void("__assertfail", [message, file, line, function, character_bytes])
-
-
-def _generic(text: Pointer) -> Pointer:
-    return Pointer(text.fn, text.fn.assign(f"addrspacecast {text} to ptr"), text.dtype)
