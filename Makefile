@@ -38,7 +38,7 @@ fuzz: $(INSTALLED)
 	$(BIN)/python scripts/fuzz.py --programs 50000 --jobs $(shell getconf _NPROCESSORS_ONLN) $(ARGS)
 
 ops: $(INSTALLED)
-	$(BIN)/python tests/opinfo.py $(ARGS)
+	$(BIN)/python tests/support/opinfo.py $(ARGS)
 
 # torch goes in first, or the packages that depend on it would choose its version.
 $(INSTALLED): pyproject.toml

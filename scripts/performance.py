@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fuselet.bench import report
 from fuselet.bench.suite import FLOOR, FUSELET
-from fuselet.bench.targets import Target, geometric_mean, ratio
+from fuselet.bench.targets import Goal, geometric_mean, ratio
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -55,9 +55,7 @@ def published(suite):
             gains = {peer: rounded(row[peer] / ours) for peer in suite["peers"] if peer in row}
             cases[case] = {FUSELET: rounded(ours), **floor, "gain over": gains}
     for stated in suite["targets"]:
-        target = Target(
-            stated["kind"], stated["bound"], stated["peer"], tuple(stated["cases"]), stated["mean"]
-        )
+        target = Goal(stated["kind"], stated["bound"], stated["peer"], tuple(stated["cases"]), stated["mean"])
         if score := target.judge(suite["values"], FUSELET):
             goal, measured = report.goal(target, suite["unit"]), report.outcome(target, score, suite["unit"])
             targets.append({"goal": goal, "measured": measured, "met": score.met})

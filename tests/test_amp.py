@@ -167,7 +167,7 @@ def test_under_lightning(device):
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no distributed package")
 def test_sharded_gradients_share_their_flag_and_norm(tmp_path):
-    script = Path(__file__).with_name("sharded_step.py")
+    script = Path(__file__).with_name("support") / "sharded_step.py"
     ranks = [subprocess.Popen([sys.executable, script, str(rank), tmp_path / "meeting"]) for rank in range(2)]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]

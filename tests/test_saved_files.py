@@ -8,8 +8,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import fuselet
-from fixtures.write import OPTIMIZERS, step
 from list_checks import assert_equal
+from write_fixtures import OPTIMIZERS, step
 
 FOLDER = Path(__file__).with_name("fixtures") / "0.1.0"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -45,3 +45,12 @@ def test_weight_norm(device):
     layer.load_state_dict(saved["state"])
     assert_equal(layer.state_dict(), saved["state"])
     torch.testing.assert_close(layer.weight, saved["weight"])
+
+
+def test_a_fused_module_and_functions_that_were_pickled_whole():
+    module, function, over_lists = torch.load(FOLDER / "pickled.pt", weights_only=False)
+    x = torch.tensor([[1.0, 3.0]])
+    assert fuselet.explain(module.forward)(x).kernels
+    torch.testing.assert_close(module(x), module[0](x).tanh())
+    torch.testing.assert_close(function(x), x.tanh())
+    torch.testing.assert_close(over_lists([x, -x]), [x.exp(), (-x).exp()])

@@ -5,15 +5,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fuselet import collector, forks  # noqa: F401 (forks registers its hook)
+from fuselet import collector, forks, pickles  # noqa: F401 (the last two register hooks)
 from fuselet.counters import stats
 from fuselet.errors import FallbackWarning, NotFusable
 
 if TYPE_CHECKING:
     from fuselet.amp import GradScaler
-    from fuselet.capture.explain import explain
-    from fuselet.capture.foreach import foreach
-    from fuselet.capture.fuse import fuse
+    from fuselet.api.explain import explain
+    from fuselet.api.foreach import foreach
+    from fuselet.api.fuse import fuse
     from fuselet.integrations.patching import patch, unpatch
     from fuselet.ops.clip import clip_grad_norm_
     from fuselet.ops.embedding import embedding, embedding_backward
@@ -50,9 +50,9 @@ _HOMES = {
     "clip_grad_norm_": "ops.clip",
     "embedding": "ops.embedding",
     "embedding_backward": "ops.embedding",
-    "explain": "capture.explain",
-    "foreach": "capture.foreach",
-    "fuse": "capture.fuse",
+    "explain": "api.explain",
+    "foreach": "api.foreach",
+    "fuse": "api.fuse",
     "linear": "ops.matmul",
     "lora": "ops.lora",
     "matmul": "ops.matmul",

@@ -15,3 +15,8 @@ class Unsupported(Exception):
 
 class DeviceFull(RuntimeError):
     """Internal: the CUDA driver has no memory left for a kernel."""
+
+
+def require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)

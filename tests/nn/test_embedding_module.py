@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import needs_cuda
 from torch import nn
 
 import embedding_ranks
-from conftest import needs_cuda
 from fuselet.nn import VocabParallelEmbedding
 
 on_gpu = [pytest.mark.cuda, needs_cuda]

@@ -2,9 +2,9 @@ import random
 
 import pytest
 import torch
+from conftest import needs_cuda
 
 import fuselet
-from conftest import needs_cuda
 from cpu_variants import beside_guard_page
 from embedding_checks import (
     FLOATS,

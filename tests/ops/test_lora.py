@@ -5,9 +5,9 @@ import sys
 
 import pytest
 import torch
+from conftest import needs_cuda
 
 import fuselet
-from conftest import needs_cuda
 from cpu_variants import beside_guard_page
 from product_checks import (
     CANARY,

@@ -10,7 +10,7 @@ import torch
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
 from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.runtime import effects, kernels, private
+from fuselet.runtime import kernels, launching, private
 from fuselet.runtime.region import Region
 from fuselet.targets.cuda import driver, loading
 
@@ -56,7 +56,7 @@ class StandIn:
 
 @pytest.fixture(params=[False, True], ids=["in_turn", "early"])
 def stand_in(monkeypatch, request):
-    library, functions = StandIn(request.param), list(effects.cuda_functions)
+    library, functions = StandIn(request.param), list(launching.cuda_functions)
     real = kernels.target_for
     monkeypatch.setattr(
         kernels, "target_for", lambda device: library if device.type == "cuda" else real(device)
@@ -68,7 +68,7 @@ def stand_in(monkeypatch, request):
     monkeypatch.setattr(private, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     yield library
-    effects.cuda_functions[:] = functions
+    launching.cuda_functions[:] = functions
 
 
 @pytest.fixture

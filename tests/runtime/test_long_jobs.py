@@ -15,7 +15,7 @@ import torch
 import fuselet
 from fuselet.capture.rules import lookup, registry
 from fuselet.runtime import kernels, native
-from fuselet.runtime.state import State
+from fuselet.runtime.modes import ThreadModes
 
 
 def gated(x, scale):
@@ -91,7 +91,7 @@ def interrupt_after(calls):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_anywhere_in_a_first_call(device, monkeypatch):
-    x, state = torch.randn(5, 3, device=device, requires_grad=True), State.current()
+    x, state = torch.randn(5, 3, device=device, requires_grad=True), ThreadModes.current()
 
     def first_call(interrupt_at):
         monkeypatch.setattr(kernels, "_entries", {})
@@ -99,7 +99,7 @@ def test_ctrl_c_anywhere_in_a_first_call(device, monkeypatch):
         with contextlib.suppress(KeyboardInterrupt), interrupt_after(interrupt_at) as counter:
             fused(x, 0.5)
         calls = next(counter)
-        assert (State.current(), sys.getprofile(), gc.isenabled()) == (state, None, True)
+        assert (ThreadModes.current(), sys.getprofile(), gc.isenabled()) == (state, None, True)
         for _ in range(2):
             torch.testing.assert_close(fused(x, 2.5), gated(x, 2.5))
         return calls

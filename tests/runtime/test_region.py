@@ -17,7 +17,7 @@ from fuselet.ir.dtypes import float32
 from fuselet.ir.graph import Buffer, Graph
 from fuselet.ir.sizes import Symbol
 from fuselet.runtime import kernels
-from fuselet.runtime.program import MISSING, State
+from fuselet.runtime.program import MISSING, ThreadModes
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -45,7 +45,7 @@ def fuse(build):
         region = region_of(formula, device)
 
         def body(b, x, number):
-            b.check_state(State.current())
+            b.check_state(ThreadModes.current())
             b.tensor(x, torch.ones(2, 2, device=device), SHAPE, STRIDES, ADDRESS)
             b.bind_float(number, BITS)
             b.commit(lambda args, kwargs: "handled")

@@ -14,7 +14,7 @@ from tabulate import tabulate
 import fuselet
 from fuselet.bench.meters import Unit
 from fuselet.bench.suite import FLOOR, FUSELET, Results
-from fuselet.bench.targets import Score, Target, ratio
+from fuselet.bench.targets import Goal, Score, ratio
 
 _SCALES: dict[Unit, Sequence[tuple[float, str]]] = {
     "seconds": ((1, " s"), (1e-3, " ms"), (1e-6, " µs")),
@@ -106,7 +106,7 @@ def _cells(table: Results) -> list[list[str]]:
     return cells
 
 
-def goal(target: Target, unit: Unit) -> str:
+def goal(target: Goal, unit: Unit) -> str:
     if target.kind == "at most":
         text = f"at most {quantity(target.bound, unit)}"
     elif target.kind == "within":
@@ -116,7 +116,7 @@ def goal(target: Target, unit: Unit) -> str:
     return text if target.cases == ("*",) else f"{text} [{', '.join(target.cases)}]"
 
 
-def outcome(target: Target, verdict: Score, unit: Unit) -> str:
+def outcome(target: Goal, verdict: Score, unit: Unit) -> str:
     measured = quantity(verdict.measured, unit) if target.peer is None else times(verdict.measured)
     if verdict.cases == 1:
         return measured
@@ -127,7 +127,7 @@ def outcome(target: Target, verdict: Score, unit: Unit) -> str:
     )
 
 
-def _target_line(target: Target, table: Results) -> str:
+def _target_line(target: Goal, table: Results) -> str:
     unit, verdict = table.suite.meter.unit, target.judge(table.values, FUSELET)
     if verdict is None:
         return f"not run  {goal(target, unit)}"

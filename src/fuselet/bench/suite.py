@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fuselet.bench.meters import Call, Meter
-from fuselet.bench.targets import Target
+from fuselet.bench.targets import Goal
 
 FUSELET = "fuselet"
 FLOOR = "floor"
@@ -34,7 +34,7 @@ class Suite:
     title: str
     meter: Meter
     cases: Mapping[str, Callable[[], Workload]]
-    targets: Sequence[Target] = ()
+    targets: Sequence[Goal] = ()
     peers: Sequence[str] = (EAGER, COMPILE)
     environment: Mapping[str, str] = field(default_factory=dict)
     """Settings that torch reads only once. A suite that has any runs in a process of its own."""

@@ -20,7 +20,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Target:
+class Goal:
     kind: Literal["faster", "within", "at most"]
     bound: float
     peer: str | None
@@ -54,19 +54,19 @@ class Target:
         return ratio(row[subject], row[self.peer])
 
 
-def faster(times: float, peer: str, *cases: str, mean: bool = False) -> Target:
+def faster(times: float, peer: str, *cases: str, mean: bool = False) -> Goal:
     """At least `times` as fast as `peer`, on `cases` or else on all."""
-    return Target("faster", times, peer, cases or ("*",), mean)
+    return Goal("faster", times, peer, cases or ("*",), mean)
 
 
-def within(times: float, peer: str, *cases: str) -> Target:
+def within(times: float, peer: str, *cases: str) -> Goal:
     """At most `times` the figure of `peer`, which may be the floor."""
-    return Target("within", times, peer, cases or ("*",))
+    return Goal("within", times, peer, cases or ("*",))
 
 
-def at_most(value: float, *cases: str) -> Target:
+def at_most(value: float, *cases: str) -> Goal:
     """At most `value`, in the unit of the suite's meter."""
-    return Target("at most", value, None, cases or ("*",))
+    return Goal("at most", value, None, cases or ("*",))
 
 
 def ratio(a: float, b: float) -> float:

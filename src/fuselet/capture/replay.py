@@ -14,21 +14,21 @@ from fuselet.capture import trees
 from fuselet.capture.python.guards import Check
 from fuselet.capture.python.sources import Source, is_unchanged
 from fuselet.capture.tape import CallStep, Construct, Effect, GuardStep, RecheckStep, RegionStep, Slot, Step
-from fuselet.capture.tensors.known import Known
 from fuselet.capture.trace import Trace
+from fuselet.capture.values.real import RealTensor
 from fuselet.ir import reals
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Polynomial, Symbol
 from fuselet.runtime.instructions import Holder
+from fuselet.runtime.modes import ThreadModes
+from fuselet.runtime.overlap import clash
 from fuselet.runtime.program import Handle, Program, ProgramBuilder
-from fuselet.runtime.spans import clash
-from fuselet.runtime.state import State
 
 Handler = Callable[..., Any]
 
 
 def build(
-    trace: Trace, state: State, result: Any, handler_after: Callable[[Effect, bool], Handler]
+    trace: Trace, state: ThreadModes, result: Any, handler_after: Callable[[Effect, bool], Handler]
 ) -> Program:
     """`handler_after(effect, is_of_state)` takes over a call that goes unlike the trace after that effect.
 
@@ -61,17 +61,17 @@ class _Replay:
         self._guards = list(self._shapes.guards)
         self._fallible = [number for step in trace.tape.steps for number in _reals_in(step)]
 
-    def check_entry(self, state: State) -> None:
+    def check_entry(self, state: ThreadModes) -> None:
         b, trace = self._b, self._trace
         b.check_state(state)
-        tensors = set(trace.ledger.entries.values())
+        tensors = set(trace.tensors.entries.values())
         for check in trace.guards.checks:
             if not (check.test == "type" and check.source in tensors):
                 self._check(check)
         self._check_held()
         for source, symbol in trace.guards.symbols.items():
             self._bind_number(source, symbol)
-        for known, source in trace.ledger.entries.items():
+        for known, source in trace.tensors.entries.items():
             self._bind(known, self._fetch(source))
         self._check_distinct()
         self._check_apart()
@@ -189,12 +189,12 @@ class _Replay:
                 self._bind(item, b.item(handle, position))
         elif template in self._handles:
             b.check_is(handle, self._handles[template])
-        elif isinstance(template, Known):
+        elif isinstance(template, RealTensor):
             self._bind_tensor(template, handle)
         elif template is not ...:
             b.check_is(handle, b.constant(template))
 
-    def _bind_tensor(self, known: Known, handle: Handle) -> None:
+    def _bind_tensor(self, known: RealTensor, handle: Handle) -> None:
         b, shape = self._b, known.shape
         if known.is_checked and shape is None:
             b.tensor(handle, known.kind, None, None)
@@ -232,7 +232,7 @@ class _Replay:
         self._fallible = list(itertools.filterfalse(self._is_bound, self._fallible))
 
     def _check_apart(self) -> None:
-        overlaps, shapes = self._trace.ledger.overlaps, self._shapes
+        overlaps, shapes = self._trace.tensors.overlaps, self._shapes
         written = dict.fromkeys(pair[0] for pair in overlaps.apart)
         read = dict.fromkeys(pair[1] for pair in overlaps.apart if pair[1] not in written)
         extents = overlaps.extents

@@ -8,12 +8,12 @@ from fuselet.capture.history import History
 from fuselet.capture.python.guards import Guards
 from fuselet.capture.symbolic import Numbers
 from fuselet.capture.tape import Tape
-from fuselet.capture.tensors.flushing import Flusher
-from fuselet.capture.tensors.ledger import Ledger
-from fuselet.capture.tensors.origins import Origins
-from fuselet.capture.tensors.proxy import Proxies
+from fuselet.capture.tensors.materialization import Materializer
+from fuselet.capture.tensors.mutation import Storages
 from fuselet.capture.tensors.regions import Regions
-from fuselet.capture.tensors.storages import Storages
+from fuselet.capture.tensors.table import TensorTable
+from fuselet.capture.tensors.views import Views
+from fuselet.capture.values.proxy import Proxies
 
 
 class Trace:
@@ -29,16 +29,18 @@ class Trace:
         shapes = self.tape.shapes
         self.numbers = Numbers(shapes)
         self.guards = Guards(self.numbers, history, refuse)
-        self.ledger = Ledger(self.tape, self.guards, self.numbers)
+        self.tensors = TensorTable(self.tape, self.guards, self.numbers)
         self.proxies = Proxies(shapes, on_escape)
-        self.storages = Storages(shapes, self.ledger, self.proxies)
-        self.regions = Regions(self.tape, self.ledger, history, recompute=recompute)
-        origins = Origins(self.tape, self.ledger, self.numbers)
-        self.flusher = Flusher(self.tape, self.ledger, self.proxies, self.storages, self.regions, origins)
-        self.flusher.exposes_gradients = history.exposes_gradients
+        self.storages = Storages(shapes, self.tensors, self.proxies)
+        self.regions = Regions(self.tape, self.tensors, history, recompute=recompute)
+        origins = Views(self.tape, self.tensors, self.numbers)
+        self.materializer = Materializer(
+            self.tape, self.tensors, self.proxies, self.storages, self.regions, origins
+        )
+        self.materializer.exposes_gradients = history.exposes_gradients
 
     def close(self) -> None:
         self.guards.forget()
-        self.ledger.forget()
+        self.tensors.forget()
         self.proxies.forget()
         self.regions.forget()

@@ -15,23 +15,23 @@ import torch
 
 from fuselet import config
 from fuselet.capture import rules, trees
-from fuselet.capture.calls import natures, queries, substitutes
+from fuselet.capture.calls import effects, queries, substitutes
 from fuselet.capture.calls.eager import AUTOGRAD_NAMES, EagerCall
+from fuselet.capture.calls.effects import Behaviour
 from fuselet.capture.calls.lazy import LazyCalls
-from fuselet.capture.calls.natures import Nature
 from fuselet.capture.history import History
 from fuselet.capture.python import calls, concretize, frames, stores
 from fuselet.capture.python.models import attributes
 from fuselet.capture.python.recorder import Recorder
 from fuselet.capture.symbolic import KnowsSymbols, concrete
 from fuselet.capture.tape import Effect, GuardStep
-from fuselet.capture.tensors.known import DISABLED, Known, why_foreign
 from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
+from fuselet.capture.values.real import DISABLED, RealTensor, why_foreign
 from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
+from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private.tensors import without_saved_tensor_hooks, without_top_mode
-from fuselet.runtime.state import State
 
 MOST_CALLS = 100_000
 
@@ -43,7 +43,7 @@ _SHARED_WITH_NUMPY = "a tensor may share its memory with a NumPy array that it u
 class Tracer(KnowsSymbols):
     """Once it gives up, `fallback` says why, and the rest of the function runs as plain torch."""
 
-    def __init__(self, state: State, history: History, *, strict: bool, recompute: bool) -> None:
+    def __init__(self, state: ThreadModes, history: History, *, strict: bool, recompute: bool) -> None:
         super().__init__()
         self.state, self.strict = state, strict
         self.obeys_strict = True
@@ -74,8 +74,8 @@ class Tracer(KnowsSymbols):
                 private.without_function_modes(),
                 without_saved_tensor_hooks(),
             ):
-                trace.flusher.flush()
-            trace.ledger.forget()
+                trace.materializer.flush()
+            trace.tensors.forget()
             raise
         finally:
             args, kwargs = (), {}
@@ -83,7 +83,7 @@ class Tracer(KnowsSymbols):
             trace.numbers.open = False
             concretize.recall(trace.numbers)
         if self._refusal:
-            trace.ledger.forget()
+            trace.tensors.forget()
             raise self._refusal
         return result
 
@@ -114,7 +114,7 @@ class Tracer(KnowsSymbols):
         return self._call(func, args, kwargs)
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, why = natures.name_of(func), "it has no rule"
+        name, why = effects.name_of(func), "it has no rule"
         if name.startswith(_PASSED_ON):
             return func(*args, **kwargs)
         with private.without_function_modes():
@@ -137,7 +137,7 @@ class Tracer(KnowsSymbols):
         """A call that is not recorded may still overwrite what a region has saved for backward."""
         if self.trace.regions.has_saved:
             with private.without_function_modes():
-                for tensor in natures.written(natures.classify(func, args, kwargs), args, kwargs):
+                for tensor in effects.written(effects.classify(func, args, kwargs), args, kwargs):
                     if why_foreign(tensor) is None:
                         self.trace.regions.protect_storage(tensor)
         return func(*concrete(args), **concrete(kwargs))
@@ -146,7 +146,7 @@ class Tracer(KnowsSymbols):
         """Why a replay would not do what this call does."""
         if self.mode_calls > MOST_CALLS:
             return f"it makes more than {MOST_CALLS} torch calls"
-        now, before = State.current(), self.state
+        now, before = ThreadModes.current(), self.state
         is_same = (now.function_modes, now.default_dtype) == (before.function_modes, before.default_dtype)
         if (
             now.intercepted
@@ -154,54 +154,54 @@ class Tracer(KnowsSymbols):
             or torch.is_inference_mode_enabled() != self.trace.tape.modes.inference
         ):
             return "it changes one of torch's modes"
-        ledger, proxies = self.trace.ledger, self.trace.proxies
-        new = [x for x in tensors if x not in proxies and not ledger.lookup(x)]
+        table, proxies = self.trace.tensors, self.trace.proxies
+        new = [x for x in tensors if x not in proxies and not table.lookup(x)]
         if self._python.has_met_array and any(map(_may_share_with_numpy, new)):
             return _SHARED_WITH_NUMPY
         return next(filter(None, map(why_foreign, new)), None)
 
     def _call_torch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
         with private.without_function_modes():
-            nature = natures.classify(func, args, kwargs)
-            call = EagerCall(self.trace, nature, args, kwargs)
+            behaviour = effects.classify(func, args, kwargs)
+            call = EagerCall(self.trace, behaviour, args, kwargs)
             if substitute := substitutes.find(self.trace, func, call.args, call.kwargs, strict=self.strict):
                 func, why = substitute.function, substitute.why_in_torch or ""
-                nature = nature._replace(computes=bool(why))
+                behaviour = behaviour._replace(computes=bool(why))
         if frames.may_catch(self._python):
-            self._forbid_replay(f"it may catch an error from {nature.name}")
-        if self.strict and nature.computes and nature.effect is Effect.WRITE:
+            self._forbid_replay(f"it may catch an error from {behaviour.name}")
+        if self.strict and behaviour.computes and behaviour.effect is Effect.WRITE:
             call.rehearse(func)  # Eager's own error comes first.
-            self._refuse(f"{nature.name} would run in torch: {why}")
+            self._refuse(f"{behaviour.name} would run in torch: {why}")
         try:
-            with self._unfollowed(nature, call) as after:
+            with self._unfollowed(behaviour, call) as after:
                 result = func(*call.args, **call.kwargs)
         except Exception as error:
-            self._abandon(f"{nature.name} raised {type(error).__name__}")
+            self._abandon(f"{behaviour.name} raised {type(error).__name__}")
             raise
         with private.without_function_modes():
             if result is NotImplemented:
                 return result
-            if self.trace.tape.graphs is not None and not nature.computes and hasattr(func, "planners"):
+            if self.trace.tape.graphs is not None and not behaviour.computes and hasattr(func, "planners"):
                 self.trace.tape.graphs += func.planners(*call.args, **call.kwargs)
             if reason := call.record(func, result):
                 self.give_up(reason)
-            elif nature.computes and (nature.effect or call.makes_memory(result)):
-                self._note_torch_call(nature.name, why)
+            elif behaviour.computes and (behaviour.effect or call.makes_memory(result)):
+                self._note_torch_call(behaviour.name, why)
             self._guard_later_reads(after)
         return result
 
     @contextlib.contextmanager
-    def _unfollowed(self, nature: Nature, call: EagerCall) -> Iterator[GuardStep | None]:
+    def _unfollowed(self, behaviour: Behaviour, call: EagerCall) -> Iterator[GuardStep | None]:
         """Around a call by torch, which may run a user's Python. That runs on a replay too."""
         guards = self.trace.guards
-        if nature.is_opaque:
+        if behaviour.is_opaque:
             self._lazy.forget_seeds()
-        if not nature.runs_python:
+        if not behaviour.runs_python:
             yield None
             return
         if changed := guards.changed():
-            self._forbid_replay(f"it changes {changed}, which {nature.name} may read")
-        step = GuardStep(nature.name)
+            self._forbid_replay(f"it changes {changed}, which {behaviour.name} may read")
+        step = GuardStep(behaviour.name)
         given = (guards.objects.get(id(x)) for x in (*call.args, *call.kwargs.values()))
         step.containers.update(source.label for source in given if source)
         with self._python.suspended(), stores.watched(step):
@@ -228,15 +228,15 @@ class Tracer(KnowsSymbols):
             returned = set(map(id, trees.reachable(result)))
             if any(id(x) not in returned for x in trace.proxies.alive()):
                 gc.collect(0)  # A proxy that only a dead cycle holds needs no value.
-            trace.flusher.flush()
-            self.result_template = trace.ledger.template(result)
+            trace.materializer.flush()
+            self.result_template = trace.tensors.template(result)
             for known in trees.leaves(self.result_template):
-                if isinstance(known, Known):
-                    known.family.private = False
+                if isinstance(known, RealTensor):
+                    known.aliases.private = False
             trace.regions.keep_copies()
             if changed := trace.guards.changed():
                 self._forbid_replay(f"it changes {changed}")
-            if State.current() != self.state:
+            if ThreadModes.current() != self.state:
                 self._forbid_replay("it leaves one of torch's modes changed")
         numbers = trace.numbers
         most = concretize.NEARBY if self.fallback or trace.tape.unrepeatable else math.inf
@@ -261,8 +261,8 @@ class Tracer(KnowsSymbols):
             self.fallback, self.location = reason, frames.location(self._python)
             self.trace.numbers.open = False
             with private.without_function_modes():
-                self.trace.flusher.flush()
-                self.trace.ledger.expose_all()
+                self.trace.materializer.flush()
+                self.trace.tensors.expose_all()
                 self.trace.regions.keep_copies()
 
     def _refuse(self, reason: str) -> None:
@@ -278,18 +278,18 @@ class Tracer(KnowsSymbols):
 
     def materialize(self, tensors: Sequence[torch.Tensor]) -> None:
         with private.without_function_modes():
-            self.trace.flusher.flush(tensors)
+            self.trace.materializer.flush(tensors)
 
     def on_function(self, function: types.FunctionType, args: tuple[Any, ...]) -> None:
-        flusher = self.trace.flusher
-        if not flusher.exposes_gradients and torch.is_grad_enabled():
-            flusher.exposes_gradients = not AUTOGRAD_NAMES.isdisjoint(frames.names_ahead(function, args))
+        materializer = self.trace.materializer
+        if not materializer.exposes_gradients and torch.is_grad_enabled():
+            materializer.exposes_gradients = not AUTOGRAD_NAMES.isdisjoint(frames.names_ahead(function, args))
 
     def on_foreign_call(self) -> None:
         self._lazy.forget_seeds()
         with private.without_function_modes():
-            self.trace.flusher.flush()
-            self.trace.ledger.expose_all()
+            self.trace.materializer.flush()
+            self.trace.tensors.expose_all()
 
     def on_array(self) -> None:
         found = (source.value for source in self.trace.guards.objects.values())
@@ -306,15 +306,15 @@ class Tracer(KnowsSymbols):
                     self.give_up(reason)
             if self.fallback:
                 return function(*concrete(args), **concrete(kwargs))
-            nature = Nature(name, Effect.HIDDEN, is_opaque=True, runs_python=why != calls.SCRIPT)
+            behaviour = Behaviour(name, Effect.HIDDEN, is_opaque=True, runs_python=why != calls.SCRIPT)
             self._note_torch_call(name, why)
             if frames.may_catch(self._python):
                 self._forbid_replay(f"it may catch an error from {name}")
             with private.without_function_modes():
-                call = EagerCall(self.trace, nature, args, kwargs)
+                call = EagerCall(self.trace, behaviour, args, kwargs)
         try:
             # The mode stays, to protect what regions have saved from the call's writes.
-            with self._python.suspended(), self._unfollowed(nature, call) as after:
+            with self._python.suspended(), self._unfollowed(behaviour, call) as after:
                 result = function(*call.args, **call.kwargs)
         except Exception as error:
             self._abandon(f"{name} raised {type(error).__name__}")

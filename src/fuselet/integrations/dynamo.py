@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuselet.capture.fuse import fuse_quietly
+from fuselet.api.fuse import fuse_quietly
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

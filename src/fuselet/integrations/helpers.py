@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fuselet.capture.fuse import is_tracing
+from fuselet.api.fuse import is_tracing
 from fuselet.integrations import hub_kernels
-from fuselet.integrations.discovery import Candidate
+from fuselet.integrations.trial import Candidate
 
 _MOST_PARAMETERS = 7
 _LIBRARIES = ("torch", "fuselet", "builtins", "functools", "typing", "logging", "warnings")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm as WeightNormHook
 
-from fuselet.capture.fuse import fuse_quietly
+from fuselet.api.fuse import fuse_quietly
 from fuselet.integrations.methods import is_class
 from fuselet.ops.dtypes import FLOATS, IDS
 from fuselet.ops.embedding import embedding
@@ -18,7 +18,7 @@ from fuselet.ops.weight_norm import weight_norm
 from fuselet.runtime.private import modules
 
 
-class Route(NamedTuple):
+class Replacement(NamedTuple):
     """What becomes of a module. Without a `forward` it stays as it is, and `note` says why."""
 
     forward: Callable[..., Any] | None
@@ -68,16 +68,20 @@ def compute_weight(self: WeightNormHook, module: nn.Module) -> Tensor:
     return weight_norm(v, g, self.dim) if v.dtype in FLOATS else WeightNormHook.compute_weight(self, module)
 
 
-def route(module: nn.Module) -> Route | None:
+def route(module: nn.Module) -> Replacement | None:
     if is_class(module, "torch.nn.utils.parametrizations", "_WeightNorm"):
-        return Route(_parametrization, "weight norm kernels")
+        return Replacement(_parametrization, "weight norm kernels")
     if is_linear(module) or is_conv1d(module):
-        found = Route(conv1d if is_conv1d(module) else linear, "skinny matmul kernels, for few rows")
+        found = Replacement(conv1d if is_conv1d(module) else linear, "skinny matmul kernels, for few rows")
     elif is_class(module, "torch.nn.modules.sparse", "Embedding"):
-        found = Route(_embedding, "embedding kernels")
+        found = Replacement(_embedding, "embedding kernels")
     else:
         return None
-    return found if has_plain_weights(module) else Route(None, "its weights are quantised, sharded or lazy")
+    return (
+        found
+        if has_plain_weights(module)
+        else Replacement(None, "its weights are quantised, sharded or lazy")
+    )
 
 
 def weight_norm_hooks(module: nn.Module) -> list[WeightNormHook]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fuselet.capture.fuse import is_tracing
+from fuselet.api.fuse import is_tracing
 from fuselet.runtime.private import modules
 
 

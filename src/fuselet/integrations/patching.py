@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fuselet.integrations import helpers, layers, peft
-from fuselet.integrations.discovery import NOTHING_TO_FUSE, Candidate
 from fuselet.integrations.helpers import Helped
-from fuselet.integrations.layers import Route
+from fuselet.integrations.layers import Replacement
 from fuselet.integrations.methods import Patch, has_foreign_forward, patch_of
 from fuselet.integrations.report import Entry, PatchReport, Status
+from fuselet.integrations.trial import NOTHING_TO_FUSE, Candidate
 from fuselet.runtime.private import modules
 
 _MOST_PARAMETERS = 5
@@ -98,7 +98,7 @@ class _Patcher:
                     f"{name}:{hook.name}", f"weight norm of {kind}", Status.ROUTED, "weight norm kernels"
                 )
 
-    def _walk(self, root: nn.Module) -> Iterator[tuple[str, nn.Module, Route | None, Status]]:
+    def _walk(self, root: nn.Module) -> Iterator[tuple[str, nn.Module, Replacement | None, Status]]:
         seen: set[nn.Module] = set()
         pending: list[tuple[str, nn.Module, Status | None]] = [("", root, None)]
         while pending:
@@ -114,21 +114,25 @@ class _Patcher:
                 children = [("base_layer", module.get_submodule("base_layer"))]
             pending += [(f"{name}.{key}".lstrip("."), child, cover) for key, child in reversed(children)]
 
-    def _decide(self, module: nn.Module, cover: Status | None) -> tuple[Route | None, Status]:
+    def _decide(self, module: nn.Module, cover: Status | None) -> tuple[Replacement | None, Status]:
         """`cover` is the status of a parent that is traced as a whole, this module with it."""
         forward, parts = modules.class_forward(module), _parts(module)
         if has_foreign_forward(module) or (modules.override_of(module) and not patch_of(module)):
-            return Route(None, "it has a forward of its own, as offloading and `fuse` give"), Status.LEFT
+            return Replacement(
+                None, "it has a forward of its own, as offloading and `fuse` give"
+            ), Status.LEFT
         if not isinstance(forward, types.FunctionType) or forward is nn.Module.forward:
             return None, Status.LEFT
         if hasattr(type(module), "__copy__"):
-            return Route(None, "its class has a `__copy__`, whose copies would share the patch"), Status.LEFT
+            return Replacement(
+                None, "its class has a `__copy__`, whose copies would share the patch"
+            ), Status.LEFT
         if route := peft.route(module) if peft.is_adapter_layer(module) else layers.route(module):
             return route, Status.ROUTED if route.forward else Status.LEFT
         if forward.__module__.startswith(("torch.", "fuselet.")) and not isinstance(module, _WORTH_FUSING):
-            return Route(None, "" if parts or cover else "torch's own kernel serves it"), Status.LEFT
+            return Replacement(None, "" if parts or cover else "torch's own kernel serves it"), Status.LEFT
         if cover:
-            return Route(None, "with its parent"), cover
+            return Replacement(None, "with its parent"), cover
         if any(map(_parts, parts)):
             note = ""
         elif not helpers.takes_few_arguments(forward, _MOST_PARAMETERS):
@@ -137,10 +141,10 @@ class _Patcher:
             candidate = self._candidate((forward, *map(type, parts)), forward, self._reinstall)
             status, note = _verdict(candidate)
             if candidate.chosen is not forward:
-                return Route(candidate.chosen, note), status
+                return Replacement(candidate.chosen, note), status
             if note == NOTHING_TO_FUSE:
-                return Route(None, note), Status.LEFT
-        return Route(self._with_helpers(forward), note), Status.LEFT
+                return Replacement(None, note), Status.LEFT
+        return Replacement(self._with_helpers(forward), note), Status.LEFT
 
     def _candidate(self, key: Hashable, fn: Callable[..., Any], on_verdict: Any = None) -> Candidate:
         if key not in self._candidates:

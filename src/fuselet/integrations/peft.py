@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fuselet.capture.fuse import fuse_quietly
+from fuselet.api.fuse import fuse_quietly
 from fuselet.integrations import layers
-from fuselet.integrations.layers import Route
+from fuselet.integrations.layers import Replacement
 from fuselet.integrations.methods import is_class, is_defined_as, only_runs_class_forward
 from fuselet.ops.adapted import Adapter, adapted_linear
 from fuselet.ops.dtypes import FLOATS
@@ -29,18 +29,18 @@ def is_adapter_layer(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.") and hasattr(module, "base_layer")
 
 
-def route(module: Any) -> Route:
+def route(module: Any) -> Replacement:
     if not is_class(module, "peft.tuners.lora.layer", "Linear"):
-        return Route(None, "PEFT keeps the layers that are not plain linear LoRA")
+        return Replacement(None, "PEFT keeps the layers that are not plain linear LoRA")
     if not all(hasattr(module, name) for name in _STATE):
-        return Route(None, "this version of PEFT is not known")
+        return Replacement(None, "this version of PEFT is not known")
     base = layers.route(module.base_layer)
     if base is None or base.forward not in (layers.linear, layers.conv1d):
-        return Route(None, "its base layer is quantised, or of an unknown kind")
+        return Replacement(None, "its base layer is quantised, or of an unknown kind")
     variants = {type(variant).__name__ for variant in module.lora_variant.values()}
     if unknown := sorted(variants - {_DORA}):
-        return Route(forward, f"LoRA kernels, but PEFT runs {' and '.join(unknown)}")
-    return Route(forward, "LoRA kernels, and one for DoRA's norm" if variants else "LoRA kernels")
+        return Replacement(forward, f"LoRA kernels, but PEFT runs {' and '.join(unknown)}")
+    return Replacement(forward, "LoRA kernels, and one for DoRA's norm" if variants else "LoRA kernels")
 
 
 @functools.partial(fuse_quietly, recompute=False)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselet import config
-from fuselet.capture.fuse import is_tracing
+from fuselet.api.fuse import is_tracing
 from fuselet.ops import split_products
 from fuselet.ops.lora import lora
 from fuselet.ops.matmul import instead_of_linear

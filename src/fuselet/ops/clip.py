@@ -11,8 +11,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fuselet.capture.foreach import Foreach
-from fuselet.capture.fuse import fuse_quietly
+from fuselet.api.foreach import Foreach
+from fuselet.api.fuse import fuse_quietly
 from fuselet.ops import gradients
 from fuselet.ops.dtypes import FLOATS
 from fuselet.ops.gradients import Survey

@@ -35,11 +35,10 @@ from fuselet.ir.reals import Number
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.ops import overlap
-from fuselet.runtime import effects
-from fuselet.runtime.instructions import NO_KEYWORDS
+from fuselet.runtime import interpreter, launching
 from fuselet.runtime.launcher import Launcher
 from fuselet.runtime.private.tensors import is_plain
-from fuselet.runtime.program import MISSING, Handle, Program, ProgramBuilder, State
+from fuselet.runtime.program import MISSING, Handle, Program, ProgramBuilder, ThreadModes
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in TENSOR_DTYPES}
 
@@ -78,12 +77,14 @@ class Operator:
     def _planners(self, args: tuple[Any, ...]) -> list[Planner]:
         if not all(_kernels_can_use(arg) for arg in args if isinstance(arg, Tensor)):
             return []
-        call = Recording(self.name, self._parameters(), args, State.current()._replace(grad_enabled=False))
+        call = Recording(
+            self.name, self._parameters(), args, ThreadModes.current()._replace(grad_enabled=False)
+        )
         self._record(call)
         return call.planners
 
     def _miss(self, args: tuple[Any, ...], _: dict[str, Any]) -> Any:
-        state = State.current()
+        state = ThreadModes.current()
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         watched = not all(isinstance(mode, torch.device) for mode in state.function_modes)
         if watched and torch.overrides.has_torch_function(tensors):
@@ -95,7 +96,7 @@ class Operator:
             return self._formula(*args)
         call = Recording(self.name, self._parameters(), args, state)
         program = call.finish(self._record(call))
-        result = program.run(args, NO_KEYWORDS)
+        result = interpreter.call(program, args)
         assert result is not MISSING, f"{self.name}: a program refused the call that it was made from"
         self.launcher.add(program)
         return result
@@ -104,7 +105,7 @@ class Operator:
         """Torch's own products do not check this, so it comes before the formula too."""
         for position, x in enumerate(args):
             has_memory = type(x) in (Tensor, torch.nn.Parameter) and (x.is_cpu or x.is_cuda) and is_plain(x)
-            if has_memory and not effects.covers(x, x.shape, x.stride()):
+            if has_memory and not launching.covers(x, x.shape, x.stride()):
                 raise RuntimeError(
                     f"{self.name}: the storage of {self._parameters()[position].name} has "
                     f"{x.untyped_storage().nbytes()} bytes, too few for its shape {tuple(x.shape)}"
@@ -140,7 +141,7 @@ class Recording:
     """
 
     def __init__(
-        self, op: str, parameters: Sequence[inspect.Parameter], args: tuple[Any, ...], state: State
+        self, op: str, parameters: Sequence[inspect.Parameter], args: tuple[Any, ...], state: ThreadModes
     ) -> None:
         self.args, self.state, self.shapes = args, state, Shapes()
         self.builder = ProgramBuilder()

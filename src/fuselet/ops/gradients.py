@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuselet.capture.foreach import Foreach
+from fuselet.api.foreach import Foreach
 from fuselet.ops import shards
 from fuselet.ops.dtypes import HALVES
 from fuselet.ops.overlap import overlaps_itself
@@ -127,7 +127,7 @@ def stored_values(grad: Tensor) -> Tensor:
     return grad.values()
 
 
-class Group(NamedTuple):
+class GradientGroup(NamedTuple):
     """Dense local tensors. If they are shards, `split` says which dims of the `mesh` they differ along.
 
     The rows of a sharded table are plain tensors, and have a `process_group` instead.
@@ -154,11 +154,11 @@ class Group(NamedTuple):
         return joined.wait() if hasattr(joined, "wait") else joined  # type: ignore[no-any-return]
 
 
-def groups(grads: Sequence[Any], found: Survey, *, summed: bool = False) -> list[Group]:
+def groups(grads: Sequence[Any], found: Survey, *, summed: bool = False) -> list[GradientGroup]:
     """The tensors are the gradients' own memory, except that `summed` adds up those pending across ranks."""
     tables = shards.groups_by_gradient() if shards.tables else {}
     if found.is_simple and not tables:
-        return [Group(found.devices[0], grads)]
+        return [GradientGroup(found.devices[0], grads)]
     tensors: dict[tuple[torch.device, Any, tuple[bool, ...], Any], list[Tensor]] = {}
     for grad in grads:
         mesh, split = None, tuple[bool, ...]()
@@ -167,7 +167,7 @@ def groups(grads: Sequence[Any], found: Survey, *, summed: bool = False) -> list
             mesh, split = grad.device_mesh, tuple(not each.is_replicate() for each in grad.placements)
         values = stored_values(grad)
         tensors.setdefault((values.device, mesh, split, tables.get(id(grad))), []).append(values)
-    return [Group(key[0], values, *key[1:]) for key, values in tensors.items()]
+    return [GradientGroup(key[0], values, *key[1:]) for key, values in tensors.items()]
 
 
 def _summed(grad: Any) -> Any:
@@ -184,7 +184,7 @@ def moved(value: Any, device: torch.device) -> Any:
     return value.to(device, non_blocking=device.type != "cpu")
 
 
-def measure(fn: Foreach, parts: Sequence[Group], home: torch.device, *shared: Any) -> list[Tensor]:
+def measure(fn: Foreach, parts: Sequence[GradientGroup], home: torch.device, *shared: Any) -> list[Tensor]:
     """`fn` gives a tuple of single values for a gradient. This gives a vector of each, over all ranks."""
     results = []
     for part in parts:

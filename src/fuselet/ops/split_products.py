@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuselet.capture.fuse import fuse_quietly
+from fuselet.api.fuse import fuse_quietly
+from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private.tensors import direct_apply
-from fuselet.runtime.state import State
 
 # Below this many elements of input and result, converting them costs less than the further launches.
 _WORTH_SPLITTING = 1 << 25
@@ -28,7 +28,7 @@ def serves(out: Tensor, x: Tensor) -> bool:
     if torch.compiler.is_compiling() or x.numel() + out.numel() < _WORTH_SPLITTING:
         return False
     is_usual = type(x) is type(out) is Tensor and x.dtype == out.dtype == torch.bfloat16
-    return _HAS_OUT_DTYPE and x.is_cuda and is_usual and not State.current().intercepted
+    return _HAS_OUT_DTYPE and x.is_cuda and is_usual and not ThreadModes.current().intercepted
 
 
 @fuse_quietly
@@ -70,7 +70,7 @@ class _AddLowRank(torch.autograd.Function):
             return (None,) * 5
         (x, a, b, hidden), (_, for_x, for_a, for_b, _) = ctx.saved_tensors, ctx.needs_input_grad
         with torch.autocast(x.device.type, enabled=False):
-            if torch.is_grad_enabled() or State.current().intercepted:
+            if torch.is_grad_enabled() or ThreadModes.current().intercepted:
                 wide, wide_grad = x.float(), grad.float()
                 back = wide_grad @ b * ctx.scale
                 return (

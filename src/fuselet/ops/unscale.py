@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from fuselet.capture.foreach import Foreach
-from fuselet.capture.fuse import fuse_quietly
+from fuselet.api.foreach import Foreach
+from fuselet.api.fuse import fuse_quietly
 from fuselet.ops import gradients
 from fuselet.ops.dtypes import FLOATS
-from fuselet.ops.gradients import Group, Survey, scaled
+from fuselet.ops.gradients import GradientGroup, Survey, scaled
 from fuselet.runtime.lists.walking import require_memory
 
 
@@ -49,12 +49,12 @@ def unscale(
             _set_unless(torch.cat([part.from_all_ranks(finite) for part in parts]), found_inf)
 
 
-def unscale_groups(parts: Sequence[Group], inv_scale: float | Tensor, found_inf: Tensor) -> None:
+def unscale_groups(parts: Sequence[GradientGroup], inv_scale: float | Tensor, found_inf: Tensor) -> None:
     if parts:
         _set_unless(gradients.measure(_unscale_in_place, parts, found_inf.device, inv_scale)[0], found_inf)
 
 
-def check_groups(parts: Sequence[Group], inv_scale: Tensor, found_inf: Tensor) -> None:
+def check_groups(parts: Sequence[GradientGroup], inv_scale: Tensor, found_inf: Tensor) -> None:
     """Sets `found_inf` if unscaling would, but only reads the gradients."""
     if parts:
         _set_unless(gradients.measure(_check, parts, found_inf.device, inv_scale)[0], found_inf)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuselet.capture.fuse import fuse_quietly
+from fuselet.api.fuse import fuse_quietly
 from fuselet.ops.dtypes import FLOATS
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fuselet.capture.foreach import Foreach
+from fuselet.api.foreach import Foreach
 from fuselet.optim.stepping import STEP, Maker, Members, TwoPassOptimizer, Verdict, new_step
 from fuselet.optim.updates import gradient_of, like, store, weight_of
 

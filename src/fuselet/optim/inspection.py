@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fuselet.capture.foreach import Foreach
-from fuselet.capture.fuse import fuse_quietly
+from fuselet.api.foreach import Foreach
+from fuselet.api.fuse import fuse_quietly
 from fuselet.ops import clip, gradients
 from fuselet.ops.gradients import Survey, scaled
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fuselet.capture.foreach import Foreach
+from fuselet.api.foreach import Foreach
 from fuselet.ops import gradients
 from fuselet.optim.stepping import STEP, Members, TwoPassOptimizer, Verdict
 from fuselet.optim.updates import gradient_of, like, store, weight_of

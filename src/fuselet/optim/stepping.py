@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuselet.capture.foreach import Foreach
+from fuselet.api.foreach import Foreach
 from fuselet.ops import gradients
 from fuselet.ops.dtypes import FLOATS, HALVES
 from fuselet.ops.gradients import Survey

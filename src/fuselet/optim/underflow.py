@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fuselet.capture.foreach import Foreach
+from fuselet.api.foreach import Foreach
 from fuselet.ops import gradients
 
 _SMALLEST = 2.0**-24

@@ -99,15 +99,8 @@ class Program(NamedTuple):
     def __repr__(self) -> str:
         return "\n".join(f"{op.name.lower()} {' '.join(map(str, operands))}" for op, operands in self.code)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result, or MISSING if a check before the commit fails."""
-        from fuselet.runtime.interpreter import execute
 
-        results = execute(self, (args, kwargs))
-        return MISSING if results is None else results[0]
-
-
-class Header(IntEnum):
+class ProgramHeader(IntEnum):
     """`Program.words` starts with these. The first frame, the owning registers and the code follow.
 
     Each instruction is its opcode, its number of operands, and the operands.

@@ -12,10 +12,19 @@ from typing import Any
 import torch
 
 from fuselet.ir import reals
-from fuselet.runtime import effects, private
-from fuselet.runtime.instructions import INT_MAX, INT_MIN, MISSING, REAL_OPERATORS, Holder, Op, Program
-from fuselet.runtime.spans import clash
-from fuselet.runtime.table import Table
+from fuselet.runtime import launching, private
+from fuselet.runtime.instructions import (
+    INT_MAX,
+    INT_MIN,
+    MISSING,
+    NO_KEYWORDS,
+    REAL_OPERATORS,
+    Holder,
+    Op,
+    Program,
+)
+from fuselet.runtime.overlap import clash
+from fuselet.runtime.program_cache import ProgramCache
 
 Frame = list[Any]
 
@@ -39,7 +48,13 @@ def execute(program: Program, inputs: Sequence[Any]) -> list[Any] | None:
     return [handler(*args)]
 
 
-def dispatch(table: Table, inputs: Sequence[Any]) -> list[Any] | None:
+def call(program: Program, args: tuple[Any, ...]) -> Any:
+    """The result of a function's program, or MISSING if a check before the commit fails."""
+    results = execute(program, (args, NO_KEYWORDS))
+    return MISSING if results is None else results[0]
+
+
+def dispatch(table: ProgramCache, inputs: Sequence[Any]) -> list[Any] | None:
     """The results of the first program that does not miss."""
     programs = table.programs
     for position, program in enumerate(programs):
@@ -110,7 +125,7 @@ def _tensor(frame: Frame, first: int, value: int, kind: int, dtype: int, *expect
         if reads > 1:
             frame[first + ndim : first + 2 * ndim] = strides = tensor.stride()
         if reads > 2:
-            if not effects.covers(tensor, sizes, strides):
+            if not launching.covers(tensor, sizes, strides):
                 return True
             frame[first + 2 * ndim] = address = tensor.data_ptr()
             return bool(address % itemsize or (address == 0 and 0 not in sizes))
@@ -257,7 +272,7 @@ def _allocate(
     with private.without_function_modes():
         frame[address] = tensor.data_ptr()
         if huge:
-            effects.advise_huge_pages(frame[address], tensor.nbytes)
+            launching.advise_huge_pages(frame[address], tensor.nbytes)
 
 
 def _launcher(launch: Callable[..., None]) -> Callable[..., None]:
@@ -272,7 +287,7 @@ def _launcher(launch: Callable[..., None]) -> Callable[..., None]:
     return step
 
 
-_launch_cpu, _launch_cuda = _launcher(effects.launch_cpu), _launcher(effects.launch_cuda)
+_launch_cpu, _launch_cuda = _launcher(launching.launch_cpu), _launcher(launching.launch_cuda)
 
 _STEPS: list[Callable[..., bool | None] | None] = [
     None if op in (Op.COMMIT, Op.RETURN) else globals()[f"_{op.name.lower()}"] for op in Op

@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 
 from fuselet.runtime import interpreter, native
 from fuselet.runtime.instructions import Program
-from fuselet.runtime.state import State
-from fuselet.runtime.table import Table
+from fuselet.runtime.modes import ThreadModes
+from fuselet.runtime.program_cache import ProgramCache
 
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -28,7 +28,7 @@ class Launcher:
     __slots__ = ("__weakref__", "_table", "call")
 
     def __init__(self, miss: Call, limit: int = 64) -> None:
-        self._table = Table(miss, limit)
+        self._table = ProgramCache(miss, limit)
         self.call: Call = native.binder(self._table) if native.binder else self._interpret
 
     @property
@@ -49,7 +49,7 @@ class Launcher:
         global _interpreted
         wanted = _interpreted >= INTERPRETED_CALLS and self._table.programs and native.refusal is None
         # The self-test's torch calls must not end up in someone's trace.
-        if native.binder or (wanted and not State.current().intercepted and native.load()):
+        if native.binder or (wanted and not ThreadModes.current().intercepted and native.load()):
             assert native.binder is not None
             self.call = native.binder(self._table)
             return self.call(args, kwargs)
@@ -59,7 +59,7 @@ class Launcher:
         return results[0]
 
 
-class Front:
+class NativeCallable:
     """Calls go to its launcher, but Dynamo traces `__wrapped__`. Native code skips even this `__call__`."""
 
     __slots__ = ("_fuselet_launcher",)
@@ -68,7 +68,7 @@ class Front:
     __wrapped__: Callable[..., Any]
 
     def __init_subclass__(cls) -> None:
-        if cls.__call__ is Front.__call__:
+        if cls.__call__ is NativeCallable.__call__:
             native.take_calls_of(cls)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

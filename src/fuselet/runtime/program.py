@@ -17,22 +17,21 @@ from __future__ import annotations
 import builtins
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NewType
+from typing import Any, NamedTuple, NewType, Protocol
 
 import torch
 
 from fuselet.ir import reals
+from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.runtime import private
 from fuselet.runtime.arithmetic import ArithmeticBuilder
 from fuselet.runtime.instructions import COMPARISONS, MISSING, Holder, Instruction, Op, Program, assemble
-from fuselet.runtime.state import State
+from fuselet.runtime.modes import ThreadModes
+from fuselet.runtime.program_cache import ProgramCache
 
-if TYPE_CHECKING:
-    from fuselet.runtime.region import Region
-
-__all__ = ["MISSING", "Handle", "ObjectBuilder", "Program", "ProgramBuilder", "State", "TensorKind"]
+__all__ = ["MISSING", "Handle", "ObjectBuilder", "Program", "ProgramBuilder", "TensorKind", "ThreadModes"]
 
 Handle = NewType("Handle", int)
 """A register that holds a Python object, which is released after its last use."""
@@ -41,6 +40,15 @@ Span = tuple[Size, Size]
 """The address of a first byte, and the address after the last."""
 
 _MOST_PAIRWISE = 12
+
+
+class Runnable(Protocol):
+    """What a program needs of a region."""
+
+    symbols: list[Symbol]
+    fallible: list[Real]
+    allocated: Sequence[Buffer]
+    table: ProgramCache
 
 
 class TensorKind(NamedTuple):
@@ -268,8 +276,8 @@ class ProgramBuilder(ObjectBuilder):
                 operands += (self.evaluate(start), self.evaluate(stop), is_written)
         self._emit(Op.CHECK_APART, *operands)
 
-    def check_state(self, state: State) -> None:
-        """That `State.current()` would equal `state`."""
+    def check_state(self, state: ThreadModes) -> None:
+        """That `ThreadModes.current()` would equal `state`."""
 
         def ask(function: Callable[..., Any], *args: object) -> Handle:
             return self.call(self.constant(function), [self.constant(arg) for arg in args])
@@ -303,7 +311,7 @@ class ProgramBuilder(ObjectBuilder):
         integer = self._produce(Op.BOX_INT, (), self.evaluate(number))
         return self.call(self.constant(bool), [integer]) if isinstance(number, Real) else integer
 
-    def region(self, region: Region, keep: Iterable[Handle] = ()) -> builtins.list[Handle]:
+    def region(self, region: Runnable, keep: Iterable[Handle] = ()) -> builtins.list[Handle]:
         """Runs the region's kernels, which use the memory of `keep`. Gives the outputs that it allocates."""
         inputs = [self._atom(symbol) for symbol in region.symbols]
         for number in region.fallible:

@@ -12,10 +12,10 @@ from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Symbol
 from fuselet.loops.plan import Launch, Plan
-from fuselet.runtime import effects, interpreter, kernels, private
+from fuselet.runtime import interpreter, kernels, launching, private
 from fuselet.runtime.instructions import Op, Program
 from fuselet.runtime.program import Handle, ObjectBuilder
-from fuselet.runtime.table import Table
+from fuselet.runtime.program_cache import ProgramCache
 
 Planner = Callable[[dict[Symbol, int]], tuple[Plan, Sequence[int]]]
 """Gives a plan for these values of the symbols, and the loaded entry point of each of its launches."""
@@ -42,7 +42,7 @@ class Region:
         self.symbols: list[Symbol] = sorted(free, key=lambda symbol: symbol.order)
         self.fallible = [number for number in distinct if isinstance(number, Real)]
         self.allocated, self.device = allocated, device
-        self.table = Table(self._plan_and_run, MOST_PLANS)
+        self.table = ProgramCache(self._plan_and_run, MOST_PLANS)
         self._planner, self._name = planner, name
 
     def run(self, values: Mapping[Symbol, int]) -> list[torch.Tensor]:
@@ -117,13 +117,13 @@ class _PlanBuilder(ObjectBuilder):
         index, stream = self._device.index, Symbol("stream")
         self.bind_int(self.call(self.constant(private.current_stream), [self.constant(index)]), stream)
         early = "early_start" in kernels.target_for(self._device).features
-        return self._integer(int(early)), self._integer(effects.prepare_cuda(index)), self._atom(stream)
+        return self._integer(int(early)), self._integer(launching.prepare_cuda(index)), self._atom(stream)
 
     def _allocate(self, buffer: Buffer, symbol: Symbol | None, allocator: Handle) -> Handle:
         if buffer not in self._tensors:
             dims = [self.evaluate(size) for size in (*buffer.shape, *buffer.strides)]
             dtype, address = self.constant(getattr(torch, buffer.dtype.name)), self._register()
-            huge = int(self._device.type == "cpu" and effects.MADV_HUGEPAGE != 0)
+            huge = int(self._device.type == "cpu" and launching.MADV_HUGEPAGE != 0)
             self._tensors[buffer] = self._produce(
                 Op.ALLOCATE, [allocator], address, allocator, dtype, huge, *dims
             )

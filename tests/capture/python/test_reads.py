@@ -257,7 +257,7 @@ REPLAYED = {
     "enum by name": ("E = enum.Enum('E', {'A': d}); n = 'A'", "E[n].value['k']", SET_D),
     "enum by value": ("E = enum.Enum('E', 'A'); E.A.k = 1", "E(1).k", "E.A.k = 5"),
     "enum's members": ("E = enum.Enum('E', {'A': d})", "sum(m.value['k'] for m in E)", SET_D),
-    # State that C keeps
+    # ThreadModes that C keeps
     "context's default": ("v = contextvars.ContextVar('v', default=d)", "v.get()['k']", SET_D),
     "context's value": ("v = contextvars.ContextVar('v')", "v.get(1)", "v.set(5)"),
     "cached object": ("g = functools.cache(lambda: d)", "g()['k']", SET_D),

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import fuselet
 from fuselet import compiler
-from fuselet.runtime.lists.queues import Queue
+from fuselet.runtime.lists.launches import Queue
 from fuselet.targets.cuda.kernels.lists import PIECE, list_kernel
 
 ARCHITECTURES = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]

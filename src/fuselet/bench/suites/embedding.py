@@ -21,7 +21,7 @@ TORCH = "torch"
 _SHARDS = 4
 
 
-class Lookup(NamedTuple):
+class EmbeddingCase(NamedTuple):
     rows: int
     width: int
     length: int
@@ -46,17 +46,17 @@ class Lookup(NamedTuple):
         return rows * self.width * self.dtype.itemsize
 
 
-GPT2, SMALL_TABLE = Lookup(50257, 768, 8192), Lookup(1024, 1024, 65536)
-SHARD, LLAMA = Lookup(16032, 4096, 32768), Lookup(128256, 4096, 8192)
+GPT2, SMALL_TABLE = EmbeddingCase(50257, 768, 8192), EmbeddingCase(1024, 1024, 65536)
+SHARD, LLAMA = EmbeddingCase(16032, 4096, 32768), EmbeddingCase(128256, 4096, 8192)
 EXTREMES = [
     *(problem._replace(spread=spread) for spread in ("equal", "uniform") for problem in (GPT2, SMALL_TABLE)),
     *(problem._replace(length=64) for problem in (GPT2, SMALL_TABLE)),
-    Lookup(50257, 128, 10**6),
+    EmbeddingCase(50257, 128, 10**6),
 ]
 
 
 def suites(device: torch.device) -> Iterator[Suite]:
-    def suite(name: str, title: str, make: Callable[..., Workload], problems: list[Lookup]) -> Suite:
+    def suite(name: str, title: str, make: Callable[..., Workload], problems: list[EmbeddingCase]) -> Suite:
         cases = {str(problem): partial(make, problem, device) for problem in problems}
         return Suite(f"embedding/{name}", title, run_time(device), cases, peers=[TORCH])
 
@@ -81,7 +81,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
     yield replace(memory, meter=PEAK_MEMORY, targets=[within(1.05, FLOOR)])
 
 
-def _gradient(problem: Lookup, device: torch.device) -> Workload:
+def _gradient(problem: EmbeddingCase, device: torch.device) -> Workload:
     args = grad, ids, rows = problem.random(problem.length, device), problem.ids(device), problem.rows
     contenders = {
         TORCH: lambda: partial(torch.ops.aten.embedding_dense_backward.default, *args, -1, False),
@@ -91,18 +91,18 @@ def _gradient(problem: Lookup, device: torch.device) -> Workload:
     return Workload(contenders, problem.nbytes(problem.length + rows), exact)
 
 
-def _gradient_memory(problem: Lookup, device: torch.device) -> Workload:
+def _gradient_memory(problem: EmbeddingCase, device: torch.device) -> Workload:
     return replace(_gradient(problem, device), floor_bytes=problem.nbytes(problem.rows))
 
 
-def _lookup(problem: Lookup, device: torch.device) -> Workload:
+def _lookup(problem: EmbeddingCase, device: torch.device) -> Workload:
     args = problem.ids(device), problem.random(problem.rows, device)
     return Workload(
         {TORCH: lambda: partial(F.embedding, *args), FUSELET: lambda: partial(fuselet.embedding, *args)}
     )
 
 
-def _shard_lookup(problem: Lookup, device: torch.device) -> Workload:
+def _shard_lookup(problem: EmbeddingCase, device: torch.device) -> Workload:
     start = problem.rows // _SHARDS
     ids, weight = problem.ids(device), problem.random(start, device)
 

@@ -17,7 +17,7 @@ from fuselet.bench.checking import close_to
 from fuselet.bench.contenders import rotating
 from fuselet.bench.meters import DEVICE_TIME, PEAK_MEMORY, WALL_TIME, Call, Sampler
 from fuselet.bench.suite import FLOOR, FUSELET, Suite, Workload
-from fuselet.bench.targets import Target, faster, within
+from fuselet.bench.targets import Goal, faster, within
 
 TORCH, READ = "torch", "reading the weights"
 PEFT, TWO_CALLS = "PEFT's formula", "two calls"
@@ -28,7 +28,7 @@ _CALLS_AT_ONCE = 4
 _WIDTH, _RANK, _SCALE = 4096, 16, 2.0
 
 
-class Product(NamedTuple):
+class ProductCase(NamedTuple):
     rows: int
     depth: int
     columns: int
@@ -46,7 +46,8 @@ def suites(device: torch.device) -> Iterator[Suite]:
 
     def cases(*shapes: tuple[int, int, int]) -> dict[str, Callable[[], Workload]]:
         problems = (
-            Product(*shape, dtype, layout) for shape, dtype, layout in product(shapes, _HALVES, ("NK", "KN"))
+            ProductCase(*shape, dtype, layout)
+            for shape, dtype, layout in product(shapes, _HALVES, ("NK", "KN"))
         )
         return {str(problem): partial(_matmul, problem, device) for problem in problems}
 
@@ -74,7 +75,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
         yield Suite("lora/device", title, meter, adapters, targets, [PEFT])
 
 
-def _targets(on_gpu: bool) -> list[Target]:
+def _targets(on_gpu: bool) -> list[Goal]:
     if on_gpu:
         return [within(1.15, FLOOR, "1×*"), faster(1, TORCH, "3×*", "8×*")]
     return [
@@ -100,7 +101,7 @@ def _weights(rows: int, columns: int, dtype: torch.dtype, device: torch.device) 
     return [*torch.randn(rows, columns, device=device).div_(64).to(dtype).repeat(count, 1, 1)]
 
 
-def _matmul(problem: Product, device: torch.device) -> Workload:
+def _matmul(problem: ProductCase, device: torch.device) -> Workload:
     rows, depth, columns, dtype, layout = problem
     x = torch.randn(rows, depth, device=device).to(dtype)
     theirs: Callable[..., Tensor]

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from fuselet.capture import trees
-from fuselet.capture.calls import natures
-from fuselet.capture.calls.natures import DIFFERENTIATIONS, Nature
-from fuselet.capture.calls.predictions import Predictor
+from fuselet.capture.calls import effects
+from fuselet.capture.calls.effects import DIFFERENTIATIONS, Behaviour
+from fuselet.capture.calls.shape_inference import ShapeInference
 from fuselet.capture.symbolic import Symbolic
 from fuselet.capture.tape import CallStep, Effect, Modes
-from fuselet.capture.tensors.known import Family, why_foreign
 from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
+from fuselet.capture.values.real import AliasSet, why_foreign
 from fuselet.runtime.lists.walking import require_memory
 from fuselet.runtime.private import tensors as private
 
@@ -27,24 +27,26 @@ AUTOGRAD_NAMES = frozenset({*_HOOKS, *DIFFERENTIATIONS, "requires_grad_"})
 class EagerCall:
     """Making one computes the tensors that it needs. Then call with `args` and `kwargs`, and `record`."""
 
-    def __init__(self, trace: Trace, nature: Nature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._trace, self._nature, self.name = trace, nature, nature.name
+    def __init__(
+        self, trace: Trace, behaviour: Behaviour, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._trace, self._behaviour, self.name = trace, behaviour, behaviour.name
         self.tensors = tensors_in((args, kwargs))
-        if nature.name in (*_HOOKS, *DIFFERENTIATIONS):
-            trace.flusher.exposes_gradients = trace.history.exposes_gradients = True
+        if behaviour.name in (*_HOOKS, *DIFFERENTIATIONS):
+            trace.materializer.exposes_gradients = trace.history.exposes_gradients = True
         # Only a few calls are known well enough to let values wait that read the same memory.
-        trace.flusher.flush(self.tensors if nature.is_fresh else None)
+        trace.materializer.flush(self.tensors if behaviour.is_fresh else None)
         self._check_gradient_targets(args, kwargs)
-        self._operands = [trace.ledger.find(tensor) for tensor in self.tensors]
-        for tensor, known in zip(self.tensors, self._operands, strict=True) if nature.computes else ():
+        self._operands = [trace.tensors.find(tensor) for tensor in self.tensors]
+        for tensor, known in zip(self.tensors, self._operands, strict=True) if behaviour.computes else ():
             require_memory("fuse", "a tensor", tensor)
-            if known in trace.ledger.entries:
+            if known in trace.tensors.entries:
                 known.start(trace.tape.shapes)  # A replay then checks the storage too.
         self._versions = list(map(private.version, self.tensors))
-        self._template = trace.ledger.template((tuple(args), dict(kwargs)))
+        self._template = trace.tensors.template((tuple(args), dict(kwargs)))
         self.args, self.kwargs = trees.map_leaves(self._example, (tuple(args), dict(kwargs)))
-        for tensor in natures.written(nature, args, kwargs):
-            trace.regions.protect(trace.ledger.find(tensor).family)
+        for tensor in effects.written(behaviour, args, kwargs):
+            trace.regions.protect(trace.tensors.find(tensor).aliases)
 
     def rehearse(self, function: Callable[..., Any]) -> None:
         """Makes the call on copies."""
@@ -61,51 +63,57 @@ class EagerCall:
         for leaf in trees.leaves(result):
             if not isinstance(leaf, torch.Tensor | None):
                 for known in () if isinstance(leaf, bool | int | float) else self._operands:
-                    self._trace.regions.protect(known.family)  # An array, say, through which to write.
-                return f"{self._nature.name} gives Python a value, of type {type(leaf).__name__}"
+                    self._trace.regions.protect(known.aliases)  # An array, say, through which to write.
+                return f"{self._behaviour.name} gives Python a value, of type {type(leaf).__name__}"
             if leaf is not None and (reason := why_foreign(leaf)):
                 return reason
-        trace, nature = self._trace, self._nature
+        trace, behaviour = self._trace, self._behaviour
         has_written = self._versions != list(map(private.version, self.tensors))
-        effect = Effect.WRITE if has_written else nature.effect
+        effect = Effect.WRITE if has_written else behaviour.effect
         args, kwargs = self._template
         step = CallStep(function, args, kwargs, modes=Modes.current(), effect=effect)
         trace.tape.add(step)
-        if not nature.is_fresh:
+        if not behaviour.is_fresh:
             for known in self._operands:
-                known.family.private = False
-        trace.ledger.epoch += nature.is_opaque or has_written
+                known.aliases.private = False
+        trace.tensors.epoch += behaviour.is_opaque or has_written
 
-        trace.tape.is_random |= nature.effect is Effect.HIDDEN and not nature.is_opaque
+        trace.tape.is_random |= behaviour.effect is Effect.HIDDEN and not behaviour.is_opaque
         # A wrong guess means starting over, which must neither write nor draw twice.
         can_restart = trace.tape.effect < Effect.WRITE and not trace.tape.is_random
-        guesses = nature.is_opaque and can_restart and not trace.history.forbids_guesses
-        predictor = (
-            Predictor(trace.tape, trace.numbers, step, nature.name, guesses) if trace.tape.effect else None
+        guesses = behaviour.is_opaque and can_restart and not trace.history.forbids_guesses
+        inference = (
+            ShapeInference(trace.tape, trace.numbers, step, behaviour.name, guesses)
+            if trace.tape.effect
+            else None
         )
-        if predictor and nature.name.endswith(("split", "chunk", "unbind")):
-            predictor.pin()  # The number of results depends on sizes.
-        step.result = self._slots(result, predictor)
+        if inference and behaviour.name.endswith(("split", "chunk", "unbind")):
+            inference.pin()  # The number of results depends on sizes.
+        step.result = self._slots(result, inference)
         for tensor, old in zip(self.tensors, self._operands, strict=True):
-            if trace.ledger.lookup(tensor) is old and (nature.reshapes or not old.describes(tensor)):
-                new = trace.ledger.recheck(tensor, old)
-                assert predictor is not None
-                new.operands, new.predict, new.family = predictor.operands, predictor, Family(private=False)
+            if trace.tensors.lookup(tensor) is old and (behaviour.reshapes or not old.describes(tensor)):
+                new = trace.tensors.recheck(tensor, old)
+                assert inference is not None
+                new.operands, new.predict, new.aliases = (
+                    inference.operands,
+                    inference,
+                    AliasSet(private=False),
+                )
         return None
 
-    def _slots(self, result: Any, predictor: Predictor | None) -> Any:
+    def _slots(self, result: Any, inference: ShapeInference | None) -> Any:
         if isinstance(result, tuple | list):
-            return tuple(self._slots(item, predictor) for item in result)
+            return tuple(self._slots(item, inference) for item in result)
         if result is None:
             return None
-        ledger = self._trace.ledger
-        if known := ledger.lookup(result):
-            if predictor and not self._nature.is_opaque:
-                predictor.pin()  # Whether a call returns its operand may depend on the layout.
+        tensors = self._trace.tensors
+        if known := tensors.lookup(result):
+            if inference and not self._behaviour.is_opaque:
+                inference.pin()  # Whether a call returns its operand may depend on the layout.
             return known
-        known = ledger.add(result, Family(private=self._nature.is_fresh and self.makes_memory(result)))
-        if predictor:
-            known.operands, known.predict = predictor.operands, predictor
+        known = tensors.add(result, AliasSet(private=self._behaviour.is_fresh and self.makes_memory(result)))
+        if inference:
+            known.operands, known.predict = inference.operands, inference
         return known
 
     def _example(self, leaf: Any) -> Any:
@@ -113,11 +121,11 @@ class EagerCall:
         return numbers.example(numbers.unwrap(leaf)) if isinstance(leaf, Symbolic) else leaf
 
     def _check_gradient_targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        name = self._nature.name
+        name = self._behaviour.name
         if name not in (*_HOOKS, *DIFFERENTIATIONS):
             return
         targets = args[:1] if name in _HOOKS else (args[1:2], kwargs.get("inputs"))
-        if any(x.requires_grad and self._trace.ledger.find(x).is_bypassed for x in tensors_in(targets)):
+        if any(x.requires_grad and self._trace.tensors.find(x).is_bypassed for x in tensors_in(targets)):
             raise RuntimeError(
                 f"fuse: {name} asks about a value whose uses were already fused with it. Later calls of the "
                 "function will keep such values apart; or move the question out of the fused function"

@@ -10,16 +10,14 @@ import torch
 
 from fuselet.capture import rules, trees
 from fuselet.capture.python.objects import as_python_number
-from fuselet.capture.rules import strides
-from fuselet.capture.rules.arguments import require
-from fuselet.capture.rules.strides import TensorLayout
 from fuselet.capture.tape import CallStep, Effect, Modes
-from fuselet.capture.tensors import proxy
-from fuselet.capture.tensors.known import Family, memory_of
-from fuselet.capture.tensors.origins import Origin
-from fuselet.capture.tensors.traced import NeedsFlush, Traced
+from fuselet.capture.tensors.views import ViewCall
 from fuselet.capture.trace import Trace
-from fuselet.errors import Unsupported
+from fuselet.capture.values import proxy, strides
+from fuselet.capture.values.real import AliasSet, memory_of
+from fuselet.capture.values.strides import TensorLayout
+from fuselet.capture.values.traced import NeedsFlush, Traced
+from fuselet.errors import Unsupported, require
 from fuselet.ir import graph
 from fuselet.ir.graph import Node
 from fuselet.runtime import private
@@ -37,7 +35,7 @@ _PLAIN_TRAINING = Modes(inference=False, grad=True, cpu_autocast=None, cuda_auto
 
 
 class LazyCalls:
-    """The `Scope` of the rules."""
+    """The `RuleContext` of the rules."""
 
     def __init__(self, trace: Trace, default_device: torch.device) -> None:
         self._trace, self.shapes, self.default_device = trace, trace.tape.shapes, default_device
@@ -52,19 +50,19 @@ class LazyCalls:
         kwargs: Mapping[str, Any],
     ) -> Any:
         """Raises `Unsupported` if torch must run it."""
-        flusher = self._trace.flusher
+        materializer = self._trace.materializer
         if rule.name in _KEEP_NUMPY_TYPES and kwargs.get("dtype") is None:
             kinds = (leaf.__class__ for leaf in trees.leaves((args, kwargs)))
             require(all(kind.__module__ != "numpy" for kind in kinds), "a NumPy number brings its own dtype")
         self._calls += 1
         if self._calls % MOST_CALLS_IN_A_REGION == 0:
-            flusher.flush(x for x in self._trace.proxies.alive() if not proxy.traced(x).storage.is_real)
+            materializer.flush(x for x in self._trace.proxies.alive() if not proxy.traced(x).storage.is_real)
         result = self._apply_in_turn(rule, func, args, kwargs)
         self._make_tracked_write()
-        if flusher.exposes_gradients:
+        if materializer.exposes_gradients:
             made = [x for x in trees.leaves(result) if x in self._trace.proxies]
             if views := [x for x in made if proxy.traced(x).views and proxy.traced(x).requires_grad]:
-                flusher.flush(views)
+                materializer.flush(views)
         return result
 
     def forget_seeds(self) -> None:
@@ -78,7 +76,7 @@ class LazyCalls:
     def seed(self, device: torch.device) -> Node:
         if device not in self._seeds:
             trace, drawn = self._trace, _draw_seed(device)
-            memory = trace.ledger.add_computed(drawn, Family(private=True), (), ())
+            memory = trace.tensors.add_computed(drawn, AliasSet(private=True), (), ())
             trace.tape.add(CallStep(_draw_seed, [device], {}, memory.known, effect=Effect.HIDDEN))
             trace.tape.draws_seeds = trace.tape.is_random = True
             self._seeds[device] = memory.read(self.shapes)
@@ -109,19 +107,19 @@ class LazyCalls:
         trace = self._trace
         for write in trace.storages.pending:
             if write.node.needs_grad and write.memory.known.kind.requires_grad:
-                trace.flusher.flush(())
+                trace.materializer.flush(())
             elif write.node.needs_grad:
                 # The tensor and all its views start to need a gradient, so each must be described anew.
-                trace.flusher.flush()
-                write.memory.known.family.private = False
-                trace.ledger.epoch += 1
+                trace.materializer.flush()
+                write.memory.known.aliases.private = False
+                trace.tensors.epoch += 1
 
     def _apply_in_turn(self, *call: Any) -> Any:
         """Tries again after the pending writes, and then with every value computed."""
         for wanted in ((), None):
             with contextlib.suppress(NeedsFlush):
                 return self._apply(*call)
-            self._trace.flusher.flush(wanted)
+            self._trace.materializer.flush(wanted)
         try:
             return self._apply(*call)
         except NeedsFlush:
@@ -173,7 +171,9 @@ class LazyCalls:
         are_views = all(x not in objects and x.storage is seen[0].storage for x in results) if seen else False
         if len(seen) == 1 and are_views and results:
             layouts = [(x.shape, x.strides) for x in results]
-            origin = Origin(func, args, dict(kwargs), modes, seen[0], layouts, not isinstance(result, Traced))
+            origin = ViewCall(
+                func, args, dict(kwargs), modes, seen[0], layouts, not isinstance(result, Traced)
+            )
             for position, view in enumerate(results):
                 view.origin = origin, position
         return trees.map_leaves(lambda x: self._hand_over(x, objects) if isinstance(x, Traced) else x, result)

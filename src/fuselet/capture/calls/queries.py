@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules import strides
-from fuselet.capture.rules.strides import TensorLayout
 from fuselet.capture.symbolic import Numbers, concrete
-from fuselet.capture.tensors import proxy
 from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
+from fuselet.capture.values import proxy, strides
+from fuselet.capture.values.strides import TensorLayout
 from fuselet.ir.sizes import Shape, product
 
 UNANSWERED: Any = object()
@@ -33,7 +32,7 @@ def answer(trace: Trace, func: Any, name: str, args: Sequence[Any], kwargs: dict
     if name in _BY_KIND and (is_bare or name in _OF_SEVERAL):
         for x in tensors_in(args):
             if x not in trace.proxies:
-                trace.ledger.find(x).is_checked = True
+                trace.tensors.find(x).is_checked = True
         return func(*concrete(args), **concrete(kwargs))
     if name in _OF_NUMBERS and not tensors_in(args):
         return func(*concrete(args))
@@ -42,15 +41,15 @@ def answer(trace: Trace, func: Any, name: str, args: Sequence[Any], kwargs: dict
     value = proxy.traced(x) if x in trace.proxies else None
     if name in _BY_LAYOUT:
         func(*concrete(args), **concrete(kwargs))  # For its errors.
-        layout = (value.shape, value.strides) if value else trace.ledger.find(x).layout(trace.tape.shapes)
+        layout = (value.shape, value.strides) if value else trace.tensors.find(x).layout(trace.tape.shapes)
         return _BY_LAYOUT[name](trace.numbers, TensorLayout(*layout), *args[1:], **kwargs)
     if name == "requires_grad" and is_bare:
         if value is None:
-            trace.ledger.find(x).is_checked = True
+            trace.tensors.find(x).is_checked = True
         return value.requires_grad if value else x.requires_grad
     source = trace.guards.objects.get(id(x))
     # A replay fetches it before anything runs, so nothing must have had the chance to change it.
-    if name == "grad" and is_bare and source and not trace.ledger.epoch:
+    if name == "grad" and is_bare and source and not trace.tensors.epoch:
         return trace.guards.load(source, "attribute", name)
     return UNANSWERED
 

@@ -49,7 +49,7 @@ def find(
         return None
     few_rows = x.shape[:-1].numel() <= config.matmul_rows()
     if strict and few_rows:
-        shape, _ = trace.ledger.find(x).layout(trace.tape.shapes)
+        shape, _ = trace.tensors.find(x).layout(trace.tape.shapes)
         trace.tape.shapes.at_least(config.matmul_rows(), sizes.product(shape[:-1]))
     is_converted = torch.is_autocast_enabled(x.device.type) and any(
         value is not None and value.dtype != torch.get_autocast_dtype(x.device.type)

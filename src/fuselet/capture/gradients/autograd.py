@@ -14,7 +14,7 @@ import torch
 from fuselet.capture.gradients import evaluation, paths
 from fuselet.capture.gradients.formula import Formula, Output
 from fuselet.capture.gradients.nodes import attach
-from fuselet.capture.rules import strides
+from fuselet.capture.values import strides
 from fuselet.ir import graph, ops, rewrite
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.shapes import Shapes

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.tensors.traced import to_torch
+from fuselet.capture.values.traced import to_torch
 from fuselet.ir import ops, reals
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes

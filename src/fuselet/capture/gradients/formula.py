@@ -9,14 +9,13 @@ import torch
 from torch.autograd import forward_ad
 
 from fuselet import compiler
-from fuselet.capture.tensors.known import is_readable, match_strides, why_foreign
-from fuselet.capture.tensors.traced import to_torch
+from fuselet.capture.values.real import is_readable, match_strides, why_foreign
+from fuselet.capture.values.traced import to_torch
 from fuselet.ir import graph, rewrite
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Symbol
-from fuselet.runtime import private
-from fuselet.runtime.instructions import NO_KEYWORDS
+from fuselet.runtime import interpreter, private
 from fuselet.runtime.launcher import Launcher
 from fuselet.runtime.program import MISSING, Program, ProgramBuilder
 
@@ -56,7 +55,7 @@ class Formula:
     def run(self, args: tuple[Any, ...], launcher: Launcher | None = None) -> tuple[Any, ...]:
         """Runs kernels on arguments that it accepts, and leaves `launcher` a program for their like."""
         program = self._program(args)
-        if (result := program.run(args, NO_KEYWORDS)) is MISSING:
+        if (result := interpreter.call(program, args)) is MISSING:
             raise OverflowError("fuse: a size or a number is out of range")
         namespace, name = private.FORWARD_AD_LEVEL
         if launcher and namespace[name] < 0:  # A program cannot tell a dual tensor from a plain one.

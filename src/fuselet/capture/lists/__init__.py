@@ -1,1 +1,1 @@
-"""The parts of `foreach`: its arguments, the recipe that one item's trace becomes, and a call's route."""
+"""The parts of `foreach`: its arguments, the plan for one item, and the dispatch of items to plans."""

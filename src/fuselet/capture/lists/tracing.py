@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fuselet.capture.history import History
-from fuselet.capture.tensors.traced import to_torch
 from fuselet.capture.tracer import Tracer
+from fuselet.capture.values.traced import to_torch
 from fuselet.ir.graph import Graph
 from fuselet.runtime import private
 from fuselet.runtime.lists.walking import PLAIN_TYPES
+from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.region import Region
-from fuselet.runtime.state import State
 
 _GET_DATA = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 
@@ -30,7 +30,7 @@ class Postponed(NamedTuple):
 class ItemTracer(Tracer):
     """If a region is `postponed`, nothing before it has run. Whoever does not replace it must `catch_up`."""
 
-    def __init__(self, state: State, history: History, *, strict: bool) -> None:
+    def __init__(self, state: ThreadModes, history: History, *, strict: bool) -> None:
         super().__init__(state, history, strict=strict, recompute=True)
         self.postponed: Postponed | None = None
 
@@ -38,7 +38,7 @@ class ItemTracer(Tracer):
         """Optimizers often write to `p.data`. As a call to torch, it would end the region."""
         if func == _GET_DATA and type(args[0]) in PLAIN_TYPES:
             view = super()._call(torch.Tensor.detach, args, kwargs)
-            if known := self.trace.ledger.lookup(args[0]):
+            if known := self.trace.tensors.lookup(args[0]):
                 self.trace.regions.unversioned.add(known)
             return view
         return super()._call(func, args, kwargs)

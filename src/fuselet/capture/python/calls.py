@@ -30,12 +30,12 @@ from fuselet.capture.python.models import (  # noqa: F401 (they register models)
 )
 from fuselet.capture.python.models.operators import ARITHMETIC, COMPARISONS
 from fuselet.capture.python.models.registry import MODELS, USAGES
-from fuselet.capture.python.purity import Role
+from fuselet.capture.python.purity import Purity
 from fuselet.capture.python.recorder import MOST_FRAMES, Opaque, Recorder, type_of
 from fuselet.capture.python.sources import Source
 from fuselet.capture.symbolic import concrete
 from fuselet.runtime.instructions import MISSING
-from fuselet.runtime.launcher import Front
+from fuselet.runtime.launcher import NativeCallable
 from fuselet.runtime.private import custom_functions
 
 Args = tuple[Any, ...]
@@ -68,7 +68,7 @@ def resolve(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> Thunk:
         return partial(_whole, r, function, f"{function.__self__.__name__}.apply", args, kwargs)
     if kind is types.MethodType:
         return resolve(r, function.__func__, (function.__self__, *args), kwargs)
-    if issubclass(kind, Front):
+    if issubclass(kind, NativeCallable):
         return partial(function, *args, **kwargs)
     method = r.guards.member(kind, "__call__")
     if type(method) not in objects.C_METHODS and kind not in custom_functions.SCRIPTS:
@@ -112,18 +112,18 @@ def _why_foreign(function: Any) -> str:
 
 
 def _python(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> Thunk:
-    code, role, source = function.__code__, purity.of_python(function), r.guards.source_of(function)
+    code, verdict, source = function.__code__, purity.of_python(function), r.guards.source_of(function)
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
-    if source and role is not Role.OWN:
+    if source and verdict is not Purity.OWN:
         r.guards.load(source, "own_attribute", "__code__")
         if len(args) < code.co_argcount:
             defaults = containers.spread(r, r.guards.load(source, "own_attribute", "__defaults__"))
         if code.co_kwonlyargcount:
             keyword_defaults = containers.spread(r, r.guards.load(source, "own_attribute", "__kwdefaults__"))
-    if role is not Role.FOLLOWED:
+    if verdict is not Purity.FOLLOWED:
         concrete((defaults, keyword_defaults))
         return partial(
-            _or_foreign, r, function, args, kwargs, partial(_by_role, r, role, function, args, kwargs)
+            _or_foreign, r, function, args, kwargs, partial(_by_purity, r, verdict, function, args, kwargs)
         )
     if r.is_too_deep():
         r.observer.give_up(f"its calls nest more than {MOST_FRAMES} frames deep")
@@ -152,24 +152,24 @@ def _register_scope(r: Recorder, function: Source) -> None:
         guards.register(cell)
 
 
-def _by_role(r: Recorder, role: Role, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    match role:
-        case Role.TENSOR_OP:
+def _by_purity(r: Recorder, verdict: Purity, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    match verdict:
+        case Purity.TENSOR_OP:
             return function(*containers.loaded(r, args), **containers.loaded(r, kwargs))
-        case Role.PURE:
+        case Purity.PURE:
             protocol = _PROTOCOLS.get(function.__name__, arguments.VALUE)
             args, kwargs = arguments.values(r, (args, kwargs), protocol)
             return function(*args, **kwargs)
-        case Role.SETTING if not kwargs and all(map(objects.is_key, args := concrete(args))):
+        case Purity.SETTING if not kwargs and all(map(objects.is_key, args := concrete(args))):
             return r.guards.result(function, *args)
-        case Role.MODE:
+        case Purity.MODE:
             _guard_manager(r, *args[:1])
             return function(*r.plain(args), **r.plain(kwargs))
-        case Role.OWN:
+        case Purity.OWN:
             # `foreach` takes its lists apart, and hands each item back to the trace.
             named = {name: _listed(r, value) for name, value in kwargs.items()}
             return function(*[_listed(r, value) for value in args], **named)
-        case Role.UNSEEN:
+        case Purity.UNSEEN:
             r.observer.give_up(f"it calls torch's {function.__name__}, which the trace cannot see into")
             return function(*r.plain(args), **r.plain(kwargs))
     return r.foreign(_why_foreign(function), function, args, kwargs)
@@ -218,15 +218,15 @@ def _in_c(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if kind in custom_functions.SCRIPTS:
         return _whole(r, function, function.name, args, kwargs)
     if objects.is_numpy_function(kind):
-        return _by_role(
-            r, Role.FOREIGN if "out" in kwargs else purity.of_c(function, None), function, args, kwargs
+        return _by_purity(
+            r, Purity.FOREIGN if "out" in kwargs else purity.of_c(function, None), function, args, kwargs
         )
     if type(method := r.guards.member(kind, "__call__")) in objects.C_METHODS and id(method) in MODELS:
         return r.call(method, function, *args, **kwargs)
     is_torchs = str(kind.__module__).startswith("torch") or kind.__name__ == "instancemethod"
-    return _by_role(
+    return _by_purity(
         r,
-        Role.UNSEEN if is_torchs and hasattr(function, "__name__") else Role.FOREIGN,
+        Purity.UNSEEN if is_torchs and hasattr(function, "__name__") else Purity.FOREIGN,
         function,
         args,
         kwargs,
@@ -263,11 +263,11 @@ def _prepared(r: Recorder, function: Callable[..., Any], usage: str, args: Args,
     return function(*operands, **kwargs)
 
 
-def _watched(r: Recorder, role: Role, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def _watched(r: Recorder, verdict: Purity, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Some of torch's functions never ask the function mode."""
     calls = r.observer.mode_calls
-    result = _by_role(r, role, function, args, kwargs)
-    if role is Role.TENSOR_OP and calls == r.observer.mode_calls and result is not NotImplemented:
+    result = _by_purity(r, verdict, function, args, kwargs)
+    if verdict is Purity.TENSOR_OP and calls == r.observer.mode_calls and result is not NotImplemented:
         r.observer.give_up(f"it calls torch's {function.__name__}, which the trace cannot see into")
     return result
 
@@ -313,7 +313,7 @@ def _in_c_or_python(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> A
         return r.call(function, *args, **kwargs)
     return (
         r.call(function, *args, **kwargs)
-        if issubclass(type(function), Front)
+        if issubclass(type(function), NativeCallable)
         else _in_c(r, function, args, kwargs)
     )
 
@@ -328,7 +328,7 @@ def _construct(r: Recorder, kind: Any, args: Args, kwargs: Kwargs) -> Any:
             return kind(*r.plain(args), **r.plain(kwargs))
         if usage := USAGES.get(kind):
             return _prepared(r, kind, usage, args, kwargs)
-        return _by_role(r, purity.of_c(kind, kind), kind, args, kwargs)
+        return _by_purity(r, purity.of_c(kind, kind), kind, args, kwargs)
     if r.guards.member(kind, "__del__") is not MISSING or issubclass(kind, torch.Tensor):
         raise Opaque(
             "makes an object that acts when it dies" if hasattr(kind, "__del__") else "makes a tensor"

@@ -16,7 +16,7 @@ from fuselet.capture.python import objects
 from fuselet.runtime.instructions import MISSING
 
 
-class Role(enum.Enum):
+class Purity(enum.Enum):
     FOLLOWED = enum.auto()
     """Python that runs as an instrumented copy."""
     TENSOR_OP = enum.auto()
@@ -36,27 +36,29 @@ class Role(enum.Enum):
 
 _OPS = (f"fuselet.ops.{name}" for name in "adapted dispatch embedding lora matmul".split())
 _BY_MODULE = {
-    **dict.fromkeys("torch._tensor torch._ops torch.functional torch.nn.functional".split(), Role.TENSOR_OP),
-    **dict.fromkeys(_OPS, Role.TENSOR_OP),
-    **dict.fromkeys(("re", "fuselet.config"), Role.PURE),
-    **dict.fromkeys(("fuselet", "fuselet.capture.fuse", "fuselet.capture.foreach"), Role.OWN),
-    "fuselet.capture.python.hooks": Role.OWN,
-    **dict.fromkeys(("torch._compile", "torch.random", "torch.utils.checkpoint"), Role.UNSEEN),
-    **dict.fromkeys("importlib linecache random threading traceback warnings".split(), Role.FOREIGN),
+    **dict.fromkeys(
+        "torch._tensor torch._ops torch.functional torch.nn.functional".split(), Purity.TENSOR_OP
+    ),
+    **dict.fromkeys(_OPS, Purity.TENSOR_OP),
+    **dict.fromkeys(("re", "fuselet.config"), Purity.PURE),
+    **dict.fromkeys(("fuselet", "fuselet.api.fuse", "fuselet.api.foreach"), Purity.OWN),
+    "fuselet.capture.python.hooks": Purity.OWN,
+    **dict.fromkeys(("torch._compile", "torch.random", "torch.utils.checkpoint"), Purity.UNSEEN),
+    **dict.fromkeys("importlib linecache random threading traceback warnings".split(), Purity.FOREIGN),
 }
 _BY_NAME = {
-    "json": {"dumps": Role.PURE},
-    "torch._jit_internal": {"fn": Role.TENSOR_OP, "is_scripting": Role.PURE},
-    "torch.amp.autocast_mode": {"is_autocast_available": Role.PURE},
-    "torch.autograd": dict.fromkeys(("grad", "backward"), Role.TENSOR_OP),
-    "torch.compiler": dict.fromkeys(("is_compiling", "is_dynamo_compiling", "is_exporting"), Role.PURE),
+    "json": {"dumps": Purity.PURE},
+    "torch._jit_internal": {"fn": Purity.TENSOR_OP, "is_scripting": Purity.PURE},
+    "torch.amp.autocast_mode": {"is_autocast_available": Purity.PURE},
+    "torch.autograd": dict.fromkeys(("grad", "backward"), Purity.TENSOR_OP),
+    "torch.compiler": dict.fromkeys(("is_compiling", "is_dynamo_compiling", "is_exporting"), Purity.PURE),
     "torch.cuda": {
-        **dict.fromkeys(("is_available", "device_count"), Role.PURE),
-        **dict.fromkeys(("current_device", "get_device_capability", "is_bf16_supported"), Role.SETTING),
+        **dict.fromkeys(("is_available", "device_count"), Purity.PURE),
+        **dict.fromkeys(("current_device", "get_device_capability", "is_bf16_supported"), Purity.SETTING),
     },
-    "torch.jit._trace": {"is_tracing": Role.PURE},
-    "torch.overrides": {"handle_torch_function": Role.TENSOR_OP},
-    "fuselet.capture.fuse": {"fused_method": Role.FOLLOWED},
+    "torch.jit._trace": {"is_tracing": Purity.PURE},
+    "torch.overrides": {"handle_torch_function": Purity.TENSOR_OP},
+    "fuselet.api.fuse": {"fused_method": Purity.FOLLOWED},
 }
 _MANAGERS = (
     *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode),
@@ -99,14 +101,14 @@ _SUBCLASSERS = ("as_subclass", "_make_subclass")
 _TENSOR_MODULES = ("torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft")
 
 
-def of_python(function: types.FunctionType) -> Role:
+def of_python(function: types.FunctionType) -> Purity:
     code, namespace = function.__code__, function.__globals__
     if id(code) in _MODE_CODE:
-        return Role.MODE
+        return Purity.MODE
     module = str(namespace.get("__name__"))
-    role = _BY_NAME.get(module, {}).get(code.co_name) or _BY_MODULE.get(module, Role.FOLLOWED)
-    is_as_shipped = role is Role.FOLLOWED or code.co_filename == namespace.get("__file__")
-    return role if is_as_shipped or role is Role.FOREIGN else Role.FOLLOWED
+    verdict = _BY_NAME.get(module, {}).get(code.co_name) or _BY_MODULE.get(module, Purity.FOLLOWED)
+    is_as_shipped = verdict is Purity.FOLLOWED or code.co_filename == namespace.get("__file__")
+    return verdict if is_as_shipped or verdict is Purity.FOREIGN else Purity.FOLLOWED
 
 
 def runs_python(member: Any) -> bool:
@@ -115,10 +117,10 @@ def runs_python(member: Any) -> bool:
         return False
     if type(member) is not types.FunctionType:
         return True
-    return member is not enum.Enum.__hash__ and of_python(member) is not Role.TENSOR_OP
+    return member is not enum.Enum.__hash__ and of_python(member) is not Purity.TENSOR_OP
 
 
-def of_c(function: Any, owner: Any) -> Role:
+def of_c(function: Any, owner: Any) -> Purity:
     """`owner` is the class that defines a method or that is being called, and otherwise None."""
     name = function.__name__
     module = str(getattr(owner or function, "__module__", None) or type(function).__module__)
@@ -135,20 +137,20 @@ def of_c(function: Any, owner: Any) -> Role:
     else:
         is_pure = owner in _PURE_CLASSES or objects.is_stateless(owner)
         is_pure |= name in _COMPARING and issubclass(owner, _COMPARED_BY_PARTS)
-    return Role.PURE if is_pure else Role.FOREIGN
+    return Purity.PURE if is_pure else Purity.FOREIGN
 
 
-def _of_torch(function: Any, name: str, owner: Any, module: str) -> Role:
+def _of_torch(function: Any, name: str, owner: Any, module: str) -> Purity:
     if name in _SUBCLASSERS:
-        return Role.UNSEEN
+        return Purity.UNSEEN
     if owner in _PURE_CLASSES_OF_TORCH or (owner and objects.is_stateless(owner)):
-        return Role.PURE
+        return Purity.PURE
     if owner is not None and function is not owner and issubclass(torch.Tensor, owner):
-        return Role.TENSOR_OP
+        return Purity.TENSOR_OP
     if name in _PURE_NAMES["torch"]:
-        return Role.PURE
+        return Purity.PURE
     if _SETTING.fullmatch(name):
-        return Role.SETTING
+        return Purity.SETTING
     if module in _TENSOR_MODULES or function.__qualname__.startswith("_VariableFunctionsClass."):
-        return Role.TENSOR_OP
-    return Role.FOREIGN if name in _SEEDERS or function is owner else Role.UNSEEN
+        return Purity.TENSOR_OP
+    return Purity.FOREIGN if name in _SEEDERS or function is owner else Purity.UNSEEN

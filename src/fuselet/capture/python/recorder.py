@@ -17,7 +17,7 @@ from fuselet.capture.python import concretize, hooks, objects
 from fuselet.capture.python.guards import Guards
 from fuselet.capture.python.hooks import Thunk
 from fuselet.capture.symbolic import Numbers, Symbolic
-from fuselet.capture.tensors.proxy import Proxy
+from fuselet.capture.values.proxy import Proxy
 
 MOST_FRAMES = 400
 

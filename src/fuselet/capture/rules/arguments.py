@@ -6,17 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fuselet.errors import Unsupported
+from fuselet.errors import require
 from fuselet.ir import reals
 from fuselet.ir.dtypes import DType, bool_, int64, uint8
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Polynomial, Shape, Size
-
-
-def require(condition: bool, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
 
 
 def is_number(value: Any) -> bool:

@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 import torch
 
-from fuselet.capture.rules import arguments, standins, strides
-from fuselet.capture.rules.aliasing import coincide, may_overlap
-from fuselet.capture.rules.arguments import require
+from fuselet.capture.rules import arguments, standins
 from fuselet.capture.rules.lookup import find
 from fuselet.capture.rules.registry import Function, Rule
-from fuselet.capture.rules.strides import TensorLayout
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values import strides
+from fuselet.capture.values.aliasing import coincide, may_overlap
+from fuselet.capture.values.strides import TensorLayout
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir import graph, ops
 from fuselet.ir.dtypes import DType
 from fuselet.ir.graph import Node

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuselet.capture.rules.registry import Function
-from fuselet.capture.tensors.traced import Traced, to_ir, to_torch
+from fuselet.capture.values.traced import Traced, to_ir, to_torch
 from fuselet.errors import Unsupported
 from fuselet.ir import reals
 from fuselet.ir.dtypes import DType

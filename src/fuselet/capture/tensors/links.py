@@ -14,10 +14,10 @@ from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
 from fuselet.capture.gradients.autograd import Differentiable
 from fuselet.capture.tape import CallStep, GuardStep, RecheckStep, RegionStep, Slot, Step, Tape
-from fuselet.capture.tensors.known import Known, Memory, memory_of
-from fuselet.capture.tensors.origins import Origins
 from fuselet.capture.tensors.regions import Attached, replaced
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.tensors.views import Views
+from fuselet.capture.values.real import Memory, RealTensor, memory_of
+from fuselet.capture.values.traced import Traced
 from fuselet.ir.graph import Node
 
 
@@ -33,18 +33,18 @@ class _Linked(NamedTuple):
     """One node's function; a slot for each source that its links use; and each linked output's step."""
 
     function: Differentiable
-    slots: dict[int, Known]
+    slots: dict[int, RealTensor]
     steps: dict[int, CallStep]
 
 
 class Links:
-    def __init__(self, tape: Tape, origins: Origins) -> None:
+    def __init__(self, tape: Tape, origins: Views) -> None:
         self._tape, self._origins = tape, origins
         self._visible: dict[Node, _Visible] = {}
         self._linked: list[_Linked] = []
         self._optional: set[Step] = set()
         """Steps that make a tensor only so that a link can end there."""
-        self._spares: dict[Known, tuple[CallStep, Known, list[Any]]] = {}
+        self._spares: dict[RealTensor, tuple[CallStep, RealTensor, list[Any]]] = {}
         """For each that is still unused: the step that attaches it, its slot before that, and its graphs."""
 
     def show(self, node: Node, tensor: Traced) -> None:
@@ -114,7 +114,7 @@ class Links:
 
     def settle(self, result: Any) -> None:
         """Keeps only the links to the tensors in `result`, the template of what the function returns."""
-        returned = {id(leaf.reference()) for leaf in trees.leaves(result) if isinstance(leaf, Known)}
+        returned = {id(leaf.reference()) for leaf in trees.leaves(result) if isinstance(leaf, RealTensor)}
         dropped: set[Step] = set()
         for function, slots, steps in self._linked:
             if steps:

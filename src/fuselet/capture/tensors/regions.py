@@ -14,11 +14,11 @@ from fuselet.capture.gradients import nodes, paths
 from fuselet.capture.gradients.autograd import Differentiable
 from fuselet.capture.gradients.formula import Output
 from fuselet.capture.history import History
-from fuselet.capture.rules.strides import contiguous
 from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Step, Tape
-from fuselet.capture.tensors.known import Family, Known, Memory, dense_like, memory_of
-from fuselet.capture.tensors.ledger import Ledger
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.tensors.table import TensorTable
+from fuselet.capture.values.real import AliasSet, Memory, RealTensor, dense_like, memory_of
+from fuselet.capture.values.strides import contiguous
+from fuselet.capture.values.traced import Traced
 from fuselet.ir import graph, ops, rewrite, sizes
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.sizes import Shape, Size, Symbol
@@ -29,7 +29,7 @@ Inputs = Mapping[Memory, Sequence[Node]]
 Launch = Callable[[Region, Graph], list[torch.Tensor]]
 
 
-class Write(NamedTuple):
+class PendingWrite(NamedTuple):
     """A value for a view of a real storage."""
 
     target: Traced
@@ -43,7 +43,7 @@ class Write(NamedTuple):
 class _Saved(NamedTuple):
     """An input that a node keeps for backward, and its place there."""
 
-    known: Known
+    known: RealTensor
     storage: int
     step: CallStep
     grad_fn: Any
@@ -61,7 +61,7 @@ class Attached(NamedTuple):
     cuts: Sequence[Node]
     nodes: list[tuple[Differentiable, list[int], CallStep]]
     """Each node's function, the positions of its outputs, and the step that makes it."""
-    spares: dict[int, Known]
+    spares: dict[int, RealTensor]
     """The position of each spare output, and the slot in which `spare_steps` leave it."""
     spare_steps: Sequence[Step]
     spare_graphs: list[Any]
@@ -77,15 +77,17 @@ def inputs_of(roots: Sequence[Node]) -> Inputs:
 
 
 class Regions:
-    def __init__(self, tape: Tape, ledger: Ledger, history: History, *, recompute: bool) -> None:
-        self._tape, self._ledger, self._shapes, self._recompute = tape, ledger, tape.shapes, recompute
+    def __init__(self, tape: Tape, tensors: TensorTable, history: History, *, recompute: bool) -> None:
+        self._tape, self._tensors, self._shapes, self._recompute = tape, tensors, tape.shapes, recompute
         self._saved: list[_Saved] = []
         self.launch: Launch = self._launch_now
         """Gives a region's outputs. `foreach` puts its last region off."""
-        self.unversioned: set[Known] = set()
+        self.unversioned: set[RealTensor] = set()
         """Tensors that `foreach` writes through `.data`, which leaves their versions alone."""
 
-    def run(self, outputs: Sequence[Output], writes: Sequence[Write], device: torch.device) -> list[Memory]:
+    def run(
+        self, outputs: Sequence[Output], writes: Sequence[PendingWrite], device: torch.device
+    ) -> list[Memory]:
         """A new tensor for each output. None of them needs a gradient."""
         self._tape.regions += 1
         return self._run_directly(outputs, writes, device, self.launch)
@@ -96,7 +98,7 @@ class Regions:
         spares: Sequence[Output],
         cuts: Sequence[Output],
         device: torch.device,
-        staged: Sequence[Write],
+        staged: Sequence[PendingWrite],
     ) -> Attached:
         """The kernels run as they would with no gradient. Then their outputs join autograd's graph.
 
@@ -135,9 +137,9 @@ class Regions:
             attached.nodes.append((function, group, step))
         return attached
 
-    def protect(self, family: Family) -> None:
-        """`family` is about to be overwritten, so backward needs copies of what it would have read there."""
-        self._copy([x for x in self._saved if self._ledger.overlaps.may_share(family, x.known.family)])
+    def protect(self, aliases: AliasSet) -> None:
+        """`aliases` is about to be overwritten, so backward needs copies of what it would have read there."""
+        self._copy([x for x in self._saved if self._tensors.overlaps.may_share(aliases, x.known.aliases)])
 
     @property
     def has_saved(self) -> bool:
@@ -156,7 +158,7 @@ class Regions:
     def _run_directly(
         self,
         outputs: Sequence[Output],
-        writes: Sequence[Write],
+        writes: Sequence[PendingWrite],
         device: torch.device,
         launch: Launch,
     ) -> list[Memory]:
@@ -193,7 +195,7 @@ class Regions:
         symbols: Shape,
         inputs: Sequence[Memory],
         results: Sequence[Memory],
-        staged: Sequence[Write],
+        staged: Sequence[PendingWrite],
     ) -> tuple[Sequence[torch.Tensor], CallStep]:
         copied = {k for k in function.saved if self._needs_copy(inputs[k], staged)}
         operands = [nodes.tracked_copy(x.tensor) if k in copied else x.tensor for k, x in enumerate(inputs)]
@@ -246,16 +248,18 @@ class Regions:
         """Of the saved inputs that the caller has come to reach."""
         self._copy([x for x in self._saved if self._may_change(x.known)])
 
-    def _needs_copy(self, memory: Memory, staged: Sequence[Write]) -> bool:
+    def _needs_copy(self, memory: Memory, staged: Sequence[PendingWrite]) -> bool:
         if memory.tensor.is_inference():  # Autograd refuses to save one, where eager may not have had to.
             return True
         known = memory.known
-        is_written = any(self._ledger.overlaps.may_share(x.memory.known.family, known.family) for x in staged)
+        is_written = any(
+            self._tensors.overlaps.may_share(x.memory.known.aliases, known.aliases) for x in staged
+        )
         return is_written or self._may_change(known)
 
-    def _may_change(self, known: Known) -> bool:
+    def _may_change(self, known: RealTensor) -> bool:
         """Without `recompute`, the caller may change what it can reach, and what eager would let it."""
-        return not (self._recompute or known.family.private or known.is_saved_by_eager)
+        return not (self._recompute or known.aliases.private or known.is_saved_by_eager)
 
     def _copy(self, chosen: Sequence[_Saved]) -> None:
         for saved in chosen:
@@ -265,14 +269,14 @@ class Regions:
 
     def _adopt(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Output]) -> list[Memory]:
         return [
-            self._ledger.add_computed(tensor, Family(private=True), node.shape, strides)
+            self._tensors.add_computed(tensor, AliasSet(private=True), node.shape, strides)
             for tensor, (node, strides) in zip(tensors, outputs, strict=True)
         ]
 
 
-def replaced(template: Any, old: Known, new: Any) -> Any:
+def replaced(template: Any, old: RealTensor, new: Any) -> Any:
     return trees.map_leaves(lambda leaf: new if leaf is old else leaf, template)
 
 
-def _copy_of(known: Known) -> Construct:
+def _copy_of(known: RealTensor) -> Construct:
     return Construct(nodes.tracked_copy, (known,))

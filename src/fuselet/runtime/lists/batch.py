@@ -16,9 +16,9 @@ from typing import Literal, NamedTuple
 import torch
 
 from fuselet.loops.lists import ListPlan
-from fuselet.runtime import effects
+from fuselet.runtime import launching
 from fuselet.runtime.instructions import HUGE_ALLOCATION
-from fuselet.runtime.lists.queues import Loaded, Queue, Work
+from fuselet.runtime.lists.launches import ListWork, Loaded, Queue
 from fuselet.runtime.lists.walking import KEEP, Walker, Words
 from fuselet.targets.list_table import WORD, TableHeader
 
@@ -52,7 +52,7 @@ class Answer(NamedTuple):
     own: bytes
 
 
-class Layout(NamedTuple):
+class ItemLayout(NamedTuple):
     """An item's elements, the bytes that its entry of each list spans, and how to allocate its outputs.
 
     It is `dense` if its tensors all fill their memory in the same order.
@@ -68,7 +68,7 @@ class _Launch(NamedTuple):
     stages: list[Loaded]
     template: Words
     indices: Words
-    work: Work
+    work: ListWork
 
 
 class Batch:
@@ -78,7 +78,7 @@ class Batch:
     """
 
     def __init__(
-        self, walker: Walker, layouts: Sequence[Layout], answers: Sequence[Answer], choices: Sequence[int]
+        self, walker: Walker, layouts: Sequence[ItemLayout], answers: Sequence[Answer], choices: Sequence[int]
     ) -> None:
         self.walker, self._count, self._lists = walker, len(layouts), len(layouts[0].extents)
         self._queue = answers[0].kernels.queue
@@ -112,7 +112,7 @@ class Batch:
                 self._add_launch(kernels, leader, places[start : start + room], layouts, choices)
 
     def _find_spans(
-        self, layouts: Sequence[Layout], answers: Sequence[Answer], choices: Sequence[int]
+        self, layouts: Sequence[ItemLayout], answers: Sequence[Answer], choices: Sequence[int]
     ) -> Iterator[tuple[int, int, int, bool]]:
         if not any(answer.kernels.written for answer in answers):
             return
@@ -130,7 +130,7 @@ class Batch:
         kernels: Kernels,
         leader: int,
         places: list[int],
-        layouts: Sequence[Layout],
+        layouts: Sequence[ItemLayout],
         choices: Sequence[int],
     ) -> None:
         """`places` are positions among the members."""
@@ -156,7 +156,7 @@ class Batch:
                 )
         template.extend([0] * ((self._queue.table_size or len(indices)) - len(template)))
         self._launches.append(
-            _Launch(kernels.stages, template, indices, Work(len(items), pieces, sum(lengths)))
+            _Launch(kernels.stages, template, indices, ListWork(len(items), pieces, sum(lengths)))
         )
 
     def pool(self, addresses: Words, answers: Sequence[Answer]) -> Words | None:
@@ -171,8 +171,8 @@ class Batch:
         outputs = [list(map(self._queue.allocator(), *arguments)) for arguments in self._outputs]
         for tensors in outputs:
             pool.extend(map(torch.Tensor.data_ptr, tensors))
-            for x in tensors if self._has_huge_outputs and effects.MADV_HUGEPAGE else ():
-                effects.advise_huge_pages(x.data_ptr(), x.nbytes)
+            for x in tensors if self._has_huge_outputs and launching.MADV_HUGEPAGE else ():
+                launching.advise_huge_pages(x.data_ptr(), x.nbytes)
         self._launch(pool)
         return outputs
 

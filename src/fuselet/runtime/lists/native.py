@@ -124,7 +124,7 @@ def _tested(native: NativeWalker) -> NativeWalker:
     return native
 
 
-def _emit(layout: abi.Layout) -> Module:
+def _emit(layout: abi.Offsets) -> Module:
     """The entry point is a builtin that takes ints: a function's number, and then its arguments."""
     w = Writer(Module().function(_ENTRY_POINT), layout)
     _, given, _ = (w.fn.parameter(int64) for _ in range(3))

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from fuselet.runtime import effects, private
+from fuselet.runtime import launching, private
+from fuselet.runtime.overlap import clash
 from fuselet.runtime.private.tensors import bump_versions, is_plain
-from fuselet.runtime.spans import clash
 
 if TYPE_CHECKING:
     Words = array[int]
@@ -44,7 +44,7 @@ class Walk(NamedTuple):
 
 def is_usable(entry: Any) -> bool:
     """Whether it is a tensor whose every value a kernel finds where the strides say."""
-    if not _is_ordinary(entry) or not effects.covers(entry, entry.shape, entry.stride()):
+    if not _is_ordinary(entry) or not launching.covers(entry, entry.shape, entry.stride()):
         return False
     return not entry.data_ptr() % entry.itemsize and bool(entry.data_ptr() or not entry.numel())
 
@@ -54,7 +54,7 @@ def require_memory(op: str, name: str, entry: Any) -> None:
     if type(entry) not in PLAIN_TYPES or entry.device.type not in ("cpu", "cuda"):
         return
     has_storage = is_plain(entry) or (entry.layout == torch.strided and (entry.is_neg() or entry.is_conj()))
-    if has_storage and not effects.covers(entry, entry.shape, entry.stride()):
+    if has_storage and not launching.covers(entry, entry.shape, entry.stride()):
         raise RuntimeError(
             f"{op}: the storage of {name} has {entry.untyped_storage().nbytes()} bytes, "
             f"too few for its shape {tuple(entry.shape)}"

@@ -14,11 +14,11 @@ import torch
 
 from fuselet import collector, config
 from fuselet.loops.plan import Kernel
-from fuselet.runtime import effects, kernels, private
+from fuselet.runtime import kernels, launching, private
 from fuselet.runtime.instructions import MISSING, NO_KEYWORDS
-from fuselet.runtime.table import Table
+from fuselet.runtime.program_cache import ProgramCache
 
-Binder = Callable[[Table], Callable[[tuple[Any, ...], dict[str, Any]], Any]]
+Binder = Callable[[ProgramCache], Callable[[tuple[Any, ...], dict[str, Any]], Any]]
 """Gives the builtin that runs a table's programs."""
 
 ENTRY_POINT = "fuselet_launch"
@@ -36,31 +36,31 @@ OBJECTS: dict[str, object] = {
     "absent": (AttributeError, ValueError),
     "launcher_name": "_fuselet_launcher",
     "call_name": "call",
-    "begin_range": effects.begin_range,
-    "end_range": effects.end_range,
-    "raise_launch_error": effects.raise_launch_error,
+    "begin_range": launching.begin_range,
+    "end_range": launching.end_range,
+    "raise_launch_error": launching.raise_launch_error,
 }
 
 binder: Binder | None = None
 refusal: str | None = None
 """Why this process does without the native launcher, once that is known."""
 
-_fronts: list[type] = []
+_callables: list[type] = []
 _call_slot = 0
 
 
-def take_calls_of(front: type) -> None:
-    """Once loaded, native code does what the `__call__` of this subclass of `launcher.Front` would."""
+def take_calls_of(callee: type) -> None:
+    """Once loaded, native code does what this subclass of `launcher.NativeCallable` would on a call."""
     with kernels.llvm_lock:
-        _fronts.append(front)
-        _redirect_fronts()
+        _callables.append(callee)
+        _redirect_callables()
 
 
-def _redirect_fronts() -> None:
-    while _call_slot and _fronts:
+def _redirect_callables() -> None:
+    while _call_slot and _callables:
         from fuselet.runtime.private import abi
 
-        abi.redirect_calls(_fronts.pop(), _call_slot)
+        abi.redirect_calls(_callables.pop(), _call_slot)
 
 
 def load() -> Binder | None:
@@ -74,7 +74,7 @@ def load() -> Binder | None:
             try:
                 with collector.paused(), private.without_function_modes():
                     binder, _call_slot = _build()
-                    _redirect_fronts()
+                    _redirect_callables()
             except Exception as error:
                 refusal = f"its self-test failed: {error}"
                 message = f"fuselet: calls will be slower, without the native launcher: {refusal}"
@@ -94,7 +94,7 @@ def _build() -> tuple[Binder, int]:
 
     layout = abi.probe()
     symbols = abi.symbols() | {f"object.{name}": id(abi.immortal(value)) for name, value in OBJECTS.items()}
-    symbols["cuda_functions"] = ctypes.addressof(abi.immortal(effects.cuda_functions))
+    symbols["cuda_functions"] = ctypes.addressof(abi.immortal(launching.cuda_functions))
     address, _ = kernels.build(Kernel(ENTRY_POINT, layout, emit), CpuLoader(symbols=symbols))
     entries = (ctypes.c_int64 * 2)()
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(abi.immortal(address))(entries)

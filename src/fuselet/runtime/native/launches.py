@@ -7,16 +7,16 @@ from contextlib import contextmanager
 
 from fuselet.codegen.builder import Module, Value
 from fuselet.ir.dtypes import int32, int64
-from fuselet.runtime.effects import CUDA_FUNCTIONS, MADV_HUGEPAGE
 from fuselet.runtime.instructions import HUGE_ALLOCATION, HUGE_PAGE
+from fuselet.runtime.launching import CUDA_FUNCTIONS, MADV_HUGEPAGE
 from fuselet.runtime.native.steps import tensor_field
-from fuselet.runtime.native.writer import Outcome, Step, Word, Writer
+from fuselet.runtime.native.writer import ExitCode, InstructionWriter, Word, Writer
 from fuselet.runtime.private import abi
-from fuselet.runtime.table import MISS
+from fuselet.runtime.program_cache import MISS
 from fuselet.targets.cuda import driver
 
 
-def define_tuple_of_ints(module: Module, layout: abi.Layout) -> None:
+def define_tuple_of_ints(module: Module, layout: abi.Offsets) -> None:
     """`tuple_of_ints(values, count)` gives a new tuple, or null."""
     w = Writer(module.function("tuple_of_ints", prefix="internal"), layout)
     values, count = w.fn.parameter(int64).as_pointer(int64), w.fn.parameter(int64)
@@ -32,13 +32,13 @@ def define_tuple_of_ints(module: Module, layout: abi.Layout) -> None:
     w.fn.finish(w.word(0))
 
 
-def region(s: Step) -> None:
+def region(s: InstructionWriter) -> None:
     table, count = s[0], s.literal(1)
     inputs, first_output = s.gather(2, count, s.scratch), count + 2
     results, outputs = inputs + count, s.count - first_output
     outcome = s.call("dispatch", table, inputs, count, results)
-    s.raise_if(outcome.eq(Outcome.RAISED))
-    with s.fn.when(outcome.eq(Outcome.MISSED), rarely=True):
+    s.raise_if(outcome.eq(ExitCode.RAISED))
+    with s.fn.when(outcome.eq(ExitCode.MISSED), rarely=True):
         boxed = s.checked(s.call("tuple_of_ints", inputs, count))
         answer = s.call_python((s.list_items(table) + MISS).load(), boxed)
         s.release(boxed)
@@ -50,7 +50,7 @@ def region(s: Step) -> None:
         s[first_output + index] = (results + index).load()
 
 
-def allocate(s: Step) -> None:
+def allocate(s: InstructionWriter) -> None:
     dims, ndim = s.gather(5, s.count - 5, s.scratch), (s.count - 5) >> 1
     sizes = s.checked(s.call("tuple_of_ints", dims, ndim))
     strides = s.call("tuple_of_ints", dims + ndim, ndim)
@@ -68,7 +68,7 @@ def allocate(s: Step) -> None:
 
 
 @contextmanager
-def _launching(s: Step) -> Iterator[None]:
+def _launching(s: InstructionWriter) -> Iterator[None]:
     """Runs the block unless the launch has no blocks, inside a range of the profiler if that is on."""
     with s.fn.when(s[2] > 0):
         profiled = s.fn.variable(s.word(0))
@@ -81,7 +81,7 @@ def _launching(s: Step) -> Iterator[None]:
             s.release(s.checked(ended))
 
 
-def launch_cpu(s: Step) -> None:
+def launch_cpu(s: InstructionWriter) -> None:
     """Releases the GIL if the kernel is long enough to share among threads."""
     with _launching(s):
         s.gather(4, s.count - 4, s.scratch + 1)
@@ -100,7 +100,7 @@ def launch_cpu(s: Step) -> None:
             s.call("PyEval_RestoreThread", thread.value)
 
 
-def launch_cuda(s: Step) -> None:
+def launch_cuda(s: InstructionWriter) -> None:
     def cuda(name: str, *args: Value) -> Value:
         function = (s.variable("cuda_functions") + CUDA_FUNCTIONS.index(name)).load()
         return s.fn.call(function.as_pointer(int64), args, int32)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from fuselet.codegen.builder import Module, Pointer, Value, Variable
 from fuselet.ir.dtypes import int64
-from fuselet.runtime.instructions import Header, Op, Program
+from fuselet.runtime.instructions import Op, Program, ProgramHeader
 from fuselet.runtime.native import launches, steps
-from fuselet.runtime.native.writer import Outcome, Step, Writer
+from fuselet.runtime.native.writer import ExitCode, InstructionWriter, Writer
 from fuselet.runtime.private import abi
-from fuselet.runtime.table import MISS, PROGRAMS
+from fuselet.runtime.program_cache import MISS, PROGRAMS
 
 _WORDS_ON_THE_STACK = 160
 
 
-def emit(name: str, layout: abi.Layout) -> Module:
+def emit(name: str, layout: abi.Offsets) -> Module:
     """The function `name` fills an array with the addresses of the builtin and the call slot."""
     module = Module()
     execute, dispatch = (module.function(inner, prefix="internal") for inner in ("execute", "dispatch"))
@@ -32,13 +32,13 @@ def emit(name: str, layout: abi.Layout) -> Module:
 
 
 def _call_slot(w: Writer) -> None:
-    """`(front, args, kwargs or null)`, as `tp_call` is called. It does what `Front.__call__` does."""
-    front, args, kwargs = (w.fn.parameter(int64) for _ in range(3))
+    """`(callee, args, kwargs or null)`, as `tp_call` is called. It replaces `NativeCallable.__call__`."""
+    callee, args, kwargs = (w.fn.parameter(int64) for _ in range(3))
     # Dynamo, or a debugger, is watching this interpreter's frames, and must see that of `__call__`.
     evaluator = w.call("_PyInterpreterState_GetEvalFrameFunc", w.call("PyInterpreterState_Get"))
     with w.fn.when(evaluator.ne(w.variable("_PyEval_EvalFrameDefault").address()), rarely=True):
-        w.give(w.call("python_call", front, args, kwargs))
-    launcher = w.call("PyObject_GetAttr", front, w.object("launcher_name"))
+        w.give(w.call("python_call", callee, args, kwargs))
+    launcher = w.call("PyObject_GetAttr", callee, w.object("launcher_name"))
     w.leave_if(launcher.eq(0), "raised")
     call = w.call("PyObject_GetAttr", launcher, w.object("call_name"))
     w.release(launcher)
@@ -58,7 +58,7 @@ def _builtin(w: Writer) -> None:
         w.give(0)
     result = w.local()
     result.store(0)
-    with w.fn.when(w.call("dispatch", table, arguments, count, result).eq(Outcome.MISSED), rarely=True):
+    with w.fn.when(w.call("dispatch", table, arguments, count, result).eq(ExitCode.MISSED), rarely=True):
         w.give(w.call("PyObject_VectorcallDict", (w.list_items(table) + MISS).load(), arguments, count, 0))
     w.fn.finish(result.load())
 
@@ -69,13 +69,13 @@ def _dispatch(w: Writer) -> None:
     programs = w.retain((w.list_items(table) + PROGRAMS).load())
     with w.each(w.length(programs)) as position:
         outcome = w.call("execute", (w.tuple_items(programs) + position).load(), inputs, count, results)
-        with w.fn.when(outcome.ne(Outcome.MISSED)):
-            with w.fn.when((position > 0) & outcome.eq(Outcome.DONE), rarely=True):
+        with w.fn.when(outcome.ne(ExitCode.MISSED)):
+            with w.fn.when((position > 0) & outcome.eq(ExitCode.DONE), rarely=True):
                 _promote(w, table, programs, position)
             w.release(programs)
             w.give(outcome)
     w.release(programs)
-    w.fn.finish(w.word(Outcome.MISSED))
+    w.fn.finish(w.word(ExitCode.MISSED))
 
 
 def _promote(w: Writer, table: Value, programs: Value, position: Value) -> None:
@@ -97,8 +97,8 @@ def _execute(w: Writer) -> None:
     """`(program, inputs, count, results)` gives an outcome, and new references in `results` if it is done."""
     program, inputs, count, results = (w.fn.parameter(int64) for _ in range(4))
     words = w.field((w.tuple_items(program) + Program._fields.index("words")).load(), w.layout.bytes_data)
-    registers, owner_count, longest = ((words + int(field)).load() for field in Header)
-    first_frame = words + len(Header)
+    registers, owner_count, longest = ((words + int(field)).load() for field in ProgramHeader)
+    first_frame = words + len(ProgramHeader)
     owners = first_frame + registers
     is_long = registers + longest > _WORDS_ON_THE_STACK
     place = w.fn.variable(w.local(count=_WORDS_ON_THE_STACK).address())
@@ -106,16 +106,16 @@ def _execute(w: Writer) -> None:
         place.value = w.call("PyMem_Malloc", (registers + longest) * 8)
         with w.fn.when(place.value.eq(0), rarely=True):
             w.call("PyErr_NoMemory")
-            w.give(Outcome.RAISED)
+            w.give(ExitCode.RAISED)
     memory = place.value
     w.call("memcpy", memory, first_frame, registers * 8)
     w.call("memcpy", memory, inputs, count * 8)
     frame, outcome, commit = memory.as_pointer(int64), w.local(), w.local()
     commit.store(0)
 
-    def step_at(address: Value) -> Step:
+    def step_at(address: Value) -> InstructionWriter:
         instruction = address.as_pointer(int64)
-        return Step(w, frame, frame + registers, instruction + 2, (instruction + 1).load())
+        return InstructionWriter(w, frame, frame + registers, instruction + 2, (instruction + 1).load())
 
     position = Variable((owners + owner_count).address())
     with w.fn.repeat(lambda: w.word(1).ne(0), position):
@@ -130,7 +130,7 @@ def _execute(w: Writer) -> None:
                 commit.store(here)
             elif op is Op.RETURN:
                 _return(step, results.as_pointer(int64))
-                outcome.store(Outcome.DONE)
+                outcome.store(ExitCode.DONE)
                 w.leave("ended")
             else:
                 getattr(launches if op >= Op.REGION else steps, op.name.lower())(step)
@@ -139,14 +139,14 @@ def _execute(w: Writer) -> None:
     w.fn.jump("failed")
 
     w.fn.begin("failed")
-    outcome.store(Outcome.MISSED)
+    outcome.store(ExitCode.MISSED)
     w.leave_if(commit.load().eq(0), "ended")
     _call_handler(step_at(commit.load()), results.as_pointer(int64))
-    outcome.store(Outcome.DONE)
+    outcome.store(ExitCode.DONE)
     w.fn.jump("ended")
 
     w.fn.begin("raised")
-    outcome.store(Outcome.RAISED)
+    outcome.store(ExitCode.RAISED)
     w.fn.jump("ended")
 
     w.fn.begin("ended")
@@ -157,11 +157,11 @@ def _execute(w: Writer) -> None:
     w.fn.finish(outcome.load())
 
 
-def _return(s: Step, results: Pointer) -> None:
+def _return(s: InstructionWriter, results: Pointer) -> None:
     with s.each(s.count) as index:
         (results + index).store(s.retain(s[index]))
 
 
-def _call_handler(s: Step, results: Pointer) -> None:
+def _call_handler(s: InstructionWriter, results: Pointer) -> None:
     arguments = s.gather(1, s.count - 1, s.scratch)
     results.store(s.checked(s.call("PyObject_VectorcallDict", s[0], arguments, s.count - 1, 0)))

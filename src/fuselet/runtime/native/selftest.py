@@ -11,13 +11,13 @@ import torch
 from fuselet.ir.sizes import Symbol
 from fuselet.runtime import private
 from fuselet.runtime.instructions import MISSING
+from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private import abi
 from fuselet.runtime.program import ProgramBuilder
-from fuselet.runtime.state import State
-from fuselet.runtime.table import Table
+from fuselet.runtime.program_cache import ProgramCache
 
 
-def run(bind: Callable[[Table], Callable[..., Any]]) -> None:
+def run(bind: Callable[[ProgramCache], Callable[..., Any]]) -> None:
     """Raises if the launcher that `bind` makes is wrong."""
     allocate = private.allocator(torch.device("cpu"))
     # Whatever modes the caller is in, these are plain tensors, and saved-tensor hooks see nothing.
@@ -36,9 +36,9 @@ def run(bind: Callable[[Table], Callable[..., Any]]) -> None:
         symbols = [Symbol(name) for name in ("rows", "columns", "row_stride", "column_stride", "address")]
         sizes = [symbol.size for symbol in symbols]
         b = ProgramBuilder()
-        b.check_state(State.current())
+        b.check_state(ThreadModes.current())
         b.tensor(b.item(b.item(b.args, 0), 0), example, sizes[:2], sizes[2:4], sizes[4])
-        table = Table(lambda args, kwargs: MISSING, 1)
+        table = ProgramCache(lambda args, kwargs: MISSING, 1)
         table.add(b.finish(b.list([b.box(size) for size in sizes])))
         launch = bind(table)
 
@@ -54,7 +54,7 @@ def run(bind: Callable[[Table], Callable[..., Any]]) -> None:
                     raise RuntimeError(f"it did not notice {name}")
         with torch.inference_mode():
             b = ProgramBuilder()
-            b.check_state(State.current())
+            b.check_state(ThreadModes.current())
             table.add(b.finish(b.constant(None)))
             if launch((), {}) is not None:
                 raise RuntimeError("it misread the thread's dispatch keys")

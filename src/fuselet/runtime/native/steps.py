@@ -8,7 +8,7 @@ import operator
 from fuselet.codegen.builder import Pointer, Value
 from fuselet.ir.dtypes import DType, float64, int8, int32, int64
 from fuselet.runtime.instructions import COMPARISONS, INT_MIN, REAL_OPERATORS, Holder
-from fuselet.runtime.native.writer import Step
+from fuselet.runtime.native.writer import InstructionWriter
 from fuselet.runtime.private import abi
 
 _int128 = DType("int128", "signed", 128)
@@ -16,7 +16,7 @@ _int128 = DType("int128", "signed", 128)
 # Reading Python's state
 
 
-def item(s: Step) -> None:
+def item(s: InstructionWriter) -> None:
     sequence, index = s[1], s.literal(2)
     flags = s.flags_of(sequence)
     s.fail_if((flags & (abi.TUPLE_FLAG | abi.LIST_FLAG)).eq(0))
@@ -27,11 +27,11 @@ def item(s: Step) -> None:
     s[0] = s.retain((items.value.as_pointer(int64) + index).load())
 
 
-def _or_missing(s: Step, borrowed: Value) -> Value:
+def _or_missing(s: InstructionWriter, borrowed: Value) -> Value:
     return borrowed.eq(0).select(s.object("MISSING"), borrowed)
 
 
-def _entry(s: Step, mapping: Value, key: Value) -> Value:
+def _entry(s: InstructionWriter, mapping: Value, key: Value) -> Value:
     s.fail_if((s.flags_of(mapping) & abi.DICT_FLAG).eq(0))
     found = s.call("PyDict_GetItemWithError", mapping, key)
     with s.fn.when(found.eq(0)):
@@ -39,53 +39,53 @@ def _entry(s: Step, mapping: Value, key: Value) -> Value:
     return _or_missing(s, found)
 
 
-def _member(s: Step, kind: Value, name: Value) -> Value:
+def _member(s: InstructionWriter, kind: Value, name: Value) -> Value:
     s.fail_if((s.flags_of(kind) & abi.TYPE_FLAG).eq(0))
     return _or_missing(s, s.call("_PyType_Lookup", kind, name))
 
 
-def lookup(s: Step) -> None:
+def lookup(s: InstructionWriter) -> None:
     s[0] = s.retain(_entry(s, s[1], s[2]))
 
 
-def attribute(s: Step, getter: str = "PyObject_GetAttr") -> None:
+def attribute(s: InstructionWriter, getter: str = "PyObject_GetAttr") -> None:
     s[0] = found = s.call(getter, s[1], s[2])
     with s.fn.when(found.eq(0), rarely=True):
         s.catch("absent")
         s[0] = s.retain(s.object("MISSING"))
 
 
-def own_attribute(s: Step) -> None:
+def own_attribute(s: InstructionWriter) -> None:
     attribute(s, "PyObject_GenericGetAttr")
 
 
-def class_attribute(s: Step) -> None:
+def class_attribute(s: InstructionWriter) -> None:
     s[0] = s.retain(_member(s, s[1], s[2]))
 
 
-def unbox_int(s: Step) -> None:
+def unbox_int(s: InstructionWriter) -> None:
     s.fail_if(s.type_of(s[1]).ne(s.object("int")))
     overflow = s.local(int32)
     s[0] = s.call("PyLong_AsLongLongAndOverflow", s[1], overflow)
     s.fail_if(overflow.load().ne(0))
 
 
-def unbox_float(s: Step) -> None:
+def unbox_float(s: InstructionWriter) -> None:
     s.fail_if(s.type_of(s[1]).ne(s.object("float")))
     s[0] = s.call("PyFloat_AsDouble", s[1]).bitcast(int64)
 
 
-def tensor_field(s: Step, owner: Value, name: str, dtype: DType = int64) -> Value:
+def tensor_field(s: InstructionWriter, owner: Value, name: str, dtype: DType = int64) -> Value:
     answer = s.local(dtype)
     s.fail_if(s.call(f"aoti_torch_get_{name}", s.field(owner, s.layout.tensor_impl), answer).ne(0))
     return answer.load().cast(int64)
 
 
-def _scalar_type(s: Step, dtype: Value) -> Value:
+def _scalar_type(s: InstructionWriter, dtype: Value) -> Value:
     return s.field(dtype, s.layout.scalar_type).to(int8).load().cast(int64)
 
 
-def tensor(s: Step) -> None:
+def tensor(s: InstructionWriter) -> None:
     owner = s[1]
     s.fail_if(s.type_of(owner).ne(s[2]))
     impl = s.field(owner, s.layout.tensor_impl).load()
@@ -107,7 +107,7 @@ def tensor(s: Step) -> None:
 
 
 def _safe_address(
-    s: Step, owner: Value, sizes: Pointer, strides: Pointer, ndim: Value, itemsize: Value
+    s: InstructionWriter, owner: Value, sizes: Pointer, strides: Pointer, ndim: Value, itemsize: Value
 ) -> Value:
     last, least = s.fn.variable(tensor_field(s, owner, "storage_offset")), s.fn.variable(s.word(1))
     with s.fn.when(ndim > 0), s.fn.loop(0, ndim, carry=[last, least]) as dim:
@@ -124,15 +124,15 @@ def _safe_address(
 # Checks
 
 
-def check_type(s: Step) -> None:
+def check_type(s: InstructionWriter) -> None:
     s.fail_if(s.type_of(s[0]).ne(s[1]))
 
 
-def check_is(s: Step) -> None:
+def check_is(s: InstructionWriter) -> None:
     s.fail_if(s[0].eq(s[1]) ^ s.literal(2).ne(0))
 
 
-def check_holds(s: Step) -> None:
+def check_holds(s: InstructionWriter) -> None:
     with s.each(s.count >> 2) as index:
         holder, (owner, key, expected) = s.literal(4 * index), (s[4 * index + part] for part in (1, 2, 3))
         with s.fn.when(holder.eq(Holder.DICT)):
@@ -144,34 +144,34 @@ def check_holds(s: Step) -> None:
             s.fail_if(s.call("PyFunction_GetCode", owner).ne(expected))
 
 
-def _fail_on_error(s: Step, status: Value) -> Value:
+def _fail_on_error(s: InstructionWriter, status: Value) -> Value:
     with s.fn.when(status < 0, rarely=True):
         s.catch("Exception")
         s.leave("failed")
     return status
 
 
-def check_equals(s: Step) -> None:
+def check_equals(s: InstructionWriter) -> None:
     a, b = s[0], s[1]
     with s.fn.when(a.ne(b)):
         s.fail_if(s.type_of(a).ne(s.type_of(b)))
         s.fail_if(_fail_on_error(s, s.call("PyObject_RichCompareBool", a, b, abi.PY_EQ)).eq(0))
 
 
-def check_length(s: Step) -> None:
+def check_length(s: InstructionWriter) -> None:
     s.fail_if(_fail_on_error(s, s.call("PyObject_Size", s[0])).ne(s.literal(1)))
 
 
-def check_range(s: Step) -> None:
+def check_range(s: InstructionWriter) -> None:
     value = s[0]
     s.fail_if(((value >= s.literal(1)) & (value <= s.literal(2))) ^ s.literal(3).ne(0))
 
 
-def check_same(s: Step) -> None:
+def check_same(s: InstructionWriter) -> None:
     s.fail_if(s[0].ne(s[1]))
 
 
-def check_apart(s: Step) -> None:
+def check_apart(s: InstructionWriter) -> None:
     count = s.count // 3
     with s.each(count) as index:
         for part, value in enumerate([s[3 * index], s[3 * index + 1], s.literal(3 * index + 2)]):
@@ -189,7 +189,7 @@ def check_apart(s: Step) -> None:
             written_end.value = written_end.value.max(written.ne(0).select(stop, INT_MIN))
 
 
-def check_modes(s: Step) -> None:
+def check_modes(s: InstructionWriter) -> None:
     # Only dlsym, which is slow, finds a thread-local variable. Python never reuses a thread's id.
     library, symbol, thread, address = (s.variable("thread_keys") + index for index in range(4))
     current = s.call("PyThreadState_GetID", s.call("PyThreadState_Get"))
@@ -207,24 +207,24 @@ def check_modes(s: Step) -> None:
 # Arithmetic
 
 
-def multiply_add(s: Step) -> None:
+def multiply_add(s: InstructionWriter) -> None:
     exact = s[1].cast(_int128) * s[2].cast(_int128) + s[3].cast(_int128)
     s[0] = result = exact.cast(int64)
     s.fail_if(result.cast(_int128).ne(exact))
 
 
-def floor_divide(s: Step) -> None:
+def floor_divide(s: InstructionWriter) -> None:
     a, b = s[1], s[2]
     s.fail_if(b.eq(0) | (a.eq(INT_MIN) & b.eq(-1)))
     rest = a % b
     s[0] = a // b - (rest.ne(0) & ((rest ^ b) < 0)).cast(int64)
 
 
-def to_float(s: Step) -> None:
+def to_float(s: InstructionWriter) -> None:
     s[0] = s[1].cast(float64).bitcast(int64)
 
 
-def real(s: Step) -> None:
+def real(s: InstructionWriter) -> None:
     which, a, b = s.literal(1), s[2].bitcast(float64), s[3].bitcast(float64)
     for index, name in enumerate(REAL_OPERATORS):
         with s.fn.when(which.eq(index)):
@@ -243,42 +243,42 @@ def real(s: Step) -> None:
 # Making objects
 
 
-def box_int(s: Step) -> None:
+def box_int(s: InstructionWriter) -> None:
     s[0] = s.checked(s.call("PyLong_FromLongLong", s[1]))
 
 
-def box_float(s: Step) -> None:
+def box_float(s: InstructionWriter) -> None:
     s[0] = s.checked(s.call("PyFloat_FromDouble", s[1].bitcast(float64)))
 
 
-def _fill(s: Step, items: Pointer) -> None:
+def _fill(s: InstructionWriter, items: Pointer) -> None:
     with s.each(s.count - 1) as index:
         (items + index).store(s.retain(s[index + 1]))
 
 
-def tuple(s: Step) -> None:
+def tuple(s: InstructionWriter) -> None:
     s[0] = made = s.checked(s.call("PyTuple_New", s.count - 1))
     _fill(s, s.tuple_items(made))
 
 
-def list(s: Step) -> None:
+def list(s: InstructionWriter) -> None:
     s[0] = made = s.checked(s.call("PyList_New", s.count - 1))
     _fill(s, s.list_items(made))
 
 
-def dict(s: Step) -> None:
+def dict(s: InstructionWriter) -> None:
     s[0] = made = s.checked(s.call("PyDict_New"))
     with s.each(s.count >> 1) as pair:
         s.raise_if(s.call("PyDict_SetItem", made, s[2 * pair + 1], s[2 * pair + 2]) < 0)
 
 
-def call(s: Step) -> None:
+def call(s: InstructionWriter) -> None:
     arguments = s.gather(3, s.count - 3, s.scratch)
     keywords = s[2].eq(s.object("None")).select(0, s[2])
     s[0] = s.checked(s.call("PyObject_VectorcallDict", s[1], arguments, s.count - 3, keywords))
 
 
-def release(s: Step) -> None:
+def release(s: InstructionWriter) -> None:
     with s.each(s.count) as index:
         held = s[index]
         s[index] = 0

@@ -16,14 +16,14 @@ from fuselet.runtime.private import abi
 Word = Value | Pointer | int
 
 
-class Outcome(IntEnum):
+class ExitCode(IntEnum):
     DONE = 0
     MISSED = 1
     RAISED = 2
 
 
 class Writer:
-    def __init__(self, fn: Function, layout: abi.Layout) -> None:
+    def __init__(self, fn: Function, layout: abi.Offsets) -> None:
         self.fn, self.layout = fn, layout
 
     def word(self, value: Word) -> Value:
@@ -119,7 +119,7 @@ class Writer:
         return self.call("PyObject_VectorcallDict", callee, array, len(args), 0)
 
 
-class Step(Writer):
+class InstructionWriter(Writer):
     """One instruction's view of the running program. `step[i]` is the register that operand `i` names."""
 
     def __init__(self, writer: Writer, frame: Pointer, scratch: Pointer, operands: Pointer, count: Value):

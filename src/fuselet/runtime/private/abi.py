@@ -70,7 +70,7 @@ _METH_FASTCALL, _PY_TP_CALL = 0x80, 50
 _WORD = 8
 
 
-class Layout(NamedTuple):
+class Offsets(NamedTuple):
     """Where fields lie in their structs, in words."""
 
     reference_count: int
@@ -115,7 +115,7 @@ def _c10() -> ctypes.CDLL:
     return ctypes.CDLL("libc10.so", os.RTLD_NOLOAD)
 
 
-def probe() -> Layout:
+def probe() -> Offsets:
     """Finds each field by looking for a known value. Raises if one is not there."""
     if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise LookupError("it needs CPython with its global lock")
@@ -128,7 +128,7 @@ def probe() -> Layout:
         raise LookupError("a list's items are not where they are expected")
     thread_keys = ctypes.cast(_c10()[_THREAD_KEYS.decode()], ctypes.c_void_p).value or 0
     included, excluded = private.thread_dispatch_keys()
-    return Layout(
+    return Offsets(
         reference_count=_find_reference_count(),
         type=_find("an object's type", id(marker), header, id(object)),
         type_flags=_find("a type's flags", id(list), type.__basicsize__, list.__flags__),

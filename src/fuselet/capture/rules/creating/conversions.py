@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules import strides
-from fuselet.capture.rules.arguments import constant, require
+from fuselet.capture.rules.arguments import constant
 from fuselet.capture.rules.call import Call, layout, store
 from fuselet.capture.rules.registry import bare_rule
-from fuselet.capture.tensors.traced import Traced, to_ir, to_torch
+from fuselet.capture.values import strides
+from fuselet.capture.values.traced import Traced, to_ir, to_torch
+from fuselet.errors import require
 from fuselet.ir.graph import Node
 from fuselet.passes.autodiff import with_zero_gradient
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules.arguments import constant, is_number, is_real, new_shape, number, require
+from fuselet.capture.rules.arguments import constant, is_number, is_real, new_shape, number
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.creating.conversions import full_device
 from fuselet.capture.rules.registry import bare_rule
-from fuselet.capture.tensors.traced import Traced, to_ir
+from fuselet.capture.values.traced import Traced, to_ir
+from fuselet.errors import require
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, bool_, float64, int64
 from fuselet.ir.graph import Node, const

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules.arguments import require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.creating.conversions import fill_with
 from fuselet.capture.rules.creating.creation import like, of_size
 from fuselet.capture.rules.registry import bare_rule, rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, float32, float64
 from fuselet.ir.graph import Node, where

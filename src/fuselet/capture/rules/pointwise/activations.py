@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules.arguments import check_range, require
+from fuselet.capture.rules.arguments import check_range
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.pointwise.functions import formula
 from fuselet.capture.rules.pointwise.selection import clamped
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir.graph import Node, const, resized, where
 from fuselet.ir.sizes import Shape
 from fuselet.passes.autodiff import with_gradient

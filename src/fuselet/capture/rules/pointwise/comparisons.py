@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fuselet.capture.rules.arguments import require
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir.dtypes import bool_
 from fuselet.ir.graph import Node, const
 

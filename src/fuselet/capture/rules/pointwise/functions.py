@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules.arguments import constant, require
+from fuselet.capture.rules.arguments import constant
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.pointwise.comparisons import is_infinite
 from fuselet.capture.rules.pointwise.selection import clamped
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir import ops
 from fuselet.ir.dtypes import float32, float64
 from fuselet.ir.graph import Node, const, where

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules.arguments import check_range, is_number, require
+from fuselet.capture.rules.arguments import check_range, is_number
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.pointwise.comparisons import is_finite
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir import graph
 from fuselet.ir.dtypes import bool_
 from fuselet.ir.graph import Node, const, where

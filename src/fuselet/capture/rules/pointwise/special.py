@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules.arguments import constant, require
+from fuselet.capture.rules.arguments import constant
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.pointwise.comparisons import is_finite, is_infinite
 from fuselet.capture.rules.pointwise.functions import formula, times_power_of_two
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir import zeta
 from fuselet.ir.dtypes import float64, int32
 from fuselet.ir.graph import Node, where

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules import strides
-from fuselet.capture.rules.arguments import integer, require, same_shape
+from fuselet.capture.rules.arguments import integer, same_shape
 from fuselet.capture.rules.call import Call, layout, store
 from fuselet.capture.rules.pointwise.functions import rsqrt
 from fuselet.capture.rules.reducing.normalization import Moments, affine, moments, standardise
 from fuselet.capture.rules.registry import rule
 from fuselet.capture.rules.shaping.reshapes import exact_quotient
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values import strides
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Shape, product
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules.arguments import as_real, constant, require
+from fuselet.capture.rules.arguments import as_real, constant
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.pointwise.arithmetic import constant_power
 from fuselet.capture.rules.reducing.reductions import finish, reduced_dims
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir.dtypes import DType, float16, float32, float64
 from fuselet.ir.graph import Node, const, where
 from fuselet.ir.ops import shared, sign

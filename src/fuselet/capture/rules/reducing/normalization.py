@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuselet.capture.rules import strides
-from fuselet.capture.rules.arguments import integer, integers, require, same_shape
+from fuselet.capture.rules.arguments import integer, integers, same_shape
 from fuselet.capture.rules.call import Call, layout
 from fuselet.capture.rules.pointwise.functions import rsqrt
 from fuselet.capture.rules.reducing.moments import mean_and_squares
 from fuselet.capture.rules.reducing.reductions import reduced_dims
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values import strides
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir.dtypes import float64
 from fuselet.ir.graph import Node, const
 from fuselet.ir.sizes import Shape

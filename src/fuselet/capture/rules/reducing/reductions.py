@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules.arguments import require, wrap_dims
+from fuselet.capture.rules.arguments import wrap_dims
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.pointwise.comparisons import is_infinite
 from fuselet.capture.rules.registry import rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir import graph
 from fuselet.ir.dtypes import DType, bool_, int32, int64
 from fuselet.ir.graph import Node, where

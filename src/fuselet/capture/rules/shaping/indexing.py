@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from fuselet.capture.rules.arguments import integer, integers, require
+from fuselet.capture.rules.arguments import integer, integers
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.creating.conversions import fill_with
 from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.rules.shaping.reshapes import exact_quotient
 from fuselet.capture.rules.shaping.views import squeeze, unsqueeze
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir.graph import resized
 from fuselet.ir.sizes import Size, ceil_div, total
 

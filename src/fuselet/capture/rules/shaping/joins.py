@@ -7,21 +7,14 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules import strides
-from fuselet.capture.rules.arguments import (
-    dimension,
-    integer,
-    integers,
-    new_shape,
-    require,
-    same_shape,
-    wrap_dims,
-)
+from fuselet.capture.rules.arguments import dimension, integer, integers, new_shape, same_shape, wrap_dims
 from fuselet.capture.rules.call import Call, layout
 from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.rules.shaping.indexing import narrow, part
 from fuselet.capture.rules.shaping.views import unsqueeze
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values import strides
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir import graph
 from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Size, product

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from fuselet.capture.rules import strides
-from fuselet.capture.rules.arguments import dimension, integers, require
+from fuselet.capture.rules.arguments import dimension, integers
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.registry import bare_rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values import strides
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size, product

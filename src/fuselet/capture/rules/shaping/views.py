@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from fuselet.capture.rules.arguments import broadcast, dimension, integers, require, wrap_dims
+from fuselet.capture.rules.arguments import broadcast, dimension, integers, wrap_dims
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.registry import bare_rule
-from fuselet.capture.tensors.traced import Traced
+from fuselet.capture.values.traced import Traced
+from fuselet.errors import require
 from fuselet.ir.sizes import Size
 
 
