@@ -62,7 +62,7 @@ def test_products(dtype, monkeypatch):
     """SSE2 is left out, since it has no FMA."""
     depths = (3, 8, 13, 28, 333, 4096 + 41)
     weights = [torch.randn(301, depth).to(dtype) for depth in depths]
-    cases = [(torch.randn(rows, w.shape[1]).to(dtype), w) for rows in (1, 3, 4, 7) for w in weights]
+    cases = [(torch.randn(rows, w.shape[1]).to(dtype), w) for rows in (1, 2, 3, 7) for w in weights]
 
     def compute():
         with only_kernels():

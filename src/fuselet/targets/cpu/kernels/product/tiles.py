@@ -30,7 +30,7 @@ _VECTORS_AHEAD = 16  # wide vectors get through a row sooner
 
 def heights(features: frozenset[str], along_depth: bool) -> tuple[int, ...]:
     """Of tiles. The tallest is repeated if there are more rows."""
-    return (1, 4, 8) if along_depth and vector_width(features) > DOT_LANES else (1, 3, 4)
+    return (1, 2, 4, 8) if along_depth and vector_width(features) > DOT_LANES else (1, 3, 4)
 
 
 class _Tiler:
