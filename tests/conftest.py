@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("checks")
+from marks import needs_cuda
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+pytest.register_assert_rewrite("checks")
 
 
 def pytest_addoption(parser):

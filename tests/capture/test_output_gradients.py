@@ -81,6 +81,13 @@ def changed_after_use(x, w):
     return z, y, h.mul_(y)
 
 
+def changed_unseen_after_use(x, w):
+    h = x + w
+    y, z = -h, h.cumsum(0)
+    h.detach().mul_(2)
+    return h, y, z + h
+
+
 def behind_a_zero_slope(x, w):
     h = x.round()
     return h, h * w
@@ -97,6 +104,7 @@ FUNCTIONS = [
     computed_for_a_torch_call,
     a_view_held_over_a_torch_call,
     changed_after_use,
+    changed_unseen_after_use,
     behind_a_zero_slope,
 ]
 

@@ -7,11 +7,11 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import needs_cuda
 from torch import nn
 
 import embedding_ranks
 from fuselet.nn import VocabParallelEmbedding
+from marks import needs_cuda
 
 on_gpu = [pytest.mark.cuda, needs_cuda]
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import needs_cuda
 
 import fuselet
 from embedding_checks import FLOATS, assert_same_bits, expected_gradient, forget_programs, zipf
 from embedding_checks import target as target
 from fuselet import embedding, embedding_backward
+from marks import needs_cuda
 
 
 def masked(ids, weight, start):

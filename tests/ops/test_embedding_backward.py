@@ -2,7 +2,6 @@ import random
 
 import pytest
 import torch
-from conftest import needs_cuda
 
 import fuselet
 from cpu_variants import beside_guard_page
@@ -17,6 +16,7 @@ from embedding_checks import (
 from embedding_checks import target as target
 from fuselet import embedding_backward
 from fuselet.bench.meters import PEAK_MEMORY
+from marks import needs_cuda
 
 on_gpu = [pytest.mark.cuda, needs_cuda]
 

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
-from conftest import needs_cuda
 
 import fuselet
 from cpu_variants import beside_guard_page
+from marks import needs_cuda
 from product_checks import (
     CANARY,
     FLOATS,

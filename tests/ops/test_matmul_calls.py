@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import needs_cuda
 
 import fuselet
+from marks import needs_cuda
 from product_checks import (
     CANARY,
     assert_only_view_changed,

@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from conftest import needs_cuda
 
 import fuselet
 import gpu_emulator
 from fuselet.ops import embedding as ops
+from marks import needs_cuda
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 CANARY = 77.0

@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 import torch
-from conftest import needs_cuda
 
 import gpu_emulator
 from fuselet.ops import lora, matmul
+from marks import needs_cuda
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 CANARY = 77.0

@@ -19,7 +19,6 @@ from fuselet.errors import require
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
-from fuselet.passes.autodiff import with_gradient
 
 # Each write to part of a value that is not computed yet nests another `cat` around it.
 _MOST_PARTIAL_WRITES = 16
@@ -67,7 +66,12 @@ class Storages:
     def write(self, tensor: Traced, node: Node) -> None:
         require(self._has_distinct_elements(tensor), "a write to elements that share memory")
         require(not (tensor.is_detached and node.needs_grad), "a gradient for a detached view")
-        if not tensor.storage.is_real:
+        if tensor.is_detached and tensor.storage.value.needs_grad:
+            # Autograd does not see this write, so the tensor must keep the place in its graph that it has.
+            if not tensor.storage.is_real:
+                raise NeedsFlush
+            self._postpone(PendingWrite(tensor, node))
+        elif not tensor.storage.is_real:
             self._replace(tensor, node)
         elif not self._take_over(tensor, node):
             self._postpone(PendingWrite(tensor, node))
@@ -89,9 +93,7 @@ class Storages:
             self._partial_writes += 1
             if self._partial_writes > _MOST_PARTIAL_WRITES:
                 raise NeedsFlush
-        new = tensor.written_into(old, node, self._shapes)
-        # Autograd does not see a write through a detached view, and passes the gradient straight on.
-        storage.value = (with_gradient(new, _unchanged, old) if tensor.is_detached else new).copy()
+        storage.value = tensor.written_into(old, node, self._shapes).copy()
 
     def _take_over(self, tensor: Traced, node: Node) -> bool:
         """A tensor that only this trace has seen needs no write: its object can stand for the new value."""
@@ -134,7 +136,3 @@ def _whole(storage: Storage) -> Traced:
 
 def _is_partial(tensor: Traced) -> bool:
     return any(view[0] == "slice" for view in tensor.views)
-
-
-def _unchanged(g: Node, *_: Node) -> list[Node]:
-    return [g]

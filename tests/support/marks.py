@@ -1,0 +1,6 @@
+"""Marks that tests share."""
+
+import pytest
+import torch
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
