@@ -202,8 +202,8 @@ def test_a_subclass_sees_every_op(x):
 
 def test_strict_refuses_a_torch_call_and_writes_nothing(x):
     before, index = x.clone(), torch.zeros(4, dtype=torch.long, device=x.device)
-    with pytest.raises(fuselet.NotFusable, match=r"test_fuse.py:\d+: cumsum would run in torch"):
-        fuselet.fuse(lambda x: x.cumsum(0) + 1, strict=True)(x)
+    with pytest.raises(fuselet.NotFusable, match=r"test_fuse.py:\d+: sort would run in torch"):
+        fuselet.fuse(lambda x: x.sort(0)[0] + 1, strict=True)(x)
     with pytest.raises(fuselet.NotFusable, match="index_add_"):
         fuselet.fuse(lambda x: x.index_add_(0, index, x + 1), strict=True)(x)
     assert torch.equal(x, before)
@@ -212,7 +212,7 @@ def test_strict_refuses_a_torch_call_and_writes_nothing(x):
 def test_strict_cannot_be_caught_inside(x):
     def fn(x):
         try:
-            return x.cumsum(0)
+            return x.sort(0)[0]
         except RuntimeError:
             return x
 
@@ -325,10 +325,10 @@ def test_thousands_of_ops_and_views(device):
 
 def test_explain(x):
     def block(x, w):
-        return F.gelu(x * 2).cumsum(1).sigmoid() * w
+        return F.gelu(x * 2).sort(1)[0].sigmoid() * w
 
     report = fuselet.explain(fuselet.fuse(block, strict=True))(x, w=2.0)
-    assert (len(report.kernels), report.torch_calls, report.fallback) == (2, ["cumsum"], None)
+    assert (len(report.kernels), report.torch_calls, report.fallback) == (2, ["sort"], None)
     assert all("define" in kernel.source and kernel.name in kernel.assembly for kernel in report.kernels)
     assert "block: 2 kernels, 1 torch call\n" in str(report)
 

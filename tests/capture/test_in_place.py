@@ -149,7 +149,7 @@ def test_an_input_that_is_overwritten_is_saved_as_a_copy(device):
 def test_an_input_that_a_later_region_overwrites_is_saved_as_a_copy(device):
     def fn(x, w):
         h = x * 1 @ w
-        y = h.exp().cumsum(0)
+        y = h.exp().sort(0)[0]
         h[0].zero_()
         return y, h
 

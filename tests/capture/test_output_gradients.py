@@ -56,7 +56,7 @@ def views_of_an_input(x, w):
 
 def left_lazy_at_a_torch_call(x, w):
     h = x.exp()
-    y = h.sin().cumsum(0)
+    y = h.sin().sort(0)[0]
     return h, y * w + h.cos()
 
 
@@ -64,18 +64,18 @@ def computed_for_a_torch_call(x, w):
     h = x.exp()
     part = h[1]
     y = h.sin() * part
-    return h.cumsum(0), y * w, h, part
+    return h.sort(0)[0], y * w, h, part
 
 
 def a_view_held_over_a_torch_call(x, w):
     part = (x * w)[:, 1:]
-    return part.sin().cumsum(0), part
+    return part.sin().sort(0)[0], part
 
 
 def changed_after_use(x, w):
     h = x.exp()
     y = h + w
-    z = (h + 1).cumsum(0)
+    z = (h + 1).sort(0)[0]
     h = h + 0
     z += y
     return z, y, h.mul_(y)
@@ -83,7 +83,7 @@ def changed_after_use(x, w):
 
 def changed_unseen_after_use(x, w):
     h = x + w
-    y, z = -h, h.cumsum(0)
+    y, z = -h, h.sort(0)[0]
     h.detach().mul_(2)
     return h, y, z + h
 
@@ -187,7 +187,7 @@ def test_a_value_that_is_stored_rather_than_returned(device):
 
     def fn(x, w):
         kept.append(h := x.exp())
-        return (h * 3).cumsum(1)[:, 0] + w[0]
+        return (h * 3).sort(1)[0][:, 0] + w[0]
 
     fused = fuselet.fuse(fn)
     for _ in range(3):
@@ -199,7 +199,7 @@ def test_values_that_are_not_returned_cost_a_replay_nothing(device):
     def fn(x, w):
         h = x.exp()
         left, right = w.chunk(2, 1)
-        return (h.sin() * torch.cat([right, left], 1)).cumsum(0)
+        return (h.sin() * torch.cat([right, left], 1)).sort(0)[0]
 
     fused, inputs = fuselet.fuse(fn), leaves(device)
     first = torch.autograd.grad(fused(*inputs).sum(), inputs)
@@ -276,7 +276,7 @@ def test_backward_frees_what_was_saved(fn, device):
 def test_a_hook_set_through_a_computed_name_sees_earlier_uses(device):
     def fn(x, w):
         h = x * 2
-        y = h.sin().cumsum(0)
+        y = h.sin().sort(0)[0]
         getattr(h, "_".join(["retain", "grad"]))()
         return h, y
 
@@ -288,7 +288,7 @@ def test_a_hook_set_through_a_computed_name_sees_earlier_uses(device):
 @pytest.mark.parametrize("hooks", ["identity", "checkpoint"])
 def test_a_later_region_overwrites_an_input_on_the_first_call_under_hooks(hooks, device):
     def fn(x):
-        y = x.exp().cumsum(0)
+        y = x.exp().sort(0)[0]
         return y + x.add_(1)
 
     fused, (w, _) = fuselet.fuse(fn), leaves(device)

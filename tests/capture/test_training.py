@@ -89,8 +89,8 @@ class DoubleInPlace(torch.autograd.Function):
 )
 def test_a_write_that_is_not_recorded_leaves_backward_its_inputs(overwrite, device):
     def fn(x):
-        h = x.cumsum(0)
-        y = (h + 1).sin().cumsum(0)
+        h = x.sort(0)[0]
+        y = (h + 1).sin().sort(0)[0]
         overwrite(h)
         return y
 

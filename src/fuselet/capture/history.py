@@ -14,8 +14,6 @@ class History:
         """Set once a custom function or operator has changed something that the function read after it."""
         self.exposes_gradients = False
         """Set once the function has asked autograd about its own intermediate values."""
-        self.copied: set[tuple[int, int]] = set()
-        """The saved inputs that have turned out to need copies, each by its region and its place there."""
 
     def varies(self, path: int, number: float) -> bool:
         """Whether the read with this `Source.path` has given more than one number."""

@@ -116,7 +116,7 @@ class Symbolic:
     def __getattr__(self, name: str) -> Any:
         # With no tracer, as in another thread, torch would compute with a dummy value. With one, the hook
         # would have torch's parser take this number for the whole list in `expand(n, 4)`.
-        if name == "__torch_function__" and not _is_traced():
+        if name == "__torch_function__" and not is_traced():
             return self._call_with_values
         if name.startswith("__"):
             raise AttributeError(name)
@@ -153,7 +153,7 @@ class KnowsSymbols(TorchFunctionMode):
     """A mode that takes the symbolic numbers out of each call before torch gets it."""
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     modes = map(private.function_mode_at, range(private.function_mode_count()))
     return any(isinstance(mode, KnowsSymbols) for mode in modes)
 

@@ -32,7 +32,7 @@ class Trace:
         self.tensors = TensorTable(self.tape, self.guards, self.numbers)
         self.proxies = Proxies(shapes, on_escape)
         self.storages = Storages(shapes, self.tensors, self.proxies)
-        self.regions = Regions(self.tape, self.tensors, history, recompute=recompute)
+        self.regions = Regions(self.tape, self.tensors, recompute=recompute)
         origins = Views(self.tape, self.tensors, self.numbers)
         self.materializer = Materializer(
             self.tape, self.tensors, self.proxies, self.storages, self.regions, origins

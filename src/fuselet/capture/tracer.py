@@ -7,7 +7,6 @@ import gc
 import inspect
 import math
 import sys
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from fuselet import config
 from fuselet.capture import rules, trees
 from fuselet.capture.calls import effects, queries, substitutes
-from fuselet.capture.calls.eager import AUTOGRAD_NAMES, EagerCall
+from fuselet.capture.calls.eager import EagerCall
 from fuselet.capture.calls.effects import Behaviour
 from fuselet.capture.calls.lazy import LazyCalls
 from fuselet.capture.history import History
@@ -279,11 +278,6 @@ class Tracer(KnowsSymbols):
     def materialize(self, tensors: Sequence[torch.Tensor]) -> None:
         with private.without_function_modes():
             self.trace.materializer.flush(tensors)
-
-    def on_function(self, function: types.FunctionType, args: tuple[Any, ...]) -> None:
-        materializer = self.trace.materializer
-        if not materializer.exposes_gradients and torch.is_grad_enabled():
-            materializer.exposes_gradients = not AUTOGRAD_NAMES.isdisjoint(frames.names_ahead(function, args))
 
     def on_foreign_call(self) -> None:
         self._lazy.forget_seeds()

@@ -39,7 +39,7 @@ class Evaluator:
         self._clean: list[bool] = []
         for step in nest.steps:
             # A NaN that these give is an operand's or the processor's default.
-            keeps_payloads = step.op.is_elementwise or step.op in (ops.REDUCE, ops.CAST)
+            keeps_payloads = step.op.is_elementwise or step.op in (ops.REDUCE, ops.SCAN, ops.CAST)
             derived = keeps_payloads and all(self._clean[arg] for arg in step.args)
             plain = step.op is ops.CONST or not step.dtype.is_float or step.dtype is bfloat16
             self._clean.append(plain or derived or (step.op is ops.SCALAR and self._cleans_scalars))

@@ -126,6 +126,17 @@ class Node:
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(self.shape))
         return Node(ops.REDUCE, [self], self.dtype, shape, (kind, dims)) if dims else self
 
+    def scan(
+        self, kind: str, dim: int, reverse: bool = False, exclusive: bool = False, *others: Node
+    ) -> Node:
+        """The running result of `kind` along `dim`. For "linear" this node holds a, and the other b."""
+        shape = broadcast_shape([node.shape for node in (self, *others)])
+        operands = [node.expand(shape) for node in (self, *others)]
+        if shape[dim] not in (0, 1):
+            return Node(ops.SCAN, operands, self.dtype, shape, ops.Scan(kind, dim, reverse, exclusive))
+        start = const(ops.scan_identity(kind, self.dtype)[-1], self.dtype, shape)
+        return start if exclusive else start.apply("add", *others) if others else start.apply(kind, self)
+
     def sum(self, dims: Iterable[int]) -> Node:
         return self.reduce("add", dims)
 

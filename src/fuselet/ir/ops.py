@@ -93,6 +93,23 @@ def identity(kind: str, dtype: DType) -> float:
     return reducer(kind).identity(dtype)
 
 
+class Scan(NamedTuple):
+    """The `attr` of a scan. `kind` is a reduction's, or "linear" for `h = a * h + b` on the operands a and b.
+
+    An `exclusive` scan gives the state before each position, and not after it.
+    """
+
+    kind: str
+    dim: int
+    reverse: bool
+    exclusive: bool
+
+
+def scan_identity(kind: str, dtype: DType) -> tuple[float, ...]:
+    """The operands that leave a scan's state as it is."""
+    return (1, 0) if kind == "linear" else (identity(kind, dtype),)
+
+
 # Derivatives that are too long for the table
 
 
@@ -136,6 +153,24 @@ def _product(g: Expr, y: Expr, x: Expr, dims: Sequence[int]) -> Expr:
     other_zeros = count.sum(dims) - count
     zero_factor = other_zeros.eq(0).select(1, other_zeros.eq(1).select(zero.sum(dims) - zero, 0))
     return g * (nonzero.reduce("mul", dims) / nonzero * zero_factor)
+
+
+def _scan(g: Expr, y: Expr, x: Expr, *terms: Expr) -> list[Expr]:
+    """Each kind is a linear recurrence in its state, whose cotangent is the same recurrence backwards."""
+    kind, dim, reverse, exclusive = y.attr
+    g = g.expand(y.shape)
+    if kind == "add":
+        return [g.scan(kind, dim, not reverse, exclusive)]
+    is_extreme = kind in ("maximum", "minimum")
+    is_taken = x.eq(x.scan(kind, dim, reverse, False, *terms)) | x.is_nan()
+    factor = (~is_taken).cast(g.dtype) if is_extreme else x
+    state = factor.scan("linear", dim, not reverse, True, g if exclusive else factor * g)
+    state = state if exclusive else g + state
+    return (
+        [is_taken.select(state, 0)]
+        if is_extreme
+        else [state * x.scan(kind, dim, reverse, True, *terms), state]
+    )
 
 
 def _cat(g: Expr, y: Expr, *pieces: Expr) -> list[Expr]:
@@ -245,6 +280,7 @@ WITH_GRADIENT = OpDef("with_gradient", None, lambda g, y, _, *xs: [None, *y.attr
 ACCUMULATE = OpDef("accumulate", 2, ADD.derivative, torch_name="add")
 # (kind, dims). The dims stay, with size 1.
 REDUCE = OpDef("reduce", 1, lambda g, y, x: [reducer(y.attr[0]).derivative(g, y, x, y.attr[1])])
+SCAN = OpDef("scan", None, _scan)  # a Scan. Its operands have its shape.
 CAT = OpDef("cat", None, _cat)  # the dim
 RESHAPE = OpDef("reshape", 1, lambda g, y, x: [g.reshape(x.shape)], is_view=True)
 EXPAND = OpDef("expand", 1, CAST.derivative, is_view=True)

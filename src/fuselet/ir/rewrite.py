@@ -16,7 +16,7 @@ def map_sizes(change: Callable[[Size], Size], value: Any) -> Any:
     if isinstance(value, Polynomial):
         return change(value)
     if isinstance(value, tuple):
-        return tuple(map_sizes(change, item) for item in value)
+        return getattr(value, "_make", tuple)(map_sizes(change, item) for item in value)
     if isinstance(value, Real):
         return reals.real(value.op, *map_sizes(change, value.args))
     if isinstance(value, Buffer):

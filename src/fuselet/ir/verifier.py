@@ -102,5 +102,11 @@ def _shape_rules(node: Node, shape: tuple[int, ...], concrete: Concrete) -> Rule
                 f"no {kind} reduction of {node.dtype}",
             )
             yield shape == tuple(1 if dim in dims else size for dim, size in enumerate(source)), "wrong shape"
+        case ops.SCAN:
+            yield all(concrete(arg.shape) == shape for arg in node.args), "its operands must have its shape"
+            yield (
+                node.dtype.compute is node.dtype and shape[node.attr.dim] > 1,
+                "nothing to scan in that type",
+            )
         case _:
             yield shape == source, "it must keep its operand's shape"

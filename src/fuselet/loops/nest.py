@@ -13,6 +13,8 @@ a kept axis, and every extent is at least 1. The kinds:
 | `column`        | the last kept axis    | the same                                                         |
 | `row_pieces`    | the last reduced axis | has no `reduce` steps; writes `partials` along the reduced axes  |
 | `column_pieces` | the last kept axis    | the same                                                         |
+| `row_scan`      | the reduced axis      | makes one pass along its one reduced axis, with `scan` steps     |
+| `column_scan`   | the last kept axis    | the same                                                         |
 
 A `row` nest may have `partials` too, along its *kept* axes: the column sums in a norm's backward pass.
 
@@ -31,7 +33,7 @@ from fuselet.ir.reals import Number
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 
-Kind = Literal["map", "row", "column", "row_pieces", "column_pieces"]
+Kind = Literal["map", "row", "column", "row_pieces", "column_pieces", "row_scan", "column_scan"]
 
 # Strides up to this size are part of the code when they are known without looking at a tensor.
 SMALL_STRIDE = 4
@@ -82,6 +84,7 @@ class Step(NamedTuple):
     | `load_if`           | `Access` | a bool; where it is false, no memory is touched and any value will do |
     | `gather`            | `Access` | such a bool, and an int64 count of elements to add to the address     |
     | `reduce`            | its kind | the value to combine over all the reduced axes                        |
+    | `scan`              | `Scan`   | the operands. A nest's scans all run the same way                     |
     | `cast`, elementwise | None     | the operands                                                          |
 
     Bit `a` of `axes` is set if the value varies along axis `a`. `stage` is how many passes must have ended
@@ -105,7 +108,7 @@ class Step(NamedTuple):
             axes, stage = axes | steps[arg].axes, max(stage, steps[arg].stage)
         if op is ops.REDUCE:
             axes, stage = (1 << kept) - 1, stage + 1
-        return Step(op, dtype, args, attr, axes, stage)
+        return Step(op, dtype, args, attr, axes | (op is ops.SCAN) << kept, stage)
 
 
 class Store(NamedTuple):
@@ -165,6 +168,14 @@ class Nest(NamedTuple):
     def loads(self) -> list[Access]:
         """Those of the plain `load` steps."""
         return [step.attr for step in self.steps if step.op is ops.LOAD]
+
+    @property
+    def scans(self) -> dict[int, Step]:
+        return {number: step for number, step in enumerate(self.steps) if step.op is ops.SCAN}
+
+    @property
+    def runs_backwards(self) -> bool:
+        return any(step.attr.reverse for step in self.scans.values())
 
     def stores_of(self, *, along_reduced: bool) -> list[Store]:
         return [each for each in self.stores if bool(each.access.axes & self.reduced_axes) == along_reduced]
@@ -241,3 +252,4 @@ class Limits(NamedTuple):
     elements_for_reuse: int = 1 << 22
     elements_for_reshapes: int | None = None
     short_row: int = 0
+    longest_scan: int | None = None

@@ -23,6 +23,9 @@ LONGEST_ROW, ROW_PIECE, LONGEST_COLUMN = 1 << 17, 1 << 14, 512
 # Up to this length, a row's squares are summed in float64 without trying float32 first.
 LONGEST_SHORT_ROW = 28
 
+# A scan along a row takes so many elements at once, by a Sklansky network. Along a column it goes in order.
+SCAN_LANES = 16
+
 DOT_LANES, DOT_SLICE = 8, 8
 # Split-K: the most terms to sum at once, with contiguous columns and with any other layout.
 DOT_PIECE, SLICED_DOT_PIECE = 4096, 1024

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuselet.ir import ops, sizes
-from fuselet.ir.graph import Node
+from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.schedule.indexing import Index, Loops
 from fuselet.schedule.reductions import AnnotatedGraph, Order
@@ -37,18 +37,19 @@ class Place:
 
 
 class Reduction(NamedTuple):
-    """The loops of a nest that reduces."""
+    """The loops of a nest that reduces; or that scans, if it has a `direction` of 1 or -1."""
 
     order: Order
     kept: frozenset[Symbol]
     reduced: frozenset[Symbol]
     piece: Size | None
     in_rows: bool = False
+    direction: int = 0
 
     def can_compute(self, partials: Reduction) -> bool:
         """Whether a nest of these rows can add up the columns of `partials` as it goes."""
         across = self.kept == partials.reduced and self.reduced == partials.kept
-        return across and self.order == "row" and partials.in_rows
+        return across and self.order == "row" and partials.in_rows and not self.direction
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Fusion:
         routes = self.routes[node] = {}
         if node in self._annotated.stored or self._is_wanted_too_often(node, wanted):
             routes.update(dict.fromkeys(wanted))
-        elif node.op is ops.REDUCE:
+        elif node.op in (ops.REDUCE, ops.SCAN):
             routes.update(
                 (place, None) for place, mask in wanted.items() if not self._fuse(node, place, mask)
             )
@@ -170,7 +171,7 @@ class Fusion:
                 reduced = self._loops.variables(*(cell.index[dim] for dim in node.attr.dims))
                 kept = frozenset(cell.loops) - reduced
                 root.partials = Reduction(node.attr.order, kept, reduced, node.attr.piece, node.attr.in_rows)
-            elif node.op is ops.REDUCE and output is None:
+            elif node.op in (ops.REDUCE, ops.SCAN) and output is None:
                 self._fuse_into([root], node, root.place)
             self._want(node, root.place, 1 << len(self.roots))
             self.roots.append(root)
@@ -207,14 +208,28 @@ class Fusion:
 
     def _fuse_into(self, roots: list[Root], node: Node, place: Place) -> bool:
         """Makes the reduction part of these roots' nests, if it fits them all."""
-        _, reduced = self._reduced_index(node, place)
         kept = self._loops.variables(*place.index)
-        reduction = Reduction(node.attr.order, kept, frozenset(reduced), node.attr.piece)
-        if not all(self._fits(root, reduction) for root in roots):
+        if node.op is ops.REDUCE:
+            _, reduced = self._reduced_index(node, place)
+            reduction = Reduction(node.attr.order, kept, frozenset(reduced), node.attr.piece)
+        elif reduced := self._scanned(node, place):
+            order: Order = "row" if self._annotated.spacings[node][node.attr.dim] <= 1 else "column"
+            direction = -1 if node.attr.reverse else 1
+            reduction = Reduction(
+                order, kept.difference(reduced), frozenset(reduced), None, direction=direction
+            )
+        if not reduced or not all(self._fits(root, reduction) for root in roots):
             return False
         for root in roots:
             root.reduction, root.reduced = reduction, root.reduced or reduced
         return True
+
+    def _scanned(self, node: Node, place: Place) -> tuple[Symbol, ...]:
+        """The loop that runs over the whole of a scan's dim and over no other, if there is one."""
+        position, others = place.index[node.attr.dim], resized(place.index, node.attr.dim, 0)
+        variable = sizes.as_symbol(position)
+        is_whole = variable is not None and self._loops.extents.get(variable) == node.shape[node.attr.dim]
+        return (variable,) if variable and is_whole and variable not in self._loops.variables(*others) else ()
 
     def _fits(self, root: Root, reduction: Reduction) -> bool:
         if root.reduction:
@@ -223,7 +238,7 @@ class Fusion:
             return reduction.can_compute(root.partials)
         loops = frozenset(root.cell.loops)
         if loops == reduction.kept | reduction.reduced:
-            return not self._reads_across(root, reduction)
+            return root.node.op is ops.SCAN or not self._reads_across(root, reduction)
         return loops == reduction.kept
 
     def _reads_across(self, root: Root, reduction: Reduction) -> bool:

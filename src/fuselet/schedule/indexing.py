@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fuselet.ir import sizes
@@ -26,8 +26,10 @@ class Affine(NamedTuple):
 
 
 class Loops:
-    def __init__(self, shapes: Shapes) -> None:
-        self.shapes = shapes
+    """A dim of one of the `whole` extents always gets a single loop, as a scan needs."""
+
+    def __init__(self, shapes: Shapes, whole: Container[Size] = ()) -> None:
+        self.shapes, self._whole = shapes, whole
         self.extents: dict[Symbol, Size] = {}
         self._by_extent: dict[Size, list[Symbol]] = {}
         self._factors: dict[Size, Shape] = {}
@@ -52,7 +54,7 @@ class Loops:
         return tuple(index), tuple(used[first:])
 
     def _prime_factors(self, extent: Size) -> Iterator[Size]:
-        if extent in self._factors:
+        if extent in self._factors and extent not in self._whole:
             for factor in self._factors[extent]:
                 yield from self._prime_factors(factor)
         elif extent != 1:

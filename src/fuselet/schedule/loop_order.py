@@ -74,7 +74,8 @@ def bind(group: NestGroup, loops: Loops) -> Part:
 
     cut = group.partials or group.reduction
     piece = binder.param(cut.piece) if cut and cut.piece is not None else None
-    kind = cast(Kind, "map" if not shape else shape.order if group.reduction else f"{shape.order}_pieces")
+    suffix = "_pieces" if not group.reduction else "_scan" * abs(group.reduction.direction)
+    kind = cast(Kind, shape.order + suffix if shape else "map")
     body = tuple(steps), tuple(stores), tuple(partials)
     overwrites = any(write.in_place for write in group.writes)
     nest = Nest(

@@ -99,6 +99,10 @@ class Terms:
                     attr=node.attr.kind,
                     identity=(node.attr.kind, route.reduced),
                 )
+            case ops.SCAN:
+                scan = node.attr._replace(dim=0)
+                along = place.index[node.attr.dim]
+                return self._term(ops.SCAN, node.dtype, *operands, attr=scan, identity=(scan, along))
             case ops.CAT:
                 value = operands.pop()
                 for end, piece in zip(reversed(route.ends), reversed(operands), strict=True):

@@ -83,7 +83,7 @@ def reused_values(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int
                     yield arg
         cost += node.op.cost * (2 if node.dtype.bits == 64 else 1)
         # What is made of a reduction is computed once for each row, or for each tile of columns.
-        is_reduced = node.op is ops.REDUCE or any(costs[arg] < 0 for arg in node.args)
+        is_reduced = node.op in (ops.REDUCE, ops.SCAN) or any(costs[arg] < 0 for arg in node.args)
         costs[node] = 0 if node in annotated.stored else -1 if is_reduced else cost
 
 

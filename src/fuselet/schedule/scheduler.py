@@ -1,7 +1,7 @@
 """From a graph to levels of loop nests. The stages, each in a file of its own:
 
 1. `passes.simplify`: value numbering and exact folds.
-2. `reductions`: each reduction's direction and pieces.
+2. `long_scans` and `reductions`: the direction and the pieces of each scan and reduction.
 3. `precompute` and `code_size`: values to compute ahead, because they are broadcast or the graph is huge.
 4. `fusion`: what is fused, what is stored, and which loops a `cat` splits.
 5. `lowering`: scalar terms over loop variables.
@@ -28,6 +28,7 @@ from fuselet.schedule.code_size import values_over_budget
 from fuselet.schedule.fusion import Fusion, Root
 from fuselet.schedule.grouping import Grouping, RootWrite
 from fuselet.schedule.indexing import Loops, dense_strides
+from fuselet.schedule.long_scans import cut_long_scans
 from fuselet.schedule.loop_order import bind
 from fuselet.schedule.lowering import Term, Terms
 from fuselet.schedule.precompute import fill_short_runs, reused_values
@@ -42,11 +43,14 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
     shapes = Shapes(dict(hints))
     _assume_exact_quotients(graph, shapes)
     resolve = functools.cache(shapes.resolve) if shapes.replacements else None
-    annotated = order_reductions(simplify(graph, resolve, shapes), shapes, limits)
+    simple = simplify(graph, resolve, shapes)
+    if limits.longest_scan and any(node.op is ops.SCAN for node in simple.nodes()):
+        simple = cut_long_scans(simple, shapes, limits.longest_scan)
+    annotated = order_reductions(simple, shapes, limits)
     fill_short_runs(annotated, shapes, limits.elements_for_reuse)
     annotated.stored.update([*reused_values(annotated, shapes, limits.elements_for_reuse)])
     annotated.stored.update([*values_over_budget(annotated)])
-    loops = Loops(shapes)
+    loops = Loops(shapes, {node.shape[node.attr.dim] for node in annotated.nodes if node.op is ops.SCAN})
     for node in annotated.nodes:
         if node.op is ops.RESHAPE and 0 not in node.shape:
             loops.expect_reshape(node.args[0].shape, node.shape)

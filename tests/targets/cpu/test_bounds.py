@@ -39,6 +39,7 @@ KERNELS = {
     "transposing map, across": lambda new, r, n: ([new(n, r) + new(r, n).permute([1, 0])], {}),
     "transposed store": lambda new, r, n: ([(x := new(r, n) + 1), x.permute([1, 0])], {}),
     "steps": lambda new, r, n: ([every(step, new(r, n)) for step in (-1, 2, 3, -4, 5)], {}),
+    "scans": lambda new, r, n: ([new(r, n).widen().scan("add", dim, dim > 0) for dim in (0, 1)], {}),
     "rows": lambda new, r, n: (centred(new(r, n), 1), {}),
     "short rows": lambda new, r, n: (centred(new(r, n), 1) + centred(new(n, r), 1), SPECIAL_KERNELS),
     "rows of a cat": lambda new, r, n: (centred(cat([new(r, n), new(r, 3), new(r, n)], 1), 1), {}),

@@ -21,7 +21,6 @@ from fuselet.runtime.private import tensors as private
 
 # Calls that ask autograd about a tensor: the first argument, or the `inputs`.
 _HOOKS = ("register_hook", "retain_grad")
-AUTOGRAD_NAMES = frozenset({*_HOOKS, *DIFFERENTIATIONS, "requires_grad_"})
 
 
 class EagerCall:
@@ -36,7 +35,6 @@ class EagerCall:
             trace.materializer.exposes_gradients = trace.history.exposes_gradients = True
         # Only a few calls are known well enough to let values wait that read the same memory.
         trace.materializer.flush(self.tensors if behaviour.is_fresh else None)
-        self._check_gradient_targets(args, kwargs)
         self._operands = [trace.tensors.find(tensor) for tensor in self.tensors]
         for tensor, known in zip(self.tensors, self._operands, strict=True) if behaviour.computes else ():
             require_memory("fuse", "a tensor", tensor)
@@ -119,17 +117,6 @@ class EagerCall:
     def _example(self, leaf: Any) -> Any:
         numbers = self._trace.numbers
         return numbers.example(numbers.unwrap(leaf)) if isinstance(leaf, Symbolic) else leaf
-
-    def _check_gradient_targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        name = self._behaviour.name
-        if name not in (*_HOOKS, *DIFFERENTIATIONS):
-            return
-        targets = args[:1] if name in _HOOKS else (args[1:2], kwargs.get("inputs"))
-        if any(x.requires_grad and self._trace.tensors.find(x).is_bypassed for x in tensors_in(targets)):
-            raise RuntimeError(
-                f"fuse: {name} asks about a value whose uses were already fused with it. Later calls of the "
-                "function will keep such values apart; or move the question out of the fused function"
-            )
 
 
 def _stand_in(leaf: Any) -> Any:

@@ -59,10 +59,6 @@ class LazyCalls:
             materializer.flush(x for x in self._trace.proxies.alive() if not proxy.traced(x).storage.is_real)
         result = self._apply_in_turn(rule, func, args, kwargs)
         self._make_tracked_write()
-        if materializer.exposes_gradients:
-            made = [x for x in trees.leaves(result) if x in self._trace.proxies]
-            if views := [x for x in made if proxy.traced(x).views and proxy.traced(x).requires_grad]:
-                materializer.flush(views)
         return result
 
     def forget_seeds(self) -> None:
@@ -164,8 +160,6 @@ class LazyCalls:
         for value in _saved_by_eager(rule.name, args) if modes == _PLAIN_TRAINING else ():
             if value.storage.is_real:
                 memory_of(value.storage).known.is_saved_by_eager = True
-        for value in seen:
-            value.was_read |= modes.tracks
 
         results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, Traced)]
         are_views = all(x not in objects and x.storage is seen[0].storage for x in results) if seen else False

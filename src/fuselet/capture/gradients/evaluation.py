@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fuselet.capture.primitives import linear_recurrence
 from fuselet.capture.values.traced import to_torch
 from fuselet.ir import ops, reals
 from fuselet.ir.graph import Node
@@ -63,11 +64,28 @@ def _value(node: Node, args: list[torch.Tensor], shapes: Shapes, device: torch.d
             for dim in dims:
                 result = _REDUCTIONS[kind](result, dim, keepdim=True)
             return result.to(dtype)
+        case ops.SCAN:
+            return scan(node, args)
         case ops.WITH_GRADIENT:
             if torch.is_grad_enabled() and any(arg.requires_grad for arg in args[1:]):
                 raise RuntimeError("fuse: this derivative cannot be differentiated for a wrapped tensor")
             return args[0]
     return torch_function(node.op)(*args)
+
+
+def scan(node: Node, args: list[torch.Tensor]) -> torch.Tensor:
+    kind, dim, reverse, exclusive = node.attr
+    x, *terms = (arg.flip(dim) if reverse else arg for arg in args)
+    if kind == "linear":
+        result = linear_recurrence(x, terms[0], dim, False)
+    elif kind in ("add", "mul"):
+        result = (torch.cumsum if kind == "add" else torch.cumprod)(x, dim, dtype=x.dtype)
+    else:
+        result = (torch.cummax if kind == "maximum" else torch.cummin)(x, dim)[0]
+    if exclusive:
+        start = torch.full_like(result.narrow(dim, 0, 1), ops.scan_identity(kind, node.dtype)[-1])
+        result = torch.cat([start, result.narrow(dim, 0, result.shape[dim] - 1)], dim)
+    return result.flip(dim) if reverse else result
 
 
 def torch_function(op: ops.OpDef) -> Callable[..., torch.Tensor]:

@@ -132,9 +132,7 @@ def _python(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> Thunk:
         return partial(r.foreign, f"the trace cannot follow {function.__qualname__}", function, args, kwargs)
     if source:
         _register_scope(r, source)
-    if id(followed) not in r.originals:
-        r.originals[id(followed)] = followed, code
-        r.observer.on_function(function, args)
+    r.originals[id(followed)] = followed, code
     copy = types.FunctionType(
         followed, function.__globals__, function.__name__, defaults, function.__closure__
     )

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import gc
 import itertools
 import sys
 import types
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
 
 from fuselet.capture.python import sources
 from fuselet.capture.python.recorder import Recorder
@@ -90,16 +88,3 @@ def _catching_lines(code: CodeType) -> frozenset[int]:
         for first, last, line in code.co_lines()
         if line and any(a < last and first < b for a, b in spans)
     )
-
-
-def names_ahead(function: types.FunctionType, args: tuple[Any, ...]) -> set[str]:
-    """A hint: the names in a function that is about to run, and in those that it seems to call."""
-    names = _names(function.__code__)
-    nearby = [*args, *(function.__globals__.get(name) for name in names)]
-    nearby += [cell.cell_contents for cell in function.__closure__ or () if gc.get_referents(cell)]
-    nearby += [sources.class_attribute(type(args[0]), name) for name in names] if args else ()
-    return names.union(*(_names(each.__code__) for each in nearby if type(each) is types.FunctionType))
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if type(inner) is CodeType))

@@ -39,7 +39,7 @@ _BY_MODULE = {
     **dict.fromkeys(
         "torch._tensor torch._ops torch.functional torch.nn.functional".split(), Purity.TENSOR_OP
     ),
-    **dict.fromkeys(_OPS, Purity.TENSOR_OP),
+    **dict.fromkeys((*_OPS, "fuselet.capture.primitives"), Purity.TENSOR_OP),
     **dict.fromkeys(("re", "fuselet.config"), Purity.PURE),
     **dict.fromkeys(("fuselet", "fuselet.api.fuse", "fuselet.api.foreach"), Purity.OWN),
     "fuselet.capture.python.hooks": Purity.OWN,

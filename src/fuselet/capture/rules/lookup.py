@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from fuselet.capture import primitives
 from fuselet.capture.rules.registry import RULES, Function, Rule
 
 # The modules that register rules, the most used first: a first call imports only as many as it needs.
@@ -14,7 +15,7 @@ _FAMILIES = (
     "pointwise.arithmetic pointwise.functions pointwise.activations creating.conversions shaping.views "
     "shaping.reshapes shaping.indexing reducing.reductions reducing.normalization shaping.joins "
     "pointwise.selection pointwise.comparisons creating.creation creating.random reducing.moments "
-    "reducing.channel_norms pointwise.special"
+    "reducing.channel_norms reducing.scans pointwise.special"
 )
 
 # The mode reports `x &= y` and `x **= y` under these names, whatever they go on to call.
@@ -72,6 +73,8 @@ def _namespace(func: Function, name: str) -> str | None:
     """Where torch keeps this very function; None for another's function of the same name."""
     if getattr(torch.Tensor, name, None) == func or _RENAMED.get(name) is func:
         return "Tensor"
+    if vars(primitives).get(name) is func:
+        return "fuselet"
     # Not getattr: an unknown name may make torch import a submodule.
     if vars(torch).get(name) is func:
         return "torch"

@@ -13,7 +13,6 @@ from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
 from fuselet.capture.gradients.autograd import Differentiable
 from fuselet.capture.gradients.formula import Output
-from fuselet.capture.history import History
 from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Step, Tape
 from fuselet.capture.tensors.table import TensorTable
 from fuselet.capture.values.real import AliasSet, Memory, RealTensor, dense_like, memory_of
@@ -77,7 +76,7 @@ def inputs_of(roots: Sequence[Node]) -> Inputs:
 
 
 class Regions:
-    def __init__(self, tape: Tape, tensors: TensorTable, history: History, *, recompute: bool) -> None:
+    def __init__(self, tape: Tape, tensors: TensorTable, *, recompute: bool) -> None:
         self._tape, self._tensors, self._shapes, self._recompute = tape, tensors, tape.shapes, recompute
         self._saved: list[_Saved] = []
         self.launch: Launch = self._launch_now

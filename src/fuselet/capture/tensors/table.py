@@ -59,7 +59,7 @@ class TensorTable:
         """Describes `tensor` anew. Unless told otherwise, a replay expects its layout to have stayed."""
         has_moved = tensor.data_ptr() != old.example_address
         new = self.add(tensor, AliasSet(private=False) if has_moved else old.aliases)
-        new.operands, new.predict, new.is_bypassed = [old], self._unchanged_from(old), old.is_bypassed
+        new.operands, new.predict = [old], self._unchanged_from(old)
         self._tape.add(RecheckStep(old, new))
         return new
 

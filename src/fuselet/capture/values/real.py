@@ -53,8 +53,6 @@ class RealTensor(Slot):
         """How many calls that can change any tensor had run when it was described."""
         self.is_saved_by_eager = False
         """Whether eager's backward too would refuse a later change to it."""
-        self.is_bypassed = False
-        """Whether some gradient that should pass through it goes around it, inside a region."""
         self.memory: Callable[[], Memory | None] = lambda: None
         self.storage: Callable[[], Storage | None] = lambda: None
         """Both are weak references, so that a trace frees tensors as early as eager does."""

@@ -62,7 +62,6 @@ class Traced:
 
     __slots__ = (
         "_seen",
-        "is_bypassed",
         "offset",
         "origin",
         "parent",
@@ -70,7 +69,6 @@ class Traced:
         "storage",
         "strides",
         "views",
-        "was_read",
     )
 
     def __init__(
@@ -80,8 +78,6 @@ class Traced:
         self.views = views
         self.parent: Traced | None = None
         self.origin: Any = None
-        self.was_read = self.is_bypassed = False
-        """Whether it has been an operand; and whether autograd will not see that use of it."""
         self._seen: tuple[Node, Node] | None = None
 
     @staticmethod

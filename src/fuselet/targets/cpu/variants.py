@@ -38,6 +38,8 @@ def choose(part: Part, shapes: Shapes, features: frozenset[str], large: int) -> 
     choice = _Choice(part, shapes, features, large)
     if part.nest.kind == "map":
         return choice.for_map()
+    if part.nest.scans:
+        return NestBody(part.nest)
     return choice.for_columns() if part.nest.kind.startswith("column") else choice.for_rows()
 
 

@@ -19,9 +19,12 @@ from fuselet.targets.cuda.emit.layout import BlockSchedule, BlockSize, NestLayou
 from fuselet.targets.cuda.kernels import column as columns
 from fuselet.targets.cuda.kernels import map as maps
 from fuselet.targets.cuda.kernels import row as rows
-from fuselet.targets.cuda.kernels import row_config
+from fuselet.targets.cuda.kernels import row_config, scan
 
-_SCHEDULES = {"map": maps, "row": rows, "row_pieces": rows, "column": columns, "column_pieces": columns}
+_SCHEDULES = {
+    **{"map": maps, "row": rows, "row_pieces": rows, "column": columns, "column_pieces": columns},
+    **{"row_scan": scan, "column_scan": scan},
+}
 
 # Every driver takes 4 KB of parameters.
 _MOST_PARAMS = 512
@@ -46,6 +49,7 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
         rows.LONGEST_WITH_PARTIALS,
         rows.partial_piece,
         elements_for_reshapes=2**20,
+        longest_scan=scan.LONGEST,
     )
     result, levels = schedule(graph, hints, limits)
     # What is cut into pieces is often read again. Passes that go to and fro start on what is still in cache.

@@ -21,6 +21,7 @@ from fuselet.targets.cpu.kernels.map import emit_map, emit_map_in_strips
 from fuselet.targets.cpu.kernels.map_short import emit_flat_map
 from fuselet.targets.cpu.kernels.row import emit_row_pieces, emit_rows
 from fuselet.targets.cpu.kernels.row_short import emit_short_rows
+from fuselet.targets.cpu.kernels.scan import emit_column_scans, emit_row_scans
 from fuselet.targets.cpu.kernels.transpose import emit_transposing_map, tile_counts
 
 # Threads split elements at multiples of this, so that they seldom share a cache line.
@@ -133,5 +134,9 @@ def emit_body(scope: Scope, body: NestBody, span: Span) -> None:
             emit_columns(scope, span, body.strips, body.kept_values)
         case "column_pieces":
             emit_column_pieces(scope, span, body.strips)
+        case "row_scan":
+            emit_row_scans(scope, span)
+        case "column_scan":
+            emit_column_scans(scope, span)
         case "pieces_in_lanes":
             emit_pieces_in_lanes(scope, span)
