@@ -6,7 +6,7 @@ class NotFusable(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """A fused function runs as plain torch."""
+    """A fused function runs as plain torch, or is traced again and again."""
 
 
 class Unsupported(Exception):

@@ -281,7 +281,7 @@ def test_a_hook_set_through_a_computed_name_sees_earlier_uses(device):
         return h, y
 
     h, y = fuselet.fuse(fn)(*leaves(device))
-    y[-1].sum().backward()
+    y.sum().backward()
     torch.testing.assert_close(h.grad, h.detach().cos())
 
 

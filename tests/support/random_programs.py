@@ -58,8 +58,8 @@ F.softplus({a}) ; {a} / ({b}.square() + 1) ; ({a}.square() + 1).rsqrt() ; ({a}.a
 {a}.sum() ; {a}.mean(({d}, {e}), True) ; {a} - {a}.mean({d}, True) ; {a}.var({d}, correction=0)
 ({a}.square() + 1).norm(dim={d}) ; {a}.softmax({d}) ; {a}.log_softmax({d}) ; {a}.logsumexp({d}, True)
 F.layer_norm({a}, {a}.shape[-1:], eps=0.1) ; F.rms_norm({a}, {a}.shape[-2:], eps=0.1) ; {a}.tanh().prod({d})
-{a} @ {b}.transpose(-1, -2) ; {a}.cumsum({d}) ; {a}.cummax({d})[0] ; {a}.tanh().cumprod({d}) ; {a}.logcumsumexp({d}) ;
-{a}.sort({d})[0] ; {a}.tanh_()
+{a} @ {b}.transpose(-1, -2) ; {a}.cumsum({d}) ; {a}.cummax({d})[0] ; {a}.tanh().cumprod({d})
+{a}.logcumsumexp({d}) ; {a}.sort({d})[0] ; {a}.tanh_()
 """
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fuselet import collector, compiler, config
 from fuselet.api.fuse import INTERCEPTED, unfused
 from fuselet.capture.history import History
+from fuselet.capture.tape import Launches, Log
 from fuselet.capture.tracer import Tracer
 from fuselet.capture.values.real import DISABLED
 from fuselet.compiler import Listing
@@ -26,16 +28,15 @@ class Report:
     """Why later calls run the function's Python again, if they do."""
     reasons: list[str] = field(default_factory=list)
     """Why each of `torch_calls` is left to torch."""
+    backward_kernels: list[Listing] = field(default_factory=list)
+    steps: list[tuple[str, str, str]] = field(default_factory=list)
+    """In the order that they run: "kernel", "torch" or "backward"; its name; and the user's source lines."""
 
     def __repr__(self) -> str:
-        lines = [
-            f"{self.name}: {_counted(self.kernels, 'kernel')}, {_counted(self.torch_calls, 'torch call')}"
-        ]
-        lines += [f"  kernel    {kernel.name}" for kernel in self.kernels]
-        lines += [
-            f"  torch     {name}: {why}" for name, why in zip(self.torch_calls, self.reasons, strict=True)
-        ]
-        return "\n".join([*lines, f"  fallback  {self.fallback}"] if self.fallback else lines)
+        counts = f"{_counted(self.kernels, 'kernel')}, {_counted(self.torch_calls, 'torch call')}"
+        rows = [*self.steps, ("fallback", self.fallback, "")] if self.fallback else self.steps
+        lines = (f"  {kind:<10}{what}" + (f"  ({where})" if where else "") for kind, what, where in rows)
+        return "\n".join([f"{self.name}: {counts}", *lines])
 
 
 def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..., Report]:
@@ -57,21 +58,46 @@ def explain(fn: Callable[..., Any], *, target: str | None = None) -> Callable[..
             return Report(name, fallback=INTERCEPTED if state.intercepted else DISABLED)
         with collector.paused():
             tracer = Tracer(state, History(), strict=False, recompute=True)
-            tracer.obeys_strict, tracer.trace.tape.graphs = False, []
+            tape, log = tracer.trace.tape, Log()
+            tracer.obeys_strict, tape.log = False, log
             tracer.run(plain, args, kwargs)
-            tape = tracer.trace.tape
-            kernels = [
-                k
-                for graph, hints, device in tape.graphs or ()
-                for k in compiler.kernels(graph, hints, target or device)
-            ]
+            if not (reason := tracer.fallback or tape.unrepeatable):
+                tracer.trace.materializer.settle(tracer.result_template)
+            report = Report(
+                name, fallback=f"{tracer.location}: {reason}" if reason and tracer.location else reason
+            )
+            _fill(report, log, target)
             tracer.close()
-        reason = tracer.fallback or tape.unrepeatable
-        fallback = f"{tracer.location}: {reason}" if reason and tracer.location else reason
-        names, reasons = ([call[part] for call in tape.torch_calls] for part in range(2))
-        return Report(name, kernels, names, fallback, reasons)
+        return report
 
     return run
+
+
+def _fill(report: Report, log: Log, target: str | None) -> None:
+    def add(kind: str, kernels: list[Listing], region: Launches) -> None:
+        for kernel in compiler.kernels(region.graph, region.hints, target or region.device):
+            kernels.append(kernel)
+            report.steps.append((kind, kernel.name, _span(region.lines)))
+
+    for step in log.forward:
+        if isinstance(step, Launches):
+            add("kernel", report.kernels, step)
+        else:
+            report.torch_calls.append(step.name)
+            report.reasons.append(step.why)
+            report.steps.append(
+                ("torch", f"{step.name}: {step.why}", _span([step.line] if step.line else []))
+            )
+    for listing in reversed(log.backward):
+        add("backward", report.backward_kernels, listing())
+
+
+def _span(lines: Sequence[str]) -> str:
+    """ "model.py:12-15" for "/src/model.py:12" and "/src/model.py:15"."""
+    files: dict[str, set[int]] = {}
+    for path, _, number in (line.rpartition(":") for line in lines):
+        files.setdefault(os.path.basename(path), set()).add(int(number))
+    return ", ".join(f"{name}:{min(n)}" + f"-{max(n)}" * (len(n) > 1) for name, n in files.items())
 
 
 def _counted(items: list[Any], noun: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 import torch
 
 from fuselet import collector, config, counters
-from fuselet.capture import replay
+from fuselet.capture import replay, retracing
 from fuselet.capture.history import History
 from fuselet.capture.tape import Effect
 from fuselet.capture.tracer import Tracer
@@ -31,6 +31,7 @@ MOST_VARIANTS = 256
 
 # A function that cannot be replayed may only be filling a cache, so it gets this many traces to settle.
 _TRACES_TO_SETTLE = 3
+_TRACES_TO_WARN = 8
 # From this many elements on, kernels repay the Python that a trace costs.
 _WORTH_TRACING = 1 << 22
 
@@ -94,7 +95,7 @@ def fuse_quietly(fn: _Function, *, recompute: bool = True) -> _Function:
     """For the library's own ops, whose plain body is meant to serve other devices and transforms."""
     kind = FusedFunction if isinstance(fn, types.FunctionType) else FusedCallable
     fused = kind(fn, strict=False, recompute=recompute)
-    fused._fuselet_variants.has_warned = True
+    fused._fuselet_variants.is_quiet = True
     return cast(_Function, fused)
 
 
@@ -171,7 +172,9 @@ class _Variants:
         self._history = History()
         self.outcome: TraceOutcome | None = None
         self._failures: dict[Hashable, Failure] = {}
-        self.has_warned = self._draws_seeds = False
+        self.is_quiet = self._has_warned = self._draws_seeds = False
+        self._programs = 0
+        self._assumptions: retracing.Assumptions = {}
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         count = private.function_mode_count()
@@ -215,6 +218,7 @@ class _Variants:
             tracer = Tracer(state, self._history, strict=self.strict, recompute=self.recompute)
             tape = tracer.trace.tape
             tape.name = self._name
+            guards = tracer.note_guards() if _TRACES_TO_WARN - 2 <= self._programs < _TRACES_TO_WARN else None
             result = tracer.run(self._fn, args, kwargs)
             self._draws_seeds |= tape.draws_seeds
             refusal = tracer.fallback or tape.unrepeatable
@@ -233,8 +237,17 @@ class _Variants:
                 self.launcher.add(replay.build(tracer.trace, state, tracer.result_template, self._handler))
                 if len(self.launcher.programs) < MOST_VARIANTS:
                     self._failures.pop(signature, None)
+                self._programs += len(self.launcher.programs) < MOST_VARIANTS
+                if guards is not None:
+                    self._look_for_cause(retracing.assumptions(tracer.trace, guards))
             tracer.close()
         return result
+
+    def _look_for_cause(self, latest: retracing.Assumptions) -> None:
+        cause, self._assumptions = retracing.cause(self._assumptions, latest), latest
+        if self._programs == _TRACES_TO_WARN and not self.is_quiet:
+            message = f"{self._name} has been traced {_TRACES_TO_WARN} times, because {cause}"
+            warnings.warn(FallbackWarning(message), stacklevel=_outside())
 
     def _fail(self, signature: Hashable, grace: int = 0) -> Failure:
         if len(self._failures) >= MOST_VARIANTS and signature not in self._failures:
@@ -252,8 +265,8 @@ class _Variants:
         where = f"{location}: " if location else ""
         if self.strict:
             raise NotFusable(f"{where}{reason}")
-        if not self.has_warned and kernels.is_news(reason):
-            self.has_warned = True
+        if not (self.is_quiet or self._has_warned) and kernels.is_news(reason):
+            self._has_warned = True
             warnings.warn(
                 FallbackWarning(f"{where}{self._name} {what}, because {reason}"), stacklevel=_outside()
             )

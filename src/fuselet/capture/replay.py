@@ -176,10 +176,11 @@ class _Replay:
 
     def _bind_number(self, source: Source, symbol: Symbol) -> None:
         b, handle, kind = self._b, self._fetch(source), type(source.value)
-        if kind not in (int, float):
+        plain = int if hasattr(kind, "__index__") else float
+        if kind is not plain:
             b.check_type(handle, kind)
-            handle = b.call(b.constant(float), [handle])
-        (b.bind_int if kind is int else b.bind_float)(handle, symbol)
+            handle = b.call(b.constant(plain), [handle])
+        (b.bind_int if plain is int else b.bind_float)(handle, symbol)
 
     def _bind(self, template: Any, handle: Handle) -> None:
         b = self._b

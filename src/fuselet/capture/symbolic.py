@@ -7,11 +7,12 @@ They are not subclasses of `int` and `float`, whose values C code such as `math.
 from __future__ import annotations
 
 import math
+import numbers as abstract
 import operator
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -38,7 +39,7 @@ class Numbers:
     def __init__(self, shapes: Shapes) -> None:
         self.shapes, self.open = shapes, True
         self.kinds: dict[Symbol, type] = {}
-        """For each symbol that stands for a NumPy float, that type. Arithmetic passes it on."""
+        """For each symbol that stands for a subclass of float, that type. Arithmetic passes it on."""
         self._issued: list[weakref.ref[Symbolic]] = []
 
     @property
@@ -61,6 +62,10 @@ class Numbers:
         if not isinstance(value, Symbolic):
             return value
         return value.number if value.numbers is self else value.pin()
+
+    def value_of(self, number: Symbolic) -> Any:
+        """With no guard, if it is this trace's."""
+        return number.example() if number.numbers is self else number.pin()
 
     def example(self, number: Number) -> Any:
         value = reals.evaluate(number, self.shapes.hints)
@@ -105,13 +110,30 @@ class _Node:
     is_bool = is_symbolic = is_constant = is_nested_int
 
 
+class Origin(NamedTuple):
+    """Of a number that was loaded as it is. `apply(function, *args)` has a replay make that call too."""
+
+    value: Any
+    source: Any
+    apply: Callable[..., Any]
+
+
 class Symbolic:
     def __init__(self, numbers: Numbers, number: Number) -> None:
         self.numbers, self.number = numbers, number
         self.node: Any = _Node(numbers, number)
+        self.origin: Origin | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.origin is not None and is_narrow(type(self.origin.value))
+
+    def example(self) -> Any:
+        return self.origin.value if self.origin else self.numbers.example(self.number)
 
     def pin(self) -> Any:
-        return self.numbers.pin(self.number)
+        self.numbers.pin(self.number)
+        return self.example()
 
     def __getattr__(self, name: str) -> Any:
         # With no tracer, as in another thread, torch would compute with a dummy value. With one, the hook
@@ -140,7 +162,7 @@ class Symbolic:
         return self
 
     def __neg__(self) -> Any:
-        return _calculate("mul", self, -1)
+        return recomputed(operator.neg, self) if self.is_narrow else _calculate("mul", self, -1)
 
     def __abs__(self) -> Any:
         return self if _calculate("lt", 0, self) else -self if _calculate("lt", self, 0) else abs(self.pin())
@@ -163,11 +185,29 @@ def concrete(value: Any) -> Any:
     return trees.map_leaves(lambda leaf: leaf.pin() if isinstance(leaf, Symbolic) else leaf, value)
 
 
+def is_narrow(kind: type) -> bool:
+    """Whether it is a type of NumPy's whose arithmetic is not Python's."""
+    return issubclass(kind, abstract.Real) and kind.__module__ == "numpy" and not issubclass(kind, float)
+
+
+def recomputed(function: Callable[..., Any], *operands: Any) -> Any:
+    """NumPy itself does the arithmetic of its narrow types, on every call."""
+    first = next(x for x in operands if isinstance(x, Symbolic))
+    origins = [x.origin if isinstance(x, Symbolic) and x.numbers is first.numbers else None for x in operands]
+    given = [origin.source if origin else concrete(x) for x, origin in zip(operands, origins, strict=True)]
+    is_plain = all(origin or isinstance(x, abstract.Real) for x, origin in zip(given, origins, strict=True))
+    if (origin := next(filter(None, origins), None)) and first.numbers.open and is_plain and is_traced():
+        return origin.apply(function, *given)
+    return function(*concrete(operands))
+
+
 def _calculate(op: str, left: Any, right: Any) -> Any:
     """`left <op> right`, of which one at least is symbolic."""
     if isinstance(left, torch.Tensor) or isinstance(right, torch.Tensor):
         return NotImplemented
     function = getattr(operator, "truediv" if op == "div" else op)
+    if any(isinstance(x, Symbolic) and x.is_narrow for x in (left, right)):
+        return recomputed(function, left, right)
     numbers = (left if isinstance(left, Symbolic) else right).numbers
     operands = [int(x) if type(x) is bool else numbers.unwrap(x) for x in (left, right)]
     result = None
@@ -266,14 +306,16 @@ _add_operators()
 
 
 class SymbolicInt(Symbolic, torch.SymInt):
-    __class__ = property(lambda _: int)
+    __class__ = property(lambda self: type(self.origin.value) if self.origin else int)
 
     def __index__(self) -> int:
         return int(self.pin())
 
 
 class SymbolicFloat(Symbolic, torch.SymFloat):
-    __class__ = property(lambda self: self.numbers.kind_of(self.number))
+    __class__ = property(
+        lambda self: type(self.origin.value) if self.origin else self.numbers.kind_of(self.number)
+    )
 
     def is_integer(self) -> bool:
         return bool(self.pin().is_integer())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuselet.compiler import PlanFor
-from fuselet.ir.graph import Graph
+from fuselet.ir.graph import Graph, Node, in_order
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
 from fuselet.runtime.region import Region
@@ -120,6 +120,33 @@ class GuardStep:
 Step = CallStep | RegionStep | RecheckStep | GuardStep
 
 
+class Launches(NamedTuple):
+    """A region with its symbols' values, and the lines of the user's code that it computes."""
+
+    graph: Graph | PlanFor
+    hints: dict[Symbol, int]
+    device: torch.device
+    lines: Sequence[str] = ()
+
+
+class TorchCall(NamedTuple):
+    name: str
+    why: str
+    line: str | None
+
+
+@dataclass
+class Log:
+    """What `explain` asks a trace to keep."""
+
+    forward: list[Launches | TorchCall] = field(default_factory=list)
+    backward: list[Callable[[], Launches]] = field(default_factory=list)
+    lines: dict[Node, str] = field(default_factory=dict)
+
+    def lines_of(self, roots: Sequence[Node]) -> list[str]:
+        return [self.lines[node] for node in in_order(roots) if node in self.lines]
+
+
 class Tape:
     def __init__(self) -> None:
         self.shapes = Shapes()
@@ -128,10 +155,7 @@ class Tape:
         self.effect, self.regions = Effect.NONE, 0
         self.unrepeatable: str | None = None
         """Why a later call cannot simply replay the steps."""
-        self.graphs: list[tuple[Graph | PlanFor, dict[Symbol, int], torch.device]] | None = None
-        """Each region with its symbols' values, if someone has asked for them by making this a list."""
-        self.torch_calls: list[tuple[str, str]] = []
-        """The name of each function that torch computes, and why it does."""
+        self.log: Log | None = None
         self.draws_seeds = self.is_random = False
         """Whether its kernels use random numbers; and whether they or its torch calls do."""
         self.name = ""

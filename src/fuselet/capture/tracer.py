@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import gc
 import inspect
@@ -23,7 +24,7 @@ from fuselet.capture.python import calls, concretize, frames, stores
 from fuselet.capture.python.models import attributes
 from fuselet.capture.python.recorder import Recorder
 from fuselet.capture.symbolic import KnowsSymbols, concrete
-from fuselet.capture.tape import Effect, GuardStep
+from fuselet.capture.tape import Effect, GuardStep, Launches, TorchCall
 from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
 from fuselet.capture.values.real import DISABLED, RealTensor, why_foreign
@@ -86,6 +87,14 @@ class Tracer(KnowsSymbols):
             raise self._refusal
         return result
 
+    def note_guards(self) -> dict[str, list[str]]:
+        """Gives a table that the trace fills with the guards on sizes and numbers that each line adds."""
+        notes: dict[str, list[str]] = collections.defaultdict(list)
+        self.trace.tape.shapes.on_guard = lambda g: notes[frames.location(self._python) or "it"].append(
+            str(g)
+        )
+        return notes
+
     def close(self) -> None:
         """Lets go of the user's objects now: the parts of a trace refer to each other."""
         self.trace.close()
@@ -123,6 +132,7 @@ class Tracer(KnowsSymbols):
                 return answer
             elif rule := rules.find(func):
                 try:
+                    self._lazy.line = frames.location(self._python) if self.trace.tape.log else None
                     return self._lazy.call(rule, func, args, kwargs)
                 except Unsupported as error:
                     why = str(error)
@@ -180,8 +190,11 @@ class Tracer(KnowsSymbols):
         with private.without_function_modes():
             if result is NotImplemented:
                 return result
-            if self.trace.tape.graphs is not None and not behaviour.computes and hasattr(func, "planners"):
-                self.trace.tape.graphs += func.planners(*call.args, **call.kwargs)
+            if (log := self.trace.tape.log) and not behaviour.computes and hasattr(func, "planners"):
+                lines = list(filter(None, [frames.location(self._python)]))
+                log.forward += [
+                    Launches(g, hints, on, lines) for g, hints, on in func.planners(*call.args, **call.kwargs)
+                ]
             if reason := call.record(func, result):
                 self.give_up(reason)
             elif behaviour.computes and (behaviour.effect or call.makes_memory(result)):
@@ -215,7 +228,8 @@ class Tracer(KnowsSymbols):
             self.trace.tape.add(step)
 
     def _note_torch_call(self, name: str, why: str) -> None:
-        self.trace.tape.torch_calls.append((name, why))
+        if log := self.trace.tape.log:
+            log.forward.append(TorchCall(name, why, frames.location(self._python)))
         if config.debug_level():
             print(f"fuselet: {name} runs in torch: {why}", file=sys.stderr)
         if self.strict:
@@ -239,9 +253,7 @@ class Tracer(KnowsSymbols):
                 self._forbid_replay("it leaves one of torch's modes changed")
         numbers = trace.numbers
         most = concretize.NEARBY if self.fallback or trace.tape.unrepeatable else math.inf
-        return concretize.replace(
-            result, lambda x: numbers.example(numbers.unwrap(x)), trace.guards.objects, most
-        )
+        return concretize.replace(result, numbers.value_of, trace.guards.objects, most)
 
     # Giving up
 
@@ -257,6 +269,8 @@ class Tracer(KnowsSymbols):
 
     def _abandon(self, reason: str) -> None:
         if self.fallback is None:
+            if frames.is_inside(self._python, "torch.distributions") and "__bool__" in reason:
+                reason += ", to validate a distribution: give that validate_args=False"
             self.fallback, self.location = reason, frames.location(self._python)
             self.trace.numbers.open = False
             with private.without_function_modes():

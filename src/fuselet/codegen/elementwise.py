@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from importlib import import_module
 
-from fuselet.codegen import halves, random
+from fuselet.codegen import float8, halves, random
 from fuselet.codegen.builder import Value
 from fuselet.codegen.math import division, floats, integers, rounded
 from fuselet.codegen.ramps import Ramp
@@ -47,6 +47,8 @@ def convert(value: Value, source: DType, target: DType, *, clean_nans: bool = Fa
     """A cast, as eager does it: to a half type by way of float32."""
     if source is target:
         return value
+    if target.is_float8:
+        return float8.widen(float8.narrow(value.cast(float32), target), target)
     if target.is_half:
         return halves.round_to(value.cast(float32), target, clean_nans=clean_nans or not source.is_float)
     if source.is_float and target.kind in ("signed", "unsigned"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from fuselet.codegen import elementwise, halves
+from fuselet.codegen import elementwise, float8, halves
 from fuselet.codegen.builder import Function, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, float64, uint8, uint16
@@ -18,10 +18,12 @@ Reader = Callable[[Step, list[Value]], Value]
 
 def storage(dtype: DType) -> DType:
     """The type that memory of `dtype` is read and written as."""
-    return uint16 if dtype.is_half else uint8 if dtype is bool_ else dtype
+    return uint16 if dtype.is_half else uint8 if dtype is bool_ or dtype.is_float8 else dtype
 
 
 def decode(raw: Value, dtype: DType) -> Value:
+    if dtype.is_float8:
+        return float8.widen(raw, dtype)
     return halves.widen(raw, dtype) if dtype.is_half else raw.cast(dtype)
 
 
@@ -61,6 +63,8 @@ class Evaluator:
     def encode(self, number: int, values: dict[int, Value]) -> Value:
         """An evaluated step as it is stored."""
         step = self.nest.steps[number]
+        if step.dtype.is_float8:
+            return float8.narrow(values[number], step.dtype)
         if not step.dtype.is_half:
             return values[number].cast(storage(step.dtype))
         if step.op is ops.CAST and self.nest.steps[step.args[0]].dtype is float32 and step.args[0] in values:

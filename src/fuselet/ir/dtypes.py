@@ -13,9 +13,11 @@ class DType:
     kind: Literal["bool", "signed", "unsigned", "float"]
     bits: int
     mantissa_bits: int = 0
+    saturates: bool = False
+    """Whether a value that is too large for this float8 type becomes its largest, and not NaN."""
 
     def __repr__(self) -> str:
-        return self.name
+        return self.name + "_saturating" * self.saturates
 
     @property
     def itemsize(self) -> int:
@@ -30,9 +32,13 @@ class DType:
         return self.kind == "float" and self.bits == 16
 
     @property
+    def is_float8(self) -> bool:
+        return self.kind == "float" and self.bits == 8
+
+    @property
     def compute(self) -> DType:
         """The type that arithmetic on this type is done in."""
-        return float32 if self.is_half else self
+        return float32 if self.is_half or self.is_float8 else self
 
     @property
     def highest(self) -> int | float:
@@ -60,6 +66,10 @@ float16 = DType("float16", "float", 16, 10)
 bfloat16 = DType("bfloat16", "float", 16, 7)
 float32 = DType("float32", "float", 32, 23)
 float64 = DType("float64", "float", 64, 52)
+
+FLOAT8 = tuple(
+    DType(f"float8_{name}", "float", 8, int(name[3])) for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+)
 
 # For bit manipulation inside kernels; tensors of these types go to torch.
 uint16 = DType("uint16", "unsigned", 16)

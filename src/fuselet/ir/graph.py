@@ -189,7 +189,7 @@ def read(buffer: Buffer, needs_grad: bool = False) -> Node:
 
 def const(number: float, dtype: DType, shape: Shape = ()) -> Node:
     """A number that is compiled into the kernel."""
-    if dtype.is_half:
+    if dtype.compute is not dtype:
         return const(number, float32, shape).cast(dtype)
     return Node(ops.CONST, (), dtype, shape, float(number) if dtype.is_float else int(number))
 

@@ -77,7 +77,7 @@ class OpDef:
         assert len(dtypes) == self.arity, f"{self} takes {self.arity} operands"
         assert all(each is bool_ for each in dtypes[: self.conditions]), f"{self} needs a bool condition"
         assert all(each is dtype for each in dtypes[self.conditions :]), f"{self} on mixed dtypes"
-        assert self.conditions or not dtype.is_half, f"{self} on the half type {dtype}"
+        assert self.conditions or dtype.compute is dtype, f"{self} on the narrow type {dtype}"
         return self.result or dtype
 
 
@@ -271,8 +271,9 @@ INPUT = OpDef("input", 0)  # the Buffer that it reads
 CONST = OpDef("const", 0)  # a number that is part of the code
 SCALAR = OpDef("scalar", 0)  # a Number that the launcher passes
 IOTA = OpDef("iota", 0)  # nothing: the value is the index along the only dim
-CAST = OpDef("cast", 1, lambda g, y, x: [g])
-COPY = OpDef("copy", 1, CAST.derivative, is_alias=True)
+# Eager rounds a gradient that passes through a float8 type, and that loses too much to leave out.
+CAST = OpDef("cast", 1, lambda g, y, x: [g.cast(y.dtype) if y.dtype.is_float8 else g])
+COPY = OpDef("copy", 1, lambda g, y, x: [g], is_alias=True)
 DETACH = OpDef("detach", 1, lambda g, y, x: [], is_alias=True)
 # The derivative of a compound op. The value is the first operand, and the rest go to that derivative.
 WITH_GRADIENT = OpDef("with_gradient", None, lambda g, y, _, *xs: [None, *y.attr(g, y, *xs)], is_alias=True)
@@ -283,7 +284,7 @@ REDUCE = OpDef("reduce", 1, lambda g, y, x: [reducer(y.attr[0]).derivative(g, y,
 SCAN = OpDef("scan", None, _scan)  # a Scan. Its operands have its shape.
 CAT = OpDef("cat", None, _cat)  # the dim
 RESHAPE = OpDef("reshape", 1, lambda g, y, x: [g.reshape(x.shape)], is_view=True)
-EXPAND = OpDef("expand", 1, CAST.derivative, is_view=True)
+EXPAND = OpDef("expand", 1, COPY.derivative, is_view=True)
 # The order of the source's dims.
 PERMUTE = OpDef("permute", 1, lambda g, y, x: [g.permute(map(y.attr.index, range(y.ndim)))], is_view=True)
 # (dim, start, step); the step may be negative. `autodiff` differentiates all slices of a source together.

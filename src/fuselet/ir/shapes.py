@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from fuselet.ir import reals, sizes
@@ -28,6 +28,12 @@ class Shapes:
         self._equal: dict[tuple[Size, Size], bool] = {}
         self._at_least: dict[tuple[Size, Size], bool] = {}
         """The answers given so far, whose guards stand."""
+        self.on_guard: Callable[[Guard], None] | None = None
+
+    def _assume(self, guard: Guard) -> None:
+        self.guards[guard] = None
+        if self.on_guard:
+            self.on_guard(guard)
 
     def symbol(
         self, stem: str, hint: int, lowest: int | None = None, definition: Size | None = None
@@ -61,17 +67,17 @@ class Shapes:
             return difference == 0
         hint = self.hint(difference)
         if hint == 0:
-            self.guards[Guard("zero", difference)] = None
+            self._assume(Guard("zero", difference))
             self._solve(difference)
         elif not _always_at_least(difference if hint > 0 else -difference, 1):
-            self.guards[Guard("nonzero", difference)] = None
+            self._assume(Guard("nonzero", difference))
         return hint == 0
 
     def _is_nonnegative(self, difference: Size) -> bool:
         holds = self.hint(difference) >= 0
         fact = difference if holds else -difference - 1
         if not _always_at_least(fact, 0):
-            self.guards[Guard("nonnegative", fact)] = None
+            self._assume(Guard("nonnegative", fact))
         return holds
 
     def less(self, a: Size, b: Size) -> bool:
@@ -87,19 +93,19 @@ class Shapes:
         rest = self.resolve(size) % self.resolve(divisor)
         holds = self.hint(rest) == 0
         if not isinstance(rest, int):
-            self.guards[Guard("zero" if holds else "nonzero", rest)] = None
+            self._assume(Guard("zero" if holds else "nonzero", rest))
         return holds
 
     def holds(self, comparison: reals.Real) -> bool:
         answer = bool(reals.evaluate(comparison, self.hints))
-        self.guards[Guard("nonzero" if answer else "zero", comparison)] = None
+        self._assume(Guard("nonzero" if answer else "zero", comparison))
         return answer
 
     def pin(self, size: Size) -> int:
         """The example's value, assumed from now on. Sizes built from it stay symbolic."""
         hint = self.hint(size)
         if not isinstance(size, int):
-            self.guards[Guard("zero", size - hint)] = None
+            self._assume(Guard("zero", size - hint))
         return hint
 
     def dimension(self, size: Size) -> Size:

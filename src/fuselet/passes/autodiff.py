@@ -14,6 +14,8 @@ from fuselet.ir.graph import Node, const, resized
 from fuselet.ir.ops import Derivative
 from fuselet.ir.sizes import Size
 
+_MOST_PHASES = 8
+
 
 def with_gradient(value: Node, derivative: Derivative, *operands: Node) -> Node:
     """`value`, whose gradient goes to `operands` by `derivative` and not through the ops that made it.
@@ -69,10 +71,11 @@ def _zeros_like(node: Node) -> Node:
 
 def _join_slices(source: Node, slices: list[tuple[Node, Node]]) -> list[Node]:
     """Cotangents of `source` from those of its slices. Slices that lie end to end share one `cat`."""
+    woven, slices = _interleave(source, slices)
     runs = [_as_run(node, g) for node, g in slices]
     ends = {(dim, start + g.shape[dim]) for dim, start, g in runs if g.shape[dim] != 0}
     runs.sort(key=lambda run: run[:2] in ends)
-    joined = []
+    joined = woven
     while runs:
         dim, start, g = runs.pop(0)
         pieces, end = [g], start + g.shape[dim]
@@ -84,6 +87,25 @@ def _join_slices(source: Node, slices: list[tuple[Node, Node]]) -> list[Node]:
         )
         joined.append(graph.cat([before, *pieces, after], dim))
     return joined
+
+
+def _interleave(source: Node, slices: list[tuple[Node, Node]]) -> tuple[list[Node], list[tuple[Node, Node]]]:
+    """Slices such as `x[0::2]` and `x[1::2]` share one `cat` along a new dim. Gives those, and the rest."""
+    phases: dict[tuple[int, int], dict[Size, Node]] = defaultdict(dict)
+    rest = []
+    for node, g in slices:
+        dim, start, step = node.attr
+        is_phase = 1 < step <= _MOST_PHASES and node.shape[dim] * step == source.shape[dim]
+        if is_phase and start in range(step) and start not in phases[dim, step]:
+            phases[dim, step][start] = g.reshape((*g.shape[: dim + 1], 1, *g.shape[dim + 1 :]))
+        else:
+            rest.append((node, g))
+    woven = []
+    for (dim, step), found in phases.items():
+        for some in list(found.values())[:1]:
+            columns = [found.get(phase, some.like(0, some.shape)) for phase in range(step)]
+            woven.append(graph.cat(columns, dim + 1).reshape(source.shape))
+    return woven, rest
 
 
 def _as_run(node: Node, g: Node) -> tuple[int, Size, Node]:

@@ -115,8 +115,7 @@ class EagerCall:
         return known
 
     def _example(self, leaf: Any) -> Any:
-        numbers = self._trace.numbers
-        return numbers.example(numbers.unwrap(leaf)) if isinstance(leaf, Symbolic) else leaf
+        return self._trace.numbers.value_of(leaf) if isinstance(leaf, Symbolic) else leaf
 
 
 def _stand_in(leaf: Any) -> Any:

@@ -18,13 +18,16 @@ from fuselet.capture.values.real import AliasSet, memory_of
 from fuselet.capture.values.strides import TensorLayout
 from fuselet.capture.values.traced import NeedsFlush, Traced
 from fuselet.errors import Unsupported, require
-from fuselet.ir import graph
+from fuselet.ir import graph, ops
 from fuselet.ir.graph import Node
 from fuselet.runtime import private
 from fuselet.runtime.private.assertions import assert_on_device
 
 # Compile time grows faster than a region does, and a GPU kernel takes only so many parameters.
 MOST_CALLS_IN_A_REGION = 256
+# Each write to part of a value that is not computed yet nests another `cat` around it.
+_MOST_PARTIAL_WRITES = 16
+_WRITES_IN_A_LOOP = 8
 
 # Odd, so that each random op of a call gets another key from the call's one seed.
 _KEY_STEP = 0x1E3779B97F4A7C15
@@ -41,6 +44,9 @@ class LazyCalls:
         self._trace, self.shapes, self.default_device = trace, trace.tape.shapes, default_device
         self._seeds: dict[torch.device, Node] = {}
         self._keys = self._calls = 0
+        self._is_looping = False
+        self.line: str | None = None
+        """Of the call that is being made, if there is a log."""
 
     def call(
         self,
@@ -50,16 +56,33 @@ class LazyCalls:
         kwargs: Mapping[str, Any],
     ) -> Any:
         """Raises `Unsupported` if torch must run it."""
-        materializer = self._trace.materializer
         if rule.name in _KEEP_NUMPY_TYPES and kwargs.get("dtype") is None:
             kinds = (leaf.__class__ for leaf in trees.leaves((args, kwargs)))
             require(all(kind.__module__ != "numpy" for kind in kinds), "a NumPy number brings its own dtype")
+        if rule.name == "new" and len(args) == 2 and type(args[1]) is torch.Size and args[1]:
+            args = args[0], *args[1]  # A rule would get a tuple, which to `new` is data.
         self._calls += 1
-        if self._calls % MOST_CALLS_IN_A_REGION == 0:
-            materializer.flush(x for x in self._trace.proxies.alive() if not proxy.traced(x).storage.is_real)
+        if self._calls == MOST_CALLS_IN_A_REGION:
+            self._end_region()
+        storages, writes = self._trace.storages, self._trace.storages.partial_writes
         result = self._apply_in_turn(rule, func, args, kwargs)
         self._make_tracked_write()
+        if storages.partial_writes > writes and self._is_due(storages.partial_writes):
+            self._end_region()
         return result
+
+    def _is_due(self, writes: int) -> bool:
+        """A loop that writes `out[t]` has its regions end after a write, so that they are all one kernel."""
+        if self._is_looping:
+            return writes >= _WRITES_IN_A_LOOP or self._calls >= MOST_CALLS_IN_A_REGION // 2
+        self._is_looping = writes > _MOST_PARTIAL_WRITES
+        return self._is_looping
+
+    def _end_region(self) -> None:
+        trace, self._calls = self._trace, 0
+        trace.materializer.flush(x for x in trace.proxies.alive() if not proxy.traced(x).storage.is_real)
+        if self._is_looping:
+            trace.storages.partial_writes = 0
 
     def forget_seeds(self) -> None:
         """Code that the trace cannot see into may have seeded the generators."""
@@ -162,6 +185,10 @@ class LazyCalls:
                 memory_of(value.storage).known.is_saved_by_eager = True
 
         results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, Traced)]
+        if trace.tape.log and self.line:
+            for node in (*(x.storage.value for x in results), *(x.node for x in trace.storages.pending)):
+                if node.op is not ops.INPUT:
+                    trace.tape.log.lines.setdefault(node, self.line)
         are_views = all(x not in objects and x.storage is seen[0].storage for x in results) if seen else False
         if len(seen) == 1 and are_views and results:
             layouts = [(x.shape, x.strides) for x in results]

@@ -61,7 +61,7 @@ def _may_hold(value: object) -> bool:
 
 def recall(numbers: Numbers) -> None:
     """Puts plain numbers wherever symbolic ones have outlived their trace."""
-    changes: Changes = {id(x): (x, numbers.example(x.number)) for x in numbers.alive()}
+    changes: Changes = {id(x): (x, x.example()) for x in numbers.alive()}
     while changes:
         changes = _replace_everywhere(changes)
 

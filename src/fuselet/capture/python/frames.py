@@ -34,6 +34,10 @@ def location(r: Recorder) -> str | None:
     return None
 
 
+def is_inside(r: Recorder, package: str) -> bool:
+    return any(str(frame.f_globals.get("__name__")).startswith(package) for frame in _followed(r))
+
+
 def may_catch(r: Recorder) -> bool:
     """Whether the function's own code could catch an error from the call that it is making."""
     frames = list(_followed(r))

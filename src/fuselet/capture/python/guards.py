@@ -16,7 +16,7 @@ import torch
 from fuselet.capture.history import History
 from fuselet.capture.python import objects, sources
 from fuselet.capture.python.sources import Source
-from fuselet.capture.symbolic import LARGEST_INT, Numbers, concrete
+from fuselet.capture.symbolic import LARGEST_INT, Numbers, Origin, concrete
 from fuselet.capture.tape import GuardStep
 from fuselet.ir import reals
 from fuselet.ir.sizes import Symbol
@@ -251,9 +251,9 @@ class Guards:
 
     def _symbolize(self, source: Source) -> bool:
         """Arguments are parameters at once. Other numbers are constants, which fold, until they change."""
-        value, kind = source.value, type(source.value)
-        is_float = issubclass(kind, float)
-        if not (is_float or (kind is int and abs(value) < LARGEST_INT)) or not self._numbers.open:
+        value, kind = objects.as_python_number(source.value), type(source.value)
+        is_float = isinstance(value, float)
+        if not (is_float or (type(value) is int and abs(value) < LARGEST_INT)) or not self._numbers.open:
             return False
         if source.is_fixed or (source.parent and self._may_be_a_literal(source.parent)):
             return False
@@ -262,9 +262,10 @@ class Guards:
         symbol = self.symbols[source] = self._numbers.shapes.symbol(
             "n", reals.to_bits(value) if is_float else value
         )
-        if kind not in (int, float):
+        if kind is not float and issubclass(kind, float):
             self._numbers.kinds[symbol] = kind
         source.loaded = self._numbers.wrap(reals.real("bits", symbol.size) if is_float else symbol.size)
+        source.loaded.origin = Origin(source.value, source, self.result)
         return True
 
     def _may_be_a_literal(self, source: Source | None) -> bool:

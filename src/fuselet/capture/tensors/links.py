@@ -67,8 +67,8 @@ class Links:
         if memory is None or memory.known not in self._spares:
             return None
         *_, graphs = self._spares.pop(memory.known)
-        if self._tape.graphs is not None and graphs:
-            self._tape.graphs.append(graphs.pop())
+        if self._tape.log and graphs:
+            self._tape.log.forward.append(graphs.pop())
         return memory
 
     def keep_for(self, values: Iterable[Node]) -> None:

@@ -11,7 +11,7 @@ from fuselet.capture.tensors import views
 from fuselet.capture.tensors.regions import PendingWrite
 from fuselet.capture.tensors.table import TensorTable
 from fuselet.capture.values import proxy
-from fuselet.capture.values.aliasing import coincide
+from fuselet.capture.values.aliasing import coincide, may_overlap
 from fuselet.capture.values.proxy import Proxies
 from fuselet.capture.values.real import AliasSet, Memory, is_readable, memory_of
 from fuselet.capture.values.traced import NeedsFlush, Storage, Traced
@@ -20,16 +20,14 @@ from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 
-# Each write to part of a value that is not computed yet nests another `cat` around it.
-_MOST_PARTIAL_WRITES = 16
-
 
 class Storages:
     """The `AccessOrder` of every storage that the traced function can see."""
 
     def __init__(self, shapes: Shapes, tensors: TensorTable, proxies: Proxies) -> None:
         self._shapes, self._tensors, self._proxies = shapes, tensors, proxies
-        self._partial_writes = 0
+        self.partial_writes = 0
+        """How many writes to part of a tensor have been traced."""
         self.pending: list[PendingWrite] = []
         """Writes to real memory that no kernel has made yet. No two of them overlap."""
         self.operands: Sequence[Traced] = ()
@@ -50,7 +48,7 @@ class Storages:
         storage.value, memory.known.storage = memory.read(self._shapes), weakref.ref(storage)
 
     def take_pending(self) -> list[PendingWrite]:
-        taken, self.pending, self._partial_writes = self.pending, [], 0
+        taken, self.pending = self.pending, []
         return taken
 
     def may_share(self, write: PendingWrite, aliases: AliasSet) -> bool:
@@ -66,6 +64,7 @@ class Storages:
     def write(self, tensor: Traced, node: Node) -> None:
         require(self._has_distinct_elements(tensor), "a write to elements that share memory")
         require(not (tensor.is_detached and node.needs_grad), "a gradient for a detached view")
+        self.partial_writes += _is_partial(tensor)
         if tensor.is_detached and tensor.storage.value.needs_grad:
             # Autograd does not see this write, so the tensor must keep the place in its graph that it has.
             if not tensor.storage.is_real:
@@ -81,18 +80,21 @@ class Storages:
         for write in self.pending:
             if coincide(write.target, tensor):
                 return write
-            if self.may_share(write, memory_of(tensor.storage).known.aliases):
+            is_shared = self.may_share(write, memory_of(tensor.storage).known.aliases)
+            if is_shared and not self._are_apart(write.target, tensor):
                 raise NeedsFlush
         return None
+
+    def _are_apart(self, a: Traced, b: Traced) -> bool:
+        """Whether they are slices of one tensor that have no element in common, as `x[0]` and `x[1]` are."""
+        if a.storage is not b.storage or any(view[0] == "expand" for view in (*a.views, *b.views)):
+            return False
+        return not may_overlap(self._shapes, a, b) and self._has_distinct_elements(_whole(a.storage))
 
     def _replace(self, tensor: Traced, node: Node) -> None:
         storage, old = tensor.storage, tensor.storage.value
         if node.needs_grad or tensor.requires_grad:
             require(not views.is_one_of_several(tensor), "autograd refuses to change one of several views")
-        if _is_partial(tensor):
-            self._partial_writes += 1
-            if self._partial_writes > _MOST_PARTIAL_WRITES:
-                raise NeedsFlush
         storage.value = tensor.written_into(old, node, self._shapes).copy()
 
     def _take_over(self, tensor: Traced, node: Node) -> bool:

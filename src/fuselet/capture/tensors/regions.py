@@ -13,7 +13,7 @@ from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
 from fuselet.capture.gradients.autograd import Differentiable
 from fuselet.capture.gradients.formula import Output
-from fuselet.capture.tape import CallStep, Construct, Effect, RegionStep, Step, Tape
+from fuselet.capture.tape import CallStep, Construct, Effect, Launches, RegionStep, Step, Tape
 from fuselet.capture.tensors.table import TensorTable
 from fuselet.capture.values.real import AliasSet, Memory, RealTensor, dense_like, memory_of
 from fuselet.capture.values.strides import contiguous
@@ -113,7 +113,7 @@ class Regions:
         kept = [(node, contiguous(node.shape)) for node in statistics]
         results = self._run_directly([*outputs, *kept], (), device, self._launch_now)
         rows, memories = dict(zip(statistics, results[len(outputs) :])), results[: len(outputs)]
-        start, listed = len(self._tape.steps), self._tape.graphs or []
+        start, listed = len(self._tape.steps), self._tape.log.forward if self._tape.log else []
         if spares:
             memories += self._run_directly(spares, (), device, self._launch_now)
         spare_slots = {k: memories[k].known for k in range(len(outputs), len(every))}
@@ -134,6 +134,11 @@ class Regions:
                 memories[k] = memory
             step.result = tuple(memories[k].known for k in group)
             attached.nodes.append((function, group, step))
+            if log := self._tape.log:
+                lines = log.lines_of([values[k] for k in group])
+                log.backward.append(
+                    functools.partial(function.listing, self._shapes.hint_all(symbols), lines)
+                )
         return attached
 
     def protect(self, aliases: AliasSet) -> None:
@@ -175,8 +180,8 @@ class Regions:
         copies = rewrite.rebuild((node for node, _ in placed), reads, resolve)
         whole = Graph([(copies[node], rewrite.map_sizes(resolve, buffer)) for node, buffer in placed])
 
-        if self._tape.graphs is not None:
-            self._tape.graphs.append((whole, shapes.hints, device))
+        if log := self._tape.log:
+            log.forward.append(Launches(whole, shapes.hints, device, log.lines_of([x for x, _ in placed])))
         region = compiler.compile_graph(whole, device, self._tape.name)
         memories = self._adopt(launch(region, whole), outputs)
         operands = [memory.known for memory in (*inputs, *(write.memory for write in writes))]

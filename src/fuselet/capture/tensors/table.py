@@ -80,7 +80,8 @@ class TensorTable:
 
     def _slot(self, value: Any) -> Any:
         if isinstance(value, Symbolic):
-            return self._numbers.unwrap(value)
+            is_loaded = value.origin and value.numbers is self._numbers and value.is_narrow
+            return value.origin.source if value.origin and is_loaded else self._numbers.unwrap(value)
         if isinstance(value, torch.Tensor):
             if vars(value) and id(value) not in self._guards.objects:
                 self._tape.forbid_replay(f"it gives a tensor the attribute {next(iter(vars(value)))}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -9,26 +11,37 @@ import torch
 
 from fuselet.errors import Unsupported
 from fuselet.ir import graph, ops
-from fuselet.ir.dtypes import TENSOR_DTYPES, DType
+from fuselet.ir.dtypes import FLOAT8, TENSOR_DTYPES, DType
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size, product
+from fuselet.runtime import private
 
-_TO_TORCH: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in TENSOR_DTYPES}
-IR_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TO_TORCH.items()}
+IR_DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in TENSOR_DTYPES}
 
 # The name of one of Node's view methods, and its arguments.
 View = tuple[Any, ...]
 
 
 def to_ir(dtype: torch.dtype) -> DType:
-    if dtype not in IR_DTYPES:
-        raise Unsupported(f"{dtype} has no kernels")
-    return IR_DTYPES[dtype]
+    if found := IR_DTYPES.get(dtype) or _float8(dtype):
+        return found
+    raise Unsupported(f"{dtype} has no kernels")
+
+
+@functools.cache
+def _float8(dtype: torch.dtype) -> DType | None:
+    """What an overflow gives depends on torch's version."""
+    for each in FLOAT8:
+        if getattr(torch, each.name) is dtype:
+            with private.without_function_modes():
+                overflow = torch.tensor(1e9, dtype=torch.float32, device="cpu").to(dtype).float()
+                return dataclasses.replace(each, saturates=bool(overflow.isfinite()))
+    return None
 
 
 def to_torch(dtype: DType) -> torch.dtype:
-    return _TO_TORCH[dtype]
+    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
 
 
 class AccessOrder(Protocol):

@@ -12,7 +12,7 @@ import torch
 from fuselet.capture.python import hooks, objects, purity
 from fuselet.capture.python.models import attributes, containers
 from fuselet.capture.python.recorder import Recorder, type_of
-from fuselet.capture.symbolic import Symbolic, SymbolicFloat, SymbolicInt
+from fuselet.capture.symbolic import Symbolic, SymbolicFloat, SymbolicInt, is_narrow, recomputed
 from fuselet.runtime.instructions import MISSING
 
 COMPARISONS = {
@@ -32,6 +32,12 @@ def binary(name: str, r: Recorder, left: Any, right: Any) -> Any:
     function = getattr(operator, f"__{name}__")
     if _is_plain(name, type(left)) and _is_plain(name, type(right)):
         return function(left, right)
+    kinds = type_of(left), type_of(right)
+    if any(map(is_narrow, kinds)) and any(issubclass(type(x), Symbolic) for x in (left, right)):
+        if all(map(objects.is_value, kinds)):
+            return recomputed(function, left, right)
+        if not any(issubclass(kind, torch.Tensor) for kind in kinds):
+            left, right = (x.pin() if issubclass(type(x), Symbolic) else x for x in (left, right))
     for method, first, second in _candidates(r, name, left, right):
         if issubclass(type(first), Symbolic) and not issubclass(type(second), int | float):
             continue  # Python's numbers leave any other type to its own method.
@@ -40,10 +46,10 @@ def binary(name: str, r: Recorder, left: Any, right: Any) -> Any:
     if name in ("eq", "ne"):
         return identical(r, left, right) == (name == "eq")
     symbol = _SYMBOLS.get(name) or f"{_SYMBOLS[name[1:]]}="
-    kinds = (type_of(each).__name__ for each in (left, right))
+    names = (kind.__name__ for kind in kinds)
     if f"__{name}__" in COMPARISONS:
-        raise TypeError("{!r} not supported between instances of {!r} and {!r}".format(symbol, *kinds))
-    raise TypeError("unsupported operand type(s) for {}: {!r} and {!r}".format(symbol, *kinds))
+        raise TypeError("{!r} not supported between instances of {!r} and {!r}".format(symbol, *names))
+    raise TypeError("unsupported operand type(s) for {}: {!r} and {!r}".format(symbol, *names))
 
 
 def _is_plain(name: str, kind: type) -> bool:

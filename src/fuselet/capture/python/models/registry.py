@@ -17,6 +17,7 @@ import torch
 from fuselet.capture.python import objects, purity
 from fuselet.capture.python.models import arguments, attributes, methods, operators
 from fuselet.capture.python.recorder import Recorder, type_of
+from fuselet.capture.symbolic import Symbolic, recomputed
 from fuselet.runtime.instructions import MISSING
 
 Model = Callable[..., Any]
@@ -57,6 +58,8 @@ def by_method(
     """A builtin that calls one special method of its first argument."""
     if args and type(args[0]) in operators.NUMBERS and protocol is not arguments.TEXT:
         keeps_symbol = function is type_of(args[0]) and len(args) == 1 and not kw
+        if isinstance(args[0], Symbolic) and args[0].is_narrow and len(args) == 1 and not kw:
+            return recomputed(function, args[0])
         return args[0] if keeps_symbol else function(args[0], *arguments.values(r, args[1:]), **kw)
     method = r.guards.member(type_of(args[0]), name) if args else MISSING
     is_tensor_op = args and issubclass(type(args[0]), torch.Tensor) and not isinstance(function, type)

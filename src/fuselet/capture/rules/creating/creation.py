@@ -89,6 +89,14 @@ for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
     bare_rule(f"{_name}_like")(partial(like, _constant(_value)))
 
 
+@bare_rule("Tensor.new")
+def new(call: Call, x: Traced, *sizes: Any) -> Traced:
+    """As `torch.distributions` uses it. A tuple or a list would be the data."""
+    is_shape = len(sizes) == 1 and type(sizes[0]) is torch.Size
+    require(is_shape or (bool(sizes) and all(map(is_number, sizes))), "data, and not sizes")
+    return _new(_constant(0), call, x, *sizes)
+
+
 @bare_rule("full")
 def full(call: Call, size: Any, fill_value: Any, **options: Any) -> Traced:
     chosen = _options(call, _natural_dtype(fill_value), call.scope.default_device, **options)
@@ -120,6 +128,32 @@ def tensor(call: Call, data: Any, **options: Any) -> Traced:
 def new_tensor(call: Call, x: Traced, data: Any, **options: Any) -> Traced:
     require(is_number(data), "a tensor made from a sequence or another tensor")
     return new_full(call, x, (), data, **options)
+
+
+@bare_rule("eye")
+def eye(call: Call, n: Any, m: Any = None, **options: Any) -> Traced:
+    def make(call: Call, shape: Shape, dtype: DType, device: torch.device) -> Node:
+        return graph.iota(shape, 0).eq(graph.iota(shape, 1)).cast(dtype.compute).cast(dtype)
+
+    return of_size(make, call, n, n if m is None else m, **options)
+
+
+@bare_rule("linspace")
+def linspace(call: Call, start: Any, end: Any, steps: Any, **options: Any) -> Traced:
+    """Each half counts from its own end, as in torch, so both ends are exact."""
+
+    def make(call: Call, shape: Shape, dtype: DType, device: torch.device) -> Node:
+        require(dtype.is_float, "whole numbers, which torch rounds its own way")
+        first, last = (call.parameter(bound, dtype).cast(float64) for bound in (start, end))
+        if shape[0] in (0, 1):
+            return first.cast(dtype.compute).cast(dtype)
+        index, gaps = graph.iota(shape, 0).cast(float64), graph.scalar(shape[0] - 1).cast(float64)
+        step = (last - first) / gaps
+        value = graph.where(index * 2 < gaps, first + step * index, last - step * (gaps - index))
+        return value.cast(dtype.compute).cast(dtype)
+
+    require(is_number(start) and is_number(end), "bounds that are tensors")
+    return of_size(make, call, steps, **options)
 
 
 @bare_rule("arange")

@@ -18,7 +18,7 @@ from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
 from fuselet.ir import graph
-from fuselet.ir.dtypes import DType, float32, float64
+from fuselet.ir.dtypes import DType, float16, float32, float64
 from fuselet.ir.graph import Node, where
 from fuselet.ir.sizes import Shape, product
 from fuselet.passes.autodiff import with_zero_gradient
@@ -95,6 +95,64 @@ def normal_(call: Call, x: Traced, mean: Any = 0.0, std: Any = 1.0, *, generator
     return fill_with(
         call, x, normal(call, x.shape, dtype, x.device) * call.value(std, dtype) + call.value(mean, dtype)
     )
+
+
+@bare_rule("torch.normal")
+def _normal(call: Call, mean: Any, std: Any = 1.0, *, generator: Any = None) -> Traced:
+    tensors = call.tensors
+    require(generator is None and len({x.dtype for x in tensors}) == 1, "a generator, or mixed dtypes")
+    require(not any(x.requires_grad for x in tensors), "a gradient, which is zero")
+    dtype = tensors[0].dtype
+    centre, spread = call.load_all(mean, std, dtype=dtype)
+    if isinstance(std, Traced):
+        call.scope.raise_if(~(spread >= 0), RuntimeError("normal expects all elements of std >= 0.0"))
+    else:
+        require(call.compare("le", 0, std), "a negative deviation")
+    shape = graph.broadcast_shape([centre.shape, spread.shape])
+    value = (normal(call, shape, dtype.compute, call.device) * spread + centre).cast(dtype)
+    return call.fresh(value)
+
+
+@bare_rule("Tensor.uniform_")
+def uniform_(call: Call, x: Traced, low: Any = 0.0, to: Any = 1.0, *, generator: Any = None) -> Traced:
+    require(generator is None and call.compare("le", low, to), "a generator, or bounds out of order")
+    first, last = (call.parameter(bound, x.dtype) for bound in (low, to))
+    value = (
+        uniform(call, x.shape, x.dtype, x.device).widen() * (last.widen() - first.widen()) + first.widen()
+    ).cast(x.dtype)
+    # Rounding may reach the upper bound, which is not in the range.
+    return fill_with(call, x, where(value.widen() < last.widen(), value, first))
+
+
+def exponential(call: Call, shape: Shape, dtype: DType, device: torch.device) -> Node:
+    """Never 0, and finely spaced near it: sampling divides by it, and picks by its smallest values."""
+    require(dtype.is_float, "random numbers that are not floats")
+    wide = dtype.compute
+    width = 53 if wide is float64 else 31
+    fraction = _fraction(_draw("random_bits", call, shape, device), 0, width, wide) + 2.0 ** -(width + 1)
+    return -(-fraction.apply("minimum", 1 - 2.0 ** -(wide.mantissa_bits + 1))).apply("log1p")
+
+
+@bare_rule("Tensor.exponential_")
+def exponential_(call: Call, x: Traced, lambd: Any = 1.0, *, generator: Any = None) -> Traced:
+    require(generator is None and call.compare("lt", 0, lambd), "a generator, or a rate that is not positive")
+    value = exponential(call, x.shape, x.dtype, x.device) / call.value(lambd, x.dtype.compute)
+    return fill_with(call, x, value.apply("maximum", 2.0**-24) if x.dtype is float16 else value)
+
+
+@bare_rule("multinomial")
+def multinomial(
+    call: Call, x: Traced, num_samples: Any, replacement: bool = False, *, generator: Any = None
+) -> Traced:
+    """As in torch, one sample is the argmax of the probabilities over exponential noise."""
+    require(generator is None and call.compare("eq", num_samples, 1), "a generator, or several samples")
+    require(x.ndim in (1, 2) and x.shape[-1] != 0 and x.dtype.is_float, "probabilities that torch refuses")
+    weights, last = x.node.detach().widen(), x.ndim - 1
+    largest = where(weights >= 0, weights, math.inf).reduce("maximum", [last])
+    error = RuntimeError("probability tensor contains either `inf`, `nan` or element < 0, or sums to 0")
+    call.scope.raise_if(largest.eq(0) | largest.eq(math.inf), error)
+    scores = weights / largest / exponential(call, x.shape, x.dtype, x.device)
+    return call.run(torch.argmax, call.fresh(scores), last, True)  # type: ignore[no-any-return]
 
 
 @rule("rrelu", probed=False)
