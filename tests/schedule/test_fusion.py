@@ -107,7 +107,7 @@ def test_a_large_contiguous_reshape_neither_divides_nor_copies():
     graph = outputs((example.input(shape) + 1).reshape(shape[::-1]) * 2)
     nests = example.nests(graph)
     assert len(nests) == 1
-    assert not any(step.op is ops.GATHER for step in nests[-1][0].steps)
+    assert not any(step.op is ops.LOAD_AT for step in nests[-1][0].steps)
     example.check(graph, tolerance=0)
 
 
@@ -143,7 +143,7 @@ def test_only_a_small_reshape_divides(rows, other, levels):
     graph = outputs(x.permute((1, 0)).reshape(shape) * others.get(other, example.input(shape[1:])))
     nests = example.nests(graph)
     assert len(nests) == levels
-    assert any(step.op is ops.GATHER for step in nests[-1][0].steps) == (rows == 7)
+    assert any(step.op is ops.LOAD_AT for step in nests[-1][0].steps) == (rows == 7)
     example.check(graph, tolerance=0)
 
 

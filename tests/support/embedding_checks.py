@@ -15,8 +15,8 @@ CANARY = 77.0
 
 
 def forget_programs():
-    for operator in (ops._EMBEDDING, ops._SHARD_EMBEDDING, ops._BACKWARD):
-        operator.launcher.clear()
+    for function in (ops.embedding, ops.shard_embedding, ops.embedding_backward):
+        function._fuselet_launcher.clear()
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=[pytest.mark.cuda, needs_cuda])])

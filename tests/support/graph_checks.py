@@ -6,7 +6,7 @@ import math
 import torch
 
 from fuselet import compiler
-from fuselet.capture.gradients import evaluation
+from fuselet.capture.gradients import evaluation, indexing
 from fuselet.capture.gradients.evaluation import torch_function
 from fuselet.ir import ops, reals, sizes
 from fuselet.ir.dtypes import float32
@@ -149,6 +149,10 @@ def _apply(node, args, values, stores):
             return args[0].index_select(dim, sizes.evaluate(start, values) + step * torch.arange(shape[dim]))
         case ops.CAT:
             return torch.cat(args, node.attr)
+        case ops.GATHER:
+            return indexing.gather(node.attr, shape, *args)
+        case ops.SCATTER:
+            return indexing.scatter(*node.attr[:2], *args)
         case ops.SCAN:
             return evaluation.scan(node, [x.double() if node.dtype.is_float else x for x in args])
         case ops.REDUCE:

@@ -1,4 +1,4 @@
-"""The arguments of product and embedding kernels: nested tuples of sizes in a plan, values in a kernel.
+"""The arguments of product and scatter kernels: nested tuples of sizes in a plan, values in a kernel.
 
 Each number in them, symbolic or not, is a parameter. Everything else, such as a dtype, a bool or None, is
 part of the code. The plan and the kernel thus use the same names, and cannot disagree on an order.
@@ -7,7 +7,8 @@ part of the code. The plan and the kernel thus use the same names, and cannot di
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Polynomial
@@ -16,6 +17,13 @@ Word = Any
 """A `Size` in a plan, and an int64 `Value` in a kernel."""
 
 Tree = TypeVar("Tree")
+
+
+@dataclass(frozen=True)
+class Static(Generic[Tree]):
+    """A part of the code, though it has numbers in it."""
+
+    value: Tree
 
 
 def replace(tree: Tree, word: Callable[[Number], object]) -> Tree:

@@ -11,7 +11,7 @@ from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, float64, uint8, uint16
 from fuselet.loops.nest import Nest, Step
 
-# Gives the value of a `scalar`, `index`, `load`, `load_if` or `gather` step from those of its operands.
+# Gives the value of a `scalar`, `index`, `load`, `load_if`, `load_at` or `check` step from those of its operands.
 # Memory comes back as it is stored: see `storage`.
 Reader = Callable[[Step, list[Value]], Value]
 
@@ -86,7 +86,7 @@ class Evaluator:
         if step.op is ops.SCALAR and step.dtype.is_float and self._cleans_scalars:
             number = read(step, args)
             return number.is_nan().select(math.nan, number)
-        if step.op in (ops.SCALAR, ops.INDEX):
+        if step.op in (ops.SCALAR, ops.INDEX, ops.CHECK):
             return read(step, args)
         if step.op is ops.CAST:
             (source,) = step.args

@@ -137,6 +137,35 @@ class Node:
         start = const(ops.scan_identity(kind, self.dtype)[-1], self.dtype, shape)
         return start if exclusive else start.apply("add", *others) if others else start.apply(kind, self)
 
+    def gather(self, axes: Iterable[int | None], shape: Shape, *indices: Node) -> Node:
+        """This node's element at each position of `shape`, by the index map `axes`: see `ops.Axes`.
+
+        An index out of range gives some element, and no gradient. So no indexed dim may be empty.
+        """
+        return Node(
+            ops.GATHER, [self, *(index.cast(int64) for index in indices)], self.dtype, shape, (*axes,)
+        )
+
+    def take_along(self, dim: int, index: Node) -> Node:
+        """`torch.take_along_dim`: the other dims broadcast."""
+        shape = broadcast_shape([resized(self.shape, dim, 1), index.shape])
+        axes = (None if axis == dim else axis for axis in range(self.ndim))
+        return self.gather(axes, shape, index)
+
+    def scatter(
+        self, kind: str, axes: Iterable[int | None], values: Node, *indices: Node, ordered: bool = True
+    ) -> Node:
+        """This node, with each of `values` combined into the element that `gather` would take for it.
+
+        They are combined in the type of arithmetic, and rounded once. An index out of range is skipped.
+        """
+        operands = [self, values.cast(self.dtype.compute), *(index.cast(int64) for index in indices)]
+        return Node(ops.SCATTER, operands, self.dtype, self.shape, ops.Scatter(kind, (*axes,), ordered))
+
+    def is_below(self, size: Size) -> Node:
+        """Whether this int64 is an index into a dim of `size`."""
+        return (self >= 0) & (self < scalar(size))
+
     def sum(self, dims: Iterable[int]) -> Node:
         return self.reduce("add", dims)
 

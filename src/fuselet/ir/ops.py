@@ -110,6 +110,22 @@ def scan_identity(kind: str, dtype: DType) -> tuple[float, ...]:
     return (1, 0) if kind == "linear" else (identity(kind, dtype),)
 
 
+Axes = tuple[int | None, ...]
+"""An index map. For each dim of a tensor: the dim of the positions that it follows, or None if the next of
+the index operands picks along it. Those are int64, have the positions' rank, and broadcast."""
+
+
+class Scatter(NamedTuple):
+    """The `attr` of a scatter. `kind` is a reduction's, or "set", where the last of several values stays.
+
+    Unless it is `ordered`, the order of a sum may vary from run to run.
+    """
+
+    kind: str
+    axes: Axes
+    ordered: bool = True
+
+
 # Derivatives that are too long for the table
 
 
@@ -171,6 +187,51 @@ def _scan(g: Expr, y: Expr, x: Expr, *terms: Expr) -> list[Expr]:
         if is_extreme
         else [state * x.scan(kind, dim, reverse, True, *terms), state]
     )
+
+
+def _gather(g: Expr, y: Expr, source: Expr, *indices: Expr) -> list[Expr]:
+    checked = (index.args[0] if index.op is CHECK else index for index in indices)
+    return [g.like(0, source.shape).scatter("add", y.attr, g, *checked)]
+
+
+def _scatter(g: Expr, y: Expr, base: Expr, values: Expr, *indices: Expr) -> list[Expr]:
+    return scatter_cotangents(*y.attr[:2], g, y, base, values, *indices)
+
+
+def scatter_cotangents(
+    kind: str, axes: Axes, g: Expr, y: Expr, base: Expr, values: Expr, *indices: Expr
+) -> list[Expr]:
+    """As in torch, a value that a later one replaces still gets a gradient, and ties share theirs."""
+    g, y, base = g.expand(y.shape), y.widen(), base.widen()
+
+    def taken(x: Expr) -> Expr:
+        return x.gather(axes, values.shape, *indices)
+
+    def put(x: Expr, kind: str, terms: Expr) -> Expr:
+        return x.scatter(kind, axes, terms.expand(values.shape), *indices)
+
+    if kind in ("add", "set"):
+        own, theirs = g if kind == "add" else put(g, kind, g.like(0)), taken(g)
+    elif kind == "mul":
+        # As for a product along a dim: zeros stay in it as variables.
+        factors = [x.eq(0).select(1, x) for x in (base, values)]
+        zeros = [x.eq(0).select(x, 0) for x in (base, values)]
+        counts = [x.eq(0).cast(g.dtype) for x in (base, values)]
+        totals = [put(a, op, b) for op, (a, b) in (("mul", factors), ("add", zeros), ("add", counts))]
+        own, theirs = (
+            at(g * totals[0]) / factor * (rest := at(totals[2]) - count).eq(0).select(
+                1, rest.eq(1).select(at(totals[1]) - zero, 0)
+            )
+            for at, factor, zero, count in zip((lambda x: x, taken), factors, zeros, counts, strict=True)
+        )  # fmt: skip
+    else:
+        kept, chosen = base.eq(y).cast(g.dtype), values.eq(taken(y)).cast(g.dtype)
+        share = g / put(kept, "add", chosen)
+        own, theirs = kept * share, chosen * taken(share)
+    picked = (size for size, axis in zip(base.shape, axes, strict=True) if axis is None)
+    for index, size in zip(indices, picked, strict=True):
+        theirs = index.is_below(size).select(theirs, 0)
+    return [own, theirs]
 
 
 def _cat(g: Expr, y: Expr, *pieces: Expr) -> list[Expr]:
@@ -282,6 +343,12 @@ ACCUMULATE = OpDef("accumulate", 2, ADD.derivative, torch_name="add")
 # (kind, dims). The dims stay, with size 1.
 REDUCE = OpDef("reduce", 1, lambda g, y, x: [reducer(y.attr[0]).derivative(g, y, x, y.attr[1])])
 SCAN = OpDef("scan", None, _scan)  # a Scan. Its operands have its shape.
+GATHER = OpDef("gather", None, _gather)  # the Axes of its source, which the indices follow
+SCATTER = OpDef(
+    "scatter", None, _scatter
+)  # a Scatter. The operands are the base, the values and the indices.
+# Nothing. The value is the first operand, and a GPU asserts the second, which says that it is in range.
+CHECK = OpDef("check", 2, lambda g, y, x, valid: [g])
 CAT = OpDef("cat", None, _cat)  # the dim
 RESHAPE = OpDef("reshape", 1, lambda g, y, x: [g.reshape(x.shape)], is_view=True)
 EXPAND = OpDef("expand", 1, COPY.derivative, is_view=True)
@@ -296,6 +363,7 @@ PARTIALS = OpDef("partials", 1)
 INDEX = OpDef("index", 0)
 LOAD = OpDef("load", 0, reads_memory=True)
 LOAD_IF = OpDef("load_if", 1, reads_memory=True)
-GATHER = OpDef("gather", 2, reads_memory=True)
+LOAD_AT = OpDef("load_at", 2, reads_memory=True)
+UPDATES = OpDef("updates", 2)  # a Scatter. The operands are the keys and the values: see `schedule.scatters`.
 
 ELEMENTWISE = {name: op for name, op in OPS.items() if op.is_elementwise}

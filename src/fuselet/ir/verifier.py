@@ -6,9 +6,10 @@ Sizes are compared by their values in one example: capture may know equalities t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from fuselet.ir import ops, sizes
+from fuselet.ir.dtypes import int64
 from fuselet.ir.graph import Buffer, Graph, Node, broadcast_shape, resized
 from fuselet.ir.sizes import Shape, Symbol
 
@@ -74,6 +75,22 @@ def _broadcast_rules(node: Node, concrete: Concrete) -> Rules:
         yield all(size == 1 or own == full for size, own, full in pairs), "only a literal 1 is broadcast"
 
 
+def _index_rules(
+    axes: ops.Axes,
+    table: tuple[int, ...],
+    positions: tuple[int, ...],
+    indices: Sequence[Node],
+    concrete: Concrete,
+) -> Rules:
+    yield len(axes) == len(table) and axes.count(None) == len(indices), "one axis a dim, and one index a None"
+    followed = [(size, axis) for size, axis in zip(table, axes, strict=True) if axis is not None]
+    yield all(size in (1, positions[axis]) for size, axis in followed), "a dim must match its axis"
+    for index in indices:
+        yield index.dtype is int64 and index.ndim == len(positions), "an index must be int64, of full rank"
+        pairs = zip(index.shape, concrete(index.shape), positions, strict=True)
+        yield all(size == 1 or own == full for size, own, full in pairs), "only a literal 1 is broadcast"
+
+
 def _shape_rules(node: Node, shape: tuple[int, ...], concrete: Concrete) -> Rules:
     source = concrete(node.args[0].shape)
     match node.op:
@@ -102,6 +119,14 @@ def _shape_rules(node: Node, shape: tuple[int, ...], concrete: Concrete) -> Rule
                 f"no {kind} reduction of {node.dtype}",
             )
             yield shape == tuple(1 if dim in dims else size for dim, size in enumerate(source)), "wrong shape"
+        case ops.GATHER:
+            yield from _index_rules(node.attr, source, shape, node.args[1:], concrete)
+            yield 0 in shape or 0 not in source, "an empty source has nothing to give"
+        case ops.SCATTER:
+            yield shape == source and node.args[1].dtype is node.dtype.compute, "wrong shape or dtype"
+            yield from _index_rules(
+                node.attr.axes, source, concrete(node.args[1].shape), node.args[2:], concrete
+            )
         case ops.SCAN:
             yield all(concrete(arg.shape) == shape for arg in node.args), "its operands must have its shape"
             yield (

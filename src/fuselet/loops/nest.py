@@ -55,12 +55,14 @@ class Access(NamedTuple):
     """An affine function of the axes, with one stride for each.
 
     For memory, `base` is an address in bytes and the strides count elements of `dtype`. For an `index` step
-    the value is the int64 `base + sum(stride * index)`.
+    the value is the int64 `base + sum(stride * index)`. If a `load_at` has `jumps`, what it adds to the
+    address is a sum of multiples of them.
     """
 
     dtype: DType
     base: Param
     strides: tuple[Stride, ...]
+    jumps: tuple[Stride, ...] = ()
 
     @property
     def axes(self) -> int:
@@ -82,7 +84,8 @@ class Step(NamedTuple):
     | `index`             | `Access` | none                                                                  |
     | `load`              | `Access` | none                                                                  |
     | `load_if`           | `Access` | a bool; where it is false, no memory is touched and any value will do |
-    | `gather`            | `Access` | such a bool, and an int64 count of elements to add to the address     |
+    | `load_at`           | `Access` | such a bool, and an int64 count of elements to add to the address     |
+    | `check`             | None     | an index, which is its value, and a bool that a GPU asserts           |
     | `reduce`            | its kind | the value to combine over all the reduced axes                        |
     | `scan`              | `Scan`   | the operands. A nest's scans all run the same way                     |
     | `cast`, elementwise | None     | the operands                                                          |

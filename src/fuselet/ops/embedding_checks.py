@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Size
 from fuselet.ops.dtypes import FLOATS, IDS
 
 _INTS: tuple[type[Any], ...] = (int, torch.SymInt, Integral)
@@ -71,14 +68,6 @@ def table_dtype(op: str, dtype: Any) -> None:
         raise TypeError(f"{op}: dtype is {dtype} but must be {' or '.join(map(str, FLOATS))}")
 
 
-def assume_indices(shapes: Shapes, numbers: Iterable[Size | None]) -> None:
-    """Guards for what `index` has found, in its usual range."""
-    for number in numbers:
-        if number is not None:
-            shapes.at_least(number, 0)
-            shapes.less(number, _INDEX_LIMIT)
-
-
 def _tensor(op: str, name: str, x: Any, dtypes: tuple[torch.dtype, ...], ids: Tensor | None = None) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{op}: {name} is a {type(x).__name__} but must be a tensor")
@@ -93,6 +82,8 @@ def _out(op: str, out: Any, grad: Tensor, ids: Tensor, shape: tuple[int, int]) -
     _tensor(op, "out", out, wide_enough, ids)
     if out.shape != shape:
         raise ValueError(f"{op}: out has shape {tuple(out.shape)} but must have {shape}")
+    if any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError(f"{op}: out cannot be written, since its elements overlap")
     if torch.is_grad_enabled() and (out.requires_grad or grad.requires_grad):
         raise RuntimeError(
             f"{op}: {'out' if out.requires_grad else 'grad'} requires a gradient but a call with out= cannot "

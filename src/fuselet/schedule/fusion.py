@@ -93,6 +93,8 @@ class Fusion:
         self._cells: dict[tuple[Node, int | None], list[Cell]] = {}
         self._places: dict[tuple[Index, tuple[Size, ...], int], Place] = {}
         self._edges: dict[Node, list[Size]] = {}
+        self.indirect: dict[tuple[Node, Place, Size], Symbol] = {}
+        """The symbol for an index operand's value at a place, as an index into a dim of that size."""
         self._steps: dict[Node, int] = {}
         for node in annotated.nodes:
             steps = sum(self._steps[arg] for arg in node.args) + bool(node.args)
@@ -163,6 +165,12 @@ class Fusion:
 
     def _add_roots(self, node: Node, output: int | None, depth: int) -> None:
         covered = node.args[0] if node.op is ops.PARTIALS else node
+        if node.op is ops.SCATTER and output is None:
+            # Its own root only copies the base, and the updates come after that.
+            updates = node.args[1]
+            self._cells[updates, None] = [Cell(*self._loops.over_rows(updates.shape))]
+            self._add_roots(updates, None, depth)
+            depth += 1
         if (node, output) not in self._cells:
             self._cells[node, output] = [Cell(*self._loops.over(covered.shape))]
         for cell in self._cells[node, output]:
@@ -204,7 +212,8 @@ class Fusion:
         return self._loops.over(extents, self._loops.variables(*place.index))
 
     def _fuse(self, node: Node, place: Place, mask: int) -> bool:
-        return not place.conditions and self._fuse_into(list(self._roots_in(mask)), node, place)
+        is_direct = not place.conditions and not self._loops.is_indirect(place.index)
+        return is_direct and self._fuse_into(list(self._roots_in(mask)), node, place)
 
     def _fuse_into(self, roots: list[Root], node: Node, place: Place) -> bool:
         """Makes the reduction part of these roots' nests, if it fits them all."""
@@ -232,6 +241,8 @@ class Fusion:
         return (variable,) if variable and is_whole and variable not in self._loops.variables(*others) else ()
 
     def _fits(self, root: Root, reduction: Reduction) -> bool:
+        if root.node.op is ops.UPDATES:
+            return False
         if root.reduction:
             return root.reduction == reduction
         if root.partials:
@@ -253,6 +264,10 @@ class Fusion:
     def _route(self, node: Node, place: Place, mask: int) -> OperandPlaces:
         if node.op is ops.CAT:
             return self._route_cat(node, place, mask)
+        if node.op is ops.SCATTER:
+            return OperandPlaces([(node.args[0], place)])
+        if node.op is ops.GATHER:
+            return self._route_gather(node, place)
         if node.op not in (ops.RESHAPE, ops.PERMUTE, ops.SLICE, ops.REDUCE, ops.PARTIALS):
             return OperandPlaces([(arg, self._broadcast(arg, node, place)) for arg in node.args])
         (source,) = node.args
@@ -278,6 +293,17 @@ class Fusion:
         trailing = zip(arg.shape, place.index[node.ndim - arg.ndim :], strict=True)
         index = [0 if size == 1 else position for size, position in trailing]
         return self._place(index, place.conditions, place.depth)
+
+    def _route_gather(self, node: Node, place: Place) -> OperandPlaces:
+        """The source is wanted at an indirect index, so that what computes it is fused too."""
+        source, *indices = node.args
+        operands = [(index, self._broadcast(index, node, place)) for index in indices]
+        picks, at = iter(operands), list[Size]()
+        for size, axis in zip(source.shape, node.attr, strict=True):
+            if axis is None and (key := (*next(picks), size)) not in self.indirect:
+                self.indirect[key] = self._loops.indirect_index(size, key[1].index)
+            at.append(0 if size == 1 else self.indirect[key].size if axis is None else place.index[axis])
+        return OperandPlaces([(source, self._place(at, place.conditions, place.depth)), *operands])
 
     def _route_cat(self, node: Node, place: Place, mask: int) -> OperandPlaces:
         dim, shapes = node.attr, self._loops.shapes
@@ -327,4 +353,4 @@ class Fusion:
     def _can_split(self, root: Root, variable: Symbol) -> bool:
         reduced = any(variable in loops.reduced for loops in (root.reduction, root.partials) if loops)
         few_cells = len(self._cells[root.node, root.output]) <= _MOST_CELLS_TO_SPLIT
-        return variable in root.cell.loops and not reduced and few_cells
+        return variable in root.cell.loops and not reduced and few_cells and root.node.op is not ops.UPDATES

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 from fuselet.ir import ops, sizes
+from fuselet.ir.graph import Buffer
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.schedule.fusion import Reduction, Root
 from fuselet.schedule.indexing import Affine
@@ -31,6 +32,8 @@ class RootWrite:
     location: Affine
     in_place: bool
     piece_stride: Size = 0
+    table: Buffer | None = None
+    """What a scatter's updates go into."""
 
 
 @dataclass(eq=False)
@@ -142,7 +145,7 @@ class Grouping:
     def _same_elements(self, write: RootWrite) -> int:
         """The bit of the load that reads, at each index, what `write` replaces."""
         load = self._terms.load_at(write.location, write.term.dtype)
-        return load.sources if load else 0
+        return load.sources if load and write.table is None else 0
 
     def _merge(self, writes: list[RootWrite]) -> list[NestGroup]:
         by_loops: dict[frozenset[Symbol], list[NestGroup]] = {}
@@ -152,9 +155,8 @@ class Grouping:
             root = write.root
             loops = frozenset(root.cell.loops + root.reduced)
             touched = write.term.sources | (self._same_elements(write) if write.in_place else 0)
-            joined = NestGroup(
-                [write], root.reduction, root.partials, touched & self._terms.varying.get(loops, 0)
-            )
+            shared = 0 if write.table else touched & self._terms.varying.get(loops, 0)
+            joined = NestGroup([write], root.reduction, root.partials, shared)
             groups = by_loops.setdefault(loops, [])
             for group in list(groups) if joined.shared & seen else ():
                 if group.absorb(joined):

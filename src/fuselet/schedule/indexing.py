@@ -19,10 +19,11 @@ Index = tuple[Size, ...]
 
 
 class Affine(NamedTuple):
-    """`base + sum(variable * stride)`."""
+    """`base + sum(variable * stride)`. `jumps` are the strides of the indirect indices that go with it."""
 
     base: Size
     strides: frozenset[tuple[Symbol, Size]]
+    jumps: tuple[Size, ...] = ()
 
 
 class Loops:
@@ -33,12 +34,34 @@ class Loops:
         self.extents: dict[Symbol, Size] = {}
         self._by_extent: dict[Size, list[Symbol]] = {}
         self._factors: dict[Size, Shape] = {}
+        self.indirect: dict[Symbol, Size] = {}
+        """The indices that are computed from data, each with the size of its dim."""
 
     def variables(self, *indices: Size) -> frozenset[Symbol]:
         return frozenset(s for index in indices for s in sizes.symbols(index) if s in self.extents)
 
     def moves(self, atom: Atom) -> bool:
-        return not self.extents.keys().isdisjoint(atom.symbols)
+        return any(symbol in self.extents or symbol in self.indirect for symbol in atom.symbols)
+
+    def indirect_index(self, extent: Size, at: Index) -> Symbol:
+        """A new symbol for a value at the index `at`. It counts as having that index's variables."""
+        symbol = Symbol(f"j{len(self.indirect)}", lowest=0)
+        symbol.symbols |= self.variables(*at)
+        self.indirect[symbol] = extent
+        return symbol
+
+    def is_indirect(self, index: Index) -> bool:
+        return any(symbol in self.indirect for position in index for symbol in sizes.symbols(position))
+
+    def jumps(self, non_affine: Size) -> tuple[Size, ...]:
+        """The strides of the indirect indices, if `non_affine` has nothing else."""
+        found = []
+        for monomial, factor in sizes.sorted_terms(non_affine):
+            fixed = [atom for atom in monomial if atom not in self.indirect]
+            if any(map(self.moves, fixed)):
+                return ()
+            found.append(sizes.term(fixed, factor))
+        return tuple(found)
 
     def over(self, shape: Iterable[Size], taken: Iterable[Symbol] = ()) -> tuple[Index, tuple[Symbol, ...]]:
         """The index of every element of `shape`, and its variables, none of which is among `taken`."""
@@ -52,6 +75,12 @@ class Loops:
                 position = position * factor + used[-1].size
             index.append(position)
         return tuple(index), tuple(used[first:])
+
+    def over_rows(self, shape: Shape) -> tuple[Index, tuple[Symbol, ...]]:
+        """As `over`, with exactly one variable for the last dim."""
+        index, variables = self.over(shape[:-1])
+        last = self._unused(shape[-1], list(variables))
+        return (*index, 0 if shape[-1] == 1 else last.size), (*variables, last)
 
     def _prime_factors(self, extent: Size) -> Iterator[Size]:
         if extent in self._factors and extent not in self._whole:
@@ -130,14 +159,14 @@ class Loops:
     # Affine forms
 
     def split_affine(self, index: Size) -> tuple[Affine, Size]:
-        """The affine part of `index`, and the rest: terms with a quotient of loop variables."""
+        """The affine part of `index`, and the rest: terms with a quotient or an indirect index."""
         parts: dict[Symbol | None, Size] = {}
         non_affine: Size = 0
         for monomial, factor in sizes.terms_of(index).items():
             moving = [atom for atom in monomial if self.moves(atom)]
             if not moving:
                 parts[None] = parts.get(None, 0) + sizes.term(monomial, factor)
-            elif isinstance(variable := moving[0], Symbol):
+            elif isinstance(variable := moving[0], Symbol) and variable in self.extents:
                 fixed: Monomial = tuple(atom for atom in monomial if atom is not variable)
                 parts[variable] = parts.get(variable, 0) + sizes.term(fixed, factor)
             else:

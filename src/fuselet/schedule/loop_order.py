@@ -13,8 +13,10 @@ from fuselet.ir.graph import in_order
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Polynomial, Size, Symbol
 from fuselet.loops.nest import Access, Kind, Nest, Param, Part, Partial, Step, Store, Stride
-from fuselet.schedule.grouping import NestGroup
+from fuselet.loops.scatter import ScatterPart
+from fuselet.schedule.grouping import NestGroup, RootWrite
 from fuselet.schedule.indexing import Affine, Loops
+from fuselet.schedule.lowering import Term
 from fuselet.schedule.memory_order import is_close
 
 
@@ -54,13 +56,8 @@ def bind(group: NestGroup, loops: Loops) -> Part:
 
     binder = _Binder(kept + reduced)
     extents = tuple(binder.param(axis.extent) for axis in kept + reduced)
-    accesses = {term: binder.access(term.dtype, term.attr, n) for n, term in enumerate(read)}
+    steps = binder.steps(terms, read, len(kept))
     numbers = {term: number for number, term in enumerate(terms)}
-    steps: list[Step] = []
-    for term in terms:
-        args = tuple(numbers[arg] for arg in term.args)
-        attr = binder.param(term.attr) if term.op is ops.SCALAR else accesses.get(term, term.attr)
-        steps.append(Step.after(steps, term.op, term.dtype, args, attr, len(kept)))
 
     stores, partials = [], []
     for n, write in enumerate(group.writes, len(read)):
@@ -84,9 +81,35 @@ def bind(group: NestGroup, loops: Loops) -> Part:
     return Part(nest, binder.params)
 
 
-def _coalesce(axes: list[_Axis]) -> list[_Axis]:
+def bind_scatter(write: RootWrite, loops: Loops) -> ScatterPart:
+    assert write.table
+    kind, *settings = write.root.node.attr
+    (keys, values), (*positions, column) = write.term.args, write.root.cell.loops
+    parts = _bind_value(keys, positions, [], loops), _bind_value(values, positions, [column], loops)
+    return ScatterPart(kind, *parts, write.table, *settings)
+
+
+def _bind_value(value: Term, positions: list[Symbol], columns: list[Symbol], loops: Loops) -> Part:
+    """A map that only computes `value`. Its loops keep their order, and so count the same positions."""
+    terms = in_order([value])
+    read = [term for term in terms if isinstance(term.attr, Affine)]
+
+    def axis_of(variable: Symbol) -> _Axis:
+        return _Axis(loops.extents[variable], [dict(term.attr.strides).get(variable, 0) for term in read])
+
+    axes: list[_Axis] = []
+    for variable in positions:
+        axes[-1:] = _coalesce([*axes[-1:], axis_of(variable)], in_order=True)
+    axes = [*(axes or [_Axis(1, [0] * len(read))]), *map(axis_of, columns)]
+    binder = _Binder(axes)
+    extents = tuple(binder.param(axis.extent) for axis in axes)
+    steps = tuple(binder.steps(terms, read, len(axes)))
+    return Part(Nest("map", extents, (), steps, (), (), None, len(binder.params)), binder.params)
+
+
+def _coalesce(axes: list[_Axis], in_order: bool = False) -> list[_Axis]:
     """Joins two axes wherever one step of the outer is a whole run of the inner in every location."""
-    for outer, inner in itertools.permutations(axes, 2):
+    for outer, inner in itertools.pairwise(axes) if in_order else itertools.permutations(axes, 2):
         pairs = zip(outer.strides, inner.strides, strict=True)
         if all(big == small * inner.extent for big, small in pairs):
             outer.extent, outer.strides = outer.extent * inner.extent, inner.strides
@@ -128,6 +151,16 @@ class _Binder:
     def stride(self, stride: Size) -> Stride:
         return stride if isinstance(stride, int) and (stride == 0 or is_close(stride)) else self.param(stride)
 
+    def steps(self, terms: list[Term], read: list[Term], kept: int) -> list[Step]:
+        accesses = {term: self.access(term.dtype, term.attr, n) for n, term in enumerate(read)}
+        numbers = {term: number for number, term in enumerate(terms)}
+        steps: list[Step] = []
+        for term in terms:
+            args = tuple(numbers[arg] for arg in term.args)
+            attr = self.param(term.attr) if term.op is ops.SCALAR else accesses.get(term, term.attr)
+            steps.append(Step.after(steps, term.op, term.dtype, args, attr, kept))
+        return steps
+
     def access(self, dtype: DType, location: Affine, number: int) -> Access:
         strides = tuple(self.stride(axis.strides[number]) for axis in self._axes)
-        return Access(dtype, self.param(location.base), strides)
+        return Access(dtype, self.param(location.base), strides, tuple(map(self.stride, location.jumps)))

@@ -31,6 +31,7 @@ class Terms:
     def __init__(self, loops: Loops) -> None:
         self._loops = loops
         self._interned: dict[Hashable, Term] = {}
+        self._picked: dict[Symbol, Term] = {}
         self.sources: list[Term] = []
         self.varying: dict[frozenset[Symbol], int] = {}
 
@@ -38,10 +39,21 @@ class Terms:
         self, nodes: Sequence[Node], fusion: Fusion, temporaries: Mapping[Node, Buffer]
     ) -> dict[tuple[Node, Place], Term]:
         lowered: dict[tuple[Node, Place], Term] = {}
-        for node in nodes:
-            for place, route in fusion.routes.get(node, {}).items():
+        picks = {symbol: (node, place) for (node, place, _), symbol in fusion.indirect.items()}
+        pending = [(node, place) for node in nodes for place in fusion.routes.get(node, {})][::-1]
+        while pending:
+            node, place = pending[-1]
+            route = fusion.routes[node][place]
+            # An index that is computed from data must come before all that is read at it.
+            sizes_used = (*place.index, *place.conditions) if picks else ()
+            used = sorted(picks.keys() & set().union(*map(sizes.symbols, sizes_used)), key=lambda s: s.order)
+            needed = [*map(picks.__getitem__, used), *(route.operands if route else ())]
+            if missing := [each for each in needed if each not in lowered]:
+                pending += missing
+            elif pending.pop() not in lowered:
+                self._picked.update((symbol, lowered[picks[symbol]]) for symbol in used)
                 if route is None:
-                    lowered[node, place] = self._load(temporaries[node], place)
+                    lowered[node, place] = self.load(temporaries[node], place)
                 else:
                     operands = [lowered[operand] for operand in route.operands]
                     lowered[node, place] = self._compute(node, place, route, operands)
@@ -59,7 +71,7 @@ class Terms:
     @property
     def gathers(self) -> int:
         """A mask of the sources whose address is not affine."""
-        return sum(1 << bit for bit, source in enumerate(self.sources) if source.op is ops.GATHER)
+        return sum(1 << bit for bit, source in enumerate(self.sources) if source.op is ops.LOAD_AT)
 
     def load_at(self, location: Affine, dtype: DType) -> Term | None:
         """The plain load of these elements, if there is one."""
@@ -84,7 +96,7 @@ class Terms:
     def _compute(self, node: Node, place: Place, route: OperandPlaces, operands: list[Term]) -> Term:
         match node.op:
             case ops.INPUT:
-                return self._load(node.attr, place)
+                return self.load(node.attr, place)
             case ops.CONST:
                 return self._term(ops.CONST, node.dtype, attr=repr(node.attr))
             case ops.SCALAR:
@@ -103,28 +115,36 @@ class Terms:
                 scan = node.attr._replace(dim=0)
                 along = place.index[node.attr.dim]
                 return self._term(ops.SCAN, node.dtype, *operands, attr=scan, identity=(scan, along))
+            case ops.CHECK if place.conditions:
+                unused = self._term(ops.NOT, bool_, self._is_valid(place))
+                operands[1] = self._term(ops.ELEMENTWISE["or"], bool_, operands[1], unused)
             case ops.CAT:
                 value = operands.pop()
                 for end, piece in zip(reversed(route.ends), reversed(operands), strict=True):
                     before_end = self._holds(end - 1 - place.index[node.attr])
                     value = self._term(ops.WHERE, node.dtype, before_end, piece, value)
                 return value
-        if node.op.is_view or node.op in (ops.PARTIALS, ops.COPY):
+        if node.op.is_view or node.op in (ops.PARTIALS, ops.COPY, ops.GATHER, ops.SCATTER):
             return operands[0]
         return self._term(node.op, node.dtype, *operands)
 
-    def _load(self, buffer: Buffer, place: Place) -> Term:
+    def load(self, buffer: Buffer, place: Place) -> Term:
         location, non_affine = self.locate(buffer, place.index)
         if non_affine == 0 and not place.conditions:
             return self._term(ops.LOAD, buffer.dtype, attr=location)
+        valid = self._is_valid(place)
+        if non_affine == 0:
+            return self._term(ops.LOAD_IF, buffer.dtype, valid, attr=location)
+        location = location._replace(jumps=self._loops.jumps(non_affine))
+        return self._term(ops.LOAD_AT, buffer.dtype, valid, self._integer(non_affine), attr=location)
+
+    def _is_valid(self, place: Place) -> Term:
         valid = (
             self._holds(place.conditions[0]) if place.conditions else self._term(ops.CONST, bool_, attr="1")
         )
         for condition in place.conditions[1:]:
             valid = self._term(ops.AND, bool_, valid, self._holds(condition))
-        if non_affine == 0:
-            return self._term(ops.LOAD_IF, buffer.dtype, valid, attr=location)
-        return self._term(ops.GATHER, buffer.dtype, valid, self._integer(non_affine), attr=location)
+        return valid
 
     def _holds(self, condition: Size) -> Term:
         return self._term(ops.GE, bool_, self._integer(condition), self._term(ops.CONST, int64, attr="0"))
@@ -133,10 +153,16 @@ class Terms:
         affine, non_affine = self._loops.split_affine(index)
         value = self._term(ops.INDEX, int64, attr=affine)
         for monomial, factor in sizes.sorted_terms(non_affine):
-            quotient = next(atom for atom in monomial if self._loops.moves(atom))
-            assert isinstance(quotient, Quotient)
-            scale = sizes.term((atom for atom in monomial if atom is not quotient), factor)
-            halves = self._integer(quotient.numerator), self._integer(quotient.denominator)
-            part = self._term(ops.MUL, int64, self._term(ops.FLOOR_DIV, int64, *halves), self._integer(scale))
+            moving = next(atom for atom in monomial if self._loops.moves(atom))
+            scale = sizes.term((atom for atom in monomial if atom is not moving), factor)
+            part = self._term(ops.MUL, int64, self._atom(moving), self._integer(scale))
             value = self._term(ops.ADD, int64, value, part)
         return value
+
+    def _atom(self, atom: Symbol | Quotient) -> Term:
+        if isinstance(atom, Quotient):
+            return self._term(ops.FLOOR_DIV, int64, *map(self._integer, (atom.numerator, atom.denominator)))
+        # Whatever the data is, nothing is read outside the dim.
+        last, zero = self._integer(self._loops.indirect[atom] - 1), self._term(ops.CONST, int64, attr="0")
+        at_most = self._term(ops.ELEMENTWISE["minimum"], int64, self._picked[atom], last)
+        return self._term(ops.ELEMENTWISE["maximum"], int64, at_most, zero)

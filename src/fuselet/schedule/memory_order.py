@@ -7,6 +7,7 @@ form of the strides, never from their values in the example, since the order of 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from fuselet.ir import ops
@@ -32,6 +33,10 @@ def spacing_of(node: Node, spacings: Mapping[Node, Spacing], shapes: Shapes) -> 
         spacing = [spacings[node.args[0]][dim] for dim in node.attr]
     elif node.op is ops.RESHAPE:
         spacing = _reshaped_spacing(node, spacings[node.args[0]], shapes)
+    elif node.op is ops.GATHER:
+        spacing = _gathered_spacing(node, spacings)
+    elif node.op is ops.SCATTER:
+        spacing = [math.prod(shapes.hint_all(node.shape[dim + 1 :])) for dim in range(node.ndim)]
     elif node.op is ops.REDUCE:
         spacing = [
             0 if size == 1 else step for size, step in zip(node.shape, spacings[node.args[0]], strict=True)
@@ -42,6 +47,26 @@ def spacing_of(node: Node, spacings: Mapping[Node, Spacing], shapes: Shapes) -> 
         padded = [(0,) * (node.ndim - arg.ndim) + spacings[arg] for arg in node.args]
         spacing = list(map(max, zip(*padded, strict=True)))
     return tuple(0 if size == 1 else step for size, step in zip(node.shape, spacing, strict=True))
+
+
+def _gathered_spacing(node: Node, spacings: Mapping[Node, Spacing]) -> list[int]:
+    """A step along an index jumps at least as far as a step along the dim that it picks from."""
+    source, *indices = (spacings[arg] for arg in node.args)
+    jump = max((step for step, axis in zip(source, node.attr, strict=True) if axis is None), default=1)
+    followed = dict(zip(node.attr, source, strict=True))
+    return [
+        max(
+            [
+                followed.get(dim, 0),
+                *(
+                    max(index[dim], 1) * max(jump, 1)
+                    for index, arg in zip(indices, node.args[1:])
+                    if arg.shape[dim] != 1
+                ),
+            ]
+        )
+        for dim in range(node.ndim)
+    ]
 
 
 def _stored_spacing(node: Node, shapes: Shapes) -> list[int]:

@@ -1,7 +1,7 @@
 """From a graph to levels of loop nests. The stages, each in a file of its own:
 
 1. `passes.simplify`: value numbering and exact folds.
-2. `long_scans` and `reductions`: the direction and the pieces of each scan and reduction.
+2. `scatters`: the form that their kernels take. `long_scans` and `reductions`: the direction and the pieces of each scan and reduction.
 3. `precompute` and `code_size`: values to compute ahead, because they are broadcast or the graph is huge.
 4. `fusion`: what is fused, what is stored, and which loops a `cat` splits.
 5. `lowering`: scalar terms over loop variables.
@@ -23,20 +23,24 @@ from fuselet.ir.sizes import Symbol
 from fuselet.ir.verifier import verify
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Plan
+from fuselet.loops.scatter import ScatterPart
 from fuselet.passes.simplify import simplify
 from fuselet.schedule.code_size import values_over_budget
 from fuselet.schedule.fusion import Fusion, Root
-from fuselet.schedule.grouping import Grouping, RootWrite
+from fuselet.schedule.grouping import Grouping, NestGroup, RootWrite
 from fuselet.schedule.indexing import Loops, dense_strides
 from fuselet.schedule.long_scans import cut_long_scans
-from fuselet.schedule.loop_order import bind
+from fuselet.schedule.loop_order import bind, bind_scatter
 from fuselet.schedule.lowering import Term, Terms
 from fuselet.schedule.precompute import fill_short_runs, reused_values
 from fuselet.schedule.reductions import AnnotatedGraph, order_reductions
 from fuselet.schedule.reshape_elimination import dividing_reshapes, reshape_outputs, store_sources, viewed
+from fuselet.schedule.scatters import in_own_memory, lower_scatters, scatter_writes
 
 
-def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Plan, list[list[Part]]]:
+def schedule(
+    graph: Graph, hints: dict[Symbol, int], limits: Limits
+) -> tuple[Plan, list[list[Part | ScatterPart]]]:
     """A plan with its allocations but no launches, and the nests to run: those of a level in any order."""
     if config.debug_level():
         verify(graph, hints)
@@ -46,7 +50,10 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
     simple = simplify(graph, resolve, shapes)
     if limits.longest_scan and any(node.op is ops.SCAN for node in simple.nodes()):
         simple = cut_long_scans(simple, shapes, limits.longest_scan)
+    if any(node.op is ops.SCATTER for node in simple.nodes()):
+        simple = lower_scatters(simple)
     annotated = order_reductions(simple, shapes, limits)
+    annotated.stored.update(node for node in annotated.nodes if node.op is ops.SCATTER)
     fill_short_runs(annotated, shapes, limits.elements_for_reuse)
     annotated.stored.update([*reused_values(annotated, shapes, limits.elements_for_reuse)])
     annotated.stored.update([*values_over_budget(annotated)])
@@ -57,6 +64,7 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
 
     fresh = {number for number, (_, buffer) in enumerate(graph.outputs) if buffer.address is None}
     reshaped: set[int] = set()
+    homes = in_own_memory(annotated.outputs, [buffer for _, buffer in graph.outputs])
     while True:
         plan = Plan(shapes)
         outputs = [_placed(buffer, plan) for _, buffer in graph.outputs]
@@ -65,7 +73,7 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
         for number in reshaped:
             outputs[number] = viewed(outputs[number], annotated.outputs[number].shape)
         fusion, terms = Fusion(annotated, loops, limits.elements_for_reuse), Terms(loops)
-        temporaries = _temporaries(annotated, fusion, plan)
+        temporaries = _temporaries(annotated, fusion, plan, {node: outputs[n] for node, n in homes.items()})
         lowered = terms.lower(annotated.nodes, fusion, temporaries)
         if dividing := dividing_reshapes(fusion, lowered, terms.gathers, loops, limits.elements_for_reshapes):
             if more := reshape_outputs(
@@ -75,15 +83,28 @@ def schedule(graph: Graph, hints: dict[Symbol, int], limits: Limits) -> tuple[Pl
             else:
                 store_sources(annotated, dividing)
             continue
-        writes = []
+        overwritten = {node for node, number in homes.items() if number not in fresh}
+        writes, copied = scatter_writes(fusion.roots, lowered, temporaries, overwritten, terms)
+        if copied:
+            homes = {node: number for node, number in homes.items() if node not in copied}
+            continue
         for root in fusion.roots:
+            if root.node.op is ops.UPDATES or (
+                root.node.op is ops.SCATTER and root.output in (None, homes.get(root.node))
+            ):
+                continue
             buffer = temporaries[root.node] if root.output is None else outputs[root.output]
             in_place = root.output is not None and graph.outputs[root.output][1].address is not None
             writes.append(_write(root, lowered[root.node, root.place], buffer, in_place, terms))
         grouping = Grouping(writes, terms, set(plan.allocations.values()))
         if not grouping.hazards:
-            return plan, [[bind(group, loops) for group in level] for level in grouping.levels]
-        annotated.stored.update(write.root.node for write in grouping.hazards)
+            return plan, [[_bound(group, loops) for group in level] for level in grouping.levels]
+        for write in grouping.hazards:
+            annotated.stored.update(write.root.node.args if write.table else [write.root.node])
+
+
+def _bound(group: NestGroup, loops: Loops) -> Part | ScatterPart:
+    return bind_scatter(group.writes[0], loops) if group.writes[0].table else bind(group, loops)
 
 
 def _assume_exact_quotients(graph: Graph, shapes: Shapes) -> None:
@@ -102,13 +123,17 @@ def _placed(buffer: Buffer, plan: Plan) -> Buffer:
     return Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
 
 
-def _temporaries(annotated: AnnotatedGraph, fusion: Fusion, plan: Plan) -> dict[Node, Buffer]:
+def _temporaries(
+    annotated: AnnotatedGraph, fusion: Fusion, plan: Plan, homes: dict[Node, Buffer]
+) -> dict[Node, Buffer]:
+    """The memory of each stored node. Those that have `homes` need no more."""
     stored = dict.fromkeys(root.node for root in fusion.roots if root.output is None)
-    return {
+    return homes | {
         node: _placed(
             Buffer(node.dtype, node.shape, dense_strides(node.shape, annotated.spacings[node])), plan
         )
         for node in stored
+        if node not in homes and node.op is not ops.UPDATES
     }
 
 

@@ -47,6 +47,7 @@ class LazyCalls:
         self._is_looping = False
         self.line: str | None = None
         """Of the call that is being made, if there is a log."""
+        self._wanted: list[torch.Tensor] = []
 
     def call(
         self,
@@ -121,6 +122,12 @@ class LazyCalls:
             # As a guard, it leaves the raising to torch, inside the function's own `try`.
             trace.tape.add(CallStep(bool, [flag.known], result=False))
 
+    def compute(self, tensor: Traced) -> None:
+        holders = [x for x in self._trace.proxies.alive() if proxy.traced(x).storage is tensor.storage]
+        if holders and not tensor.storage.is_real:
+            self._wanted += holders
+            raise NeedsFlush
+
     def _make_tracked_write(self) -> None:
         """A write that autograd tracks cannot wait, since later reads must go through its node."""
         trace = self._trace
@@ -134,11 +141,12 @@ class LazyCalls:
                 trace.tensors.epoch += 1
 
     def _apply_in_turn(self, *call: Any) -> Any:
-        """Tries again after the pending writes, and then with every value computed."""
-        for wanted in ((), None):
+        """Tries again after the pending writes and what the rule asked for, and then with every value computed."""
+        for everything in (False, True):
             with contextlib.suppress(NeedsFlush):
                 return self._apply(*call)
-            self._trace.materializer.flush(wanted)
+            wanted, self._wanted = self._wanted, []
+            self._trace.materializer.flush(None if everything else wanted)
         try:
             return self._apply(*call)
         except NeedsFlush:

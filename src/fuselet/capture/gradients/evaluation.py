@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fuselet.capture.gradients import indexing
 from fuselet.capture.primitives import linear_recurrence
 from fuselet.capture.values.traced import to_torch
 from fuselet.ir import ops, reals
@@ -64,6 +65,12 @@ def _value(node: Node, args: list[torch.Tensor], shapes: Shapes, device: torch.d
             for dim in dims:
                 result = _REDUCTIONS[kind](result, dim, keepdim=True)
             return result.to(dtype)
+        case ops.GATHER:
+            return indexing.gather(node.attr, shape, *args)
+        case ops.SCATTER:
+            return indexing.scatter(*node.attr[:2], *args)
+        case ops.CHECK:
+            return args[0]
         case ops.SCAN:
             return scan(node, args)
         case ops.WITH_GRADIENT:

@@ -34,7 +34,7 @@ class Purity(enum.Enum):
     FOREIGN = enum.auto()
 
 
-_OPS = (f"fuselet.ops.{name}" for name in "adapted dispatch embedding lora matmul".split())
+_OPS = (f"fuselet.ops.{name}" for name in "adapted dispatch lora matmul".split())
 _BY_MODULE = {
     **dict.fromkeys(
         "torch._tensor torch._ops torch.functional torch.nn.functional".split(), Purity.TENSOR_OP

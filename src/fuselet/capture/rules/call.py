@@ -40,12 +40,16 @@ class RuleContext(Protocol):
     def raise_if(self, condition: Node, error: Exception) -> None:
         """For an error that depends on data. On CUDA it is a device-side assertion, so that nothing waits."""
 
+    def compute(self, tensor: Traced) -> None:
+        """Has the rule start over with `tensor` in memory, if the function holds it and it is not yet."""
+
 
 class Call:
     def __init__(self, scope: RuleContext, func: Function, tensors: Sequence[Traced]) -> None:
         self.scope: RuleContext = scope
         self.shapes, self.func, self.tensors = scope.shapes, func, tensors
         self.dtypes: tuple[DType, ...] = ()
+        self.writes = False
 
     @property
     def dtype(self) -> DType:
@@ -173,7 +177,7 @@ def apply(
     plain = {name: value for name, value in kwargs.items() if name not in ("out", "inplace")}
     call = Call(scope, rule.functional or func, list(_traced_in([*args, *plain.values()])))
     in_place = rule.functional is not None or bool(kwargs.get("inplace"))
-    writes = in_place or out is not None
+    writes = call.writes = in_place or out is not None
     require(rule.writable or not writes, f"{rule.name} writing to a tensor")
     if rule.probed:
         if writes:

@@ -16,6 +16,7 @@ from fuselet.capture.values.proxy import Proxies
 from fuselet.capture.values.real import AliasSet, Memory, is_readable, memory_of
 from fuselet.capture.values.traced import NeedsFlush, Storage, Traced
 from fuselet.errors import require
+from fuselet.ir import ops
 from fuselet.ir.graph import Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
@@ -56,7 +57,8 @@ class Storages:
 
     def read(self, tensor: Traced) -> Node:
         if tensor.storage.is_real and (write := self._written(tensor)):
-            if tensor.requires_grad:
+            # To read a scatter before it is made would copy the whole tensor.
+            if tensor.requires_grad or _is_scatter(write.node):
                 raise NeedsFlush
             return write.node
         return tensor.seen_in(tensor.storage.value)
@@ -134,6 +136,12 @@ class Storages:
 
 def _whole(storage: Storage) -> Traced:
     return Traced(storage, storage.value.shape, storage.base_strides)
+
+
+def _is_scatter(node: Node) -> bool:
+    while node.op.is_alias:
+        node = node.args[0]
+    return node.op is ops.SCATTER
 
 
 def _is_partial(tensor: Traced) -> bool:

@@ -94,6 +94,10 @@ def pointwise(shapes: Shapes, shape: Shape, operands: Sequence[TensorLayout]) ->
         first = operands[0].strides
         if all(is_dense(shapes, x) and all(map(shapes.equal, x.strides, first)) for x in operands):
             return first
+    return by_operands(shapes, shape, operands)
+
+
+def by_operands(shapes: Shapes, shape: Shape, operands: Sequence[TensorLayout]) -> Shape:
     return dense(shape, _sorted_dims(shapes, shape, [_broadcast_strides(x, shape) for x in operands]))
 
 

@@ -10,6 +10,7 @@ from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops import summation
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Kernel, Launch, Plan
+from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cpu import variants
 from fuselet.targets.cpu.emit.costs import element_cost
@@ -40,7 +41,13 @@ def plan(
     large: int = variants.LARGE,
 ) -> Plan:
     result, levels = schedule(graph, hints, limits)
-    for parts in levels:
+    for level in levels:
+        for scatter in (part for part in level if isinstance(part, ScatterPart)):
+            from fuselet.targets.cpu.kernels.scatter import plan_scatter
+
+            plan_scatter(result, scatter, features)
+        if not (parts := [part for part in level if isinstance(part, Part)]):
+            continue
         bodies = tuple(variants.choose(part, result.shapes, features, large) for part in parts)
         name = "fused_" + "_".join(dict.fromkeys(part.nest.kind for part in parts))
         kernel = Kernel(

@@ -13,6 +13,7 @@ from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Kernel, Launch, Plan
+from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.layout import BlockSchedule, BlockSize, NestLayout, Task
@@ -51,12 +52,17 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
         elements_for_reshapes=2**20,
         longest_scan=scan.LONGEST,
     )
-    result, levels = schedule(graph, hints, limits)
+    result, mixed = schedule(graph, hints, limits)
+    levels = [[part for part in level if isinstance(part, Part)] for level in mixed]
     # What is cut into pieces is often read again. Passes that go to and fro start on what is still in cache.
     cuts = [any(part.nest.partials and part.nest.kind != "row" for part in level) for level in levels]
     for number, level in enumerate(levels):
         backwards = cuts[number] and sum(cuts[number:]) % 2 == 1
         result.launches.extend(_launches(level, result, features, backwards))
+        for scatter in (part for part in mixed[number] if isinstance(part, ScatterPart)):
+            from fuselet.targets.cuda.kernels.scatter.planning import plan_scatter
+
+            plan_scatter(result, scatter, features)
     return result
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fuselet.ir.graph import Graph
 from fuselet.ir.sizes import Symbol
-from fuselet.loops.embedding import Gradient, Lookup
 from fuselet.loops.lists import ListPlan, Stage
 from fuselet.loops.plan import Plan
 from fuselet.loops.product import LowRank, Product
@@ -17,15 +16,6 @@ class CudaTarget(CudaLoader):
         from fuselet.targets.cuda import planning
 
         return planning.plan(graph, hints, self.features)
-
-    def plan_embedding(self, op: Lookup | Gradient, hints: dict[Symbol, int]) -> Plan:
-        if isinstance(op, Lookup):
-            from fuselet.targets.cuda.kernels.embedding import lookup
-
-            return lookup.plan(op, hints, self.features)
-        from fuselet.targets.cuda.kernels.embedding import gradient
-
-        return gradient.plan(op, hints, self.features)
 
     def plan_product(self, plan: Plan, work: Product | LowRank) -> None:
         from fuselet.targets.cuda.kernels import product

@@ -1,12 +1,13 @@
-"""Views of part of a tensor: basic indexing, narrow, chunk, split and unbind."""
+"""Parts of a tensor: indexing, narrow, chunk, split and unbind."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from fuselet.capture.rules.arguments import integer, integers
-from fuselet.capture.rules.call import Call
+from fuselet.capture.rules.call import Call, store
 from fuselet.capture.rules.creating.conversions import fill_with
+from fuselet.capture.rules.indexing import gathers, scatters
 from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.rules.shaping.reshapes import exact_quotient
 from fuselet.capture.rules.shaping.views import squeeze, unsqueeze
@@ -78,6 +79,13 @@ def narrow(call: Call, x: Traced, dim: Any, start: Any, length: Any) -> Traced:
 
 @bare_rule("__getitem__")
 def getitem(call: Call, x: Traced, index: Any) -> Traced:
+    view, picks = _basic_part(call, x, index)
+    return gathers.index(call, view, picks) if picks else view
+
+
+def _basic_part(call: Call, x: Traced, index: Any) -> tuple[Traced, dict[int, Traced]]:
+    """The view that the numbers and slices give, and the index tensors by its dims."""
+    picks: dict[int, Traced] = {}
     items = index if isinstance(index, tuple) else (index,)
     taken = sum(item is not None and item is not Ellipsis for item in items)
     require(taken <= x.ndim and sum(item is Ellipsis for item in items) <= 1, "too many indices")
@@ -89,15 +97,25 @@ def getitem(call: Call, x: Traced, index: Any) -> Traced:
             result, dim = unsqueeze(call, result, dim), dim + 1
         elif isinstance(item, slice):
             result, dim = result if item == slice(None) else _sliced(call, result, dim, item), dim + 1
+        elif isinstance(item, Traced):
+            require(item.dtype.kind == "signed", "indexing by a mask")
+            require(item.ndim > 0, "indexing by a tensor with no dims gives a view")
+            picks[dim], dim = item, dim + 1
         else:
-            require(not isinstance(item, Traced | list | tuple | bool), "indexing by a tensor, list or mask")
+            require(not isinstance(item, list | tuple | bool), "indexing by a list or mask")
             result = select(call, result, dim, item)
-    return x.alias() if result is x else result
+    return x.alias() if result is x and not picks else result, picks
 
 
 @bare_rule("__setitem__")
 def setitem(call: Call, x: Traced, index: Any, value: Any) -> None:
-    target = getitem(call, x, index)
+    target, picks = _basic_part(call, x, index)
+    if picks:
+        call.tensors, call.writes = [target, *call.tensors[1:]], True
+        while isinstance(value, Traced) and value.ndim > 0 and value.shape[0] == 1:
+            value = squeeze(call, value, 0)
+        store(call, target, scatters.assigned(call, target, picks, value))
+        return
     if not isinstance(value, Traced):
         call.tensors = [target]
         fill_with(call, target, call.parameter(value, x.dtype))

@@ -9,6 +9,7 @@ import torch
 
 from fuselet.capture.rules.arguments import dimension, integer, integers, new_shape, same_shape, wrap_dims
 from fuselet.capture.rules.call import Call, layout
+from fuselet.capture.rules.indexing.searches import repeat_each
 from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.rules.shaping.indexing import narrow, part
 from fuselet.capture.rules.shaping.views import unsqueeze
@@ -79,8 +80,28 @@ def vstack(call: Call, tensors: Sequence[Traced]) -> Traced:
 
 @bare_rule("pad")
 def pad(call: Call, x: Traced, pad: Any, mode: str = "constant", value: Any = None) -> Traced:
-    require(mode == "constant", f"{mode} padding")
-    return constant_pad(call, x, pad, 0 if value is None else value)
+    if mode == "constant":
+        return constant_pad(call, x, pad, 0 if value is None else value)
+    shapes, amounts = call.shapes, integers(pad)
+    call.probe(torch.nn.functional.pad, x, (0,) * len(amounts), mode, value)
+    require(0 not in x.shape and all(shapes.at_least(n, 0) for n in amounts), f"{mode} padding that crops")
+    is_plain = strides.suggested_format(shapes, layout(x)) == torch.contiguous_format
+    require(is_plain or mode == "circular", "its layout varies by device")
+    node = x.node.widen()
+    for dim, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):
+        size, (before, after) = x.shape[dim], map(shapes.dimension, (before, after))
+        if mode == "replicate":
+            ends = [
+                node.slice(dim, at, 1).expand(resized(node.shape, dim, n))
+                for at, n in ((0, before), (size - 1, after))
+            ]
+        else:
+            most = size - (mode == "reflect")
+            require(shapes.at_least(most, before) and shapes.at_least(most, after), "too much padding")
+            starts, step = ((before, size - 2), -1) if mode == "reflect" else ((size - before, 0), 1)
+            ends = [node.slice(dim, start, n, step) for start, n in zip(starts, (before, after))]
+        node = graph.cat([ends[0], node, ends[1]], dim)
+    return call.fresh(node.cast(x.dtype))
 
 
 @bare_rule("constant_pad_nd")
@@ -175,6 +196,8 @@ def repeat_interleave(
     node = x.node.reshape([product(x.shape)]) if dim is None else x.node
     require(node.ndim > 0, "a tensor with no dims")
     at = 0 if dim is None else call.dim(dim, x.ndim)
+    if isinstance(repeats, Traced):
+        return call.fresh(repeat_each(call, node, at, repeats, output_size))
     node = _repeated(node, at, dimension(call.shapes, repeats), each=True)
     require(
         output_size is None or call.shapes.equal(integer(output_size), node.shape[at]),

@@ -109,14 +109,22 @@ class Scope:
         """
         steps_back = only_stores and not self.nest.overwrites and "avx512" not in self.fn.module.features
         last = (count - self.width).max(0) if steps_back else None
+        outer = self.rebased()
+        with self.fn.loop(0, count, self.width, carry=carry) as start:
+            start, remaining = (start, count - start) if last is None else (start.min(last), count)
+            yield outer.in_vector(axis, start, Lanes(self.fn, self.width, remaining)), start
+
+    def rebased(self) -> Scope:
+        """The same place, with its offsets added into the addresses ahead of a loop."""
         outer = self.moved({})
         outer._bases = {access: self._origin(access) for access in self._bases}
         outer._offsets = dict.fromkeys(self._offsets)
-        with self.fn.loop(0, count, self.width, carry=carry) as start:
-            start, remaining = (start, count - start) if last is None else (start.min(last), count)
-            inner = outer.moved({axis: self._stepped(start)})
-            inner._vector = Lanes(self.fn, self.width, remaining), axis
-            yield inner, start
+        return outer
+
+    def in_vector(self, axis: int, start: Value, lanes: Lanes) -> Scope:
+        inner = self.moved({axis: self._stepped(start)})
+        inner._vector, inner.width = (lanes, axis), lanes.width
+        return inner
 
     def _origin(self, access: Access) -> Value:
         offset, base = self._offsets[access.strides], self._bases[access]
@@ -170,6 +178,8 @@ class Scope:
     def _read(self, step: Step, args: list[Value]) -> Value:
         if step.op is ops.SCALAR:
             return self.param(step.attr).bitcast(step.dtype)
+        if step.op is ops.CHECK:  # A kernel cannot raise, so on the CPU an earlier one looks for bad indices.
+            return args[0]
         stride = self._lane_stride(step.attr)
         if step.op is ops.INDEX:
             first = self._origin(step.attr)
@@ -178,6 +188,8 @@ class Scope:
         if step.op is ops.LOAD:
             return self._next_load(step.attr)
         valid, *offsets = args
+        if valid.number == 1 and offsets and offsets[0].lanes == 1:
+            return self.load([(step.attr, offsets[0])])[0]
         pointer = self.pointer(step.attr)
         if offsets and offsets[0].lanes == 1:
             pointer = pointer + offsets.pop()

@@ -179,8 +179,9 @@ class NestLayout:
         unit = access.dtype.itemsize
         boundary, unit = (2, 1) if access in self._counters else (alignment(access, lanes), unit)
         address = sizes.substitute(self.size(access.base), self._fresh_addresses)
-        return self.shapes.divisible(address, boundary) and (
-            flat or all(self.shapes.divisible(self.size(stride), boundary // unit) for stride in strides)
+        return self.shapes.divisible(address, boundary) and all(
+            self.shapes.divisible(self.size(stride), boundary // unit)
+            for stride in (*access.jumps, *(() if flat else strides))
         )
 
     def stores_are_aligned(self, lanes: int, *, flat: bool = False) -> bool:

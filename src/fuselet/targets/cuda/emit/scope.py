@@ -16,15 +16,20 @@ from fuselet.codegen.steps import Evaluator, storage
 from fuselet.ir import ops
 from fuselet.ir.dtypes import int32, int64, uint8, uint32
 from fuselet.loops.nest import Access, Step, Store, Stride
+from fuselet.targets.cuda.emit import assertions
 from fuselet.targets.cuda.emit.division import divide_with_remainder
 from fuselet.targets.cuda.emit.layout import Code, Divisor, Space, alignment
 from fuselet.targets.cuda.emit.threads import GLOBAL
 
 
 class Body:
-    """`params` holds a 64-bit integer for each of the part's parameters."""
+    """`params` holds a 64-bit integer for each of the part's parameters.
 
-    def __init__(self, fn: Function, code: Code, params: Sequence[Value]) -> None:
+    What it loads is `invariant` if no kernel that may still be running writes there.
+    """
+
+    def __init__(self, fn: Function, code: Code, params: Sequence[Value], invariant: bool = False) -> None:
+        self.invariant = invariant
         self.fn, self.code, self.nest, self.params = fn, code, code.nest, params
         self.evaluator = Evaluator(fn, code.nest)
         self.index_type = int64 if code.wide else uint32
@@ -117,6 +122,11 @@ class Point:
             return self.body.number(access).bitcast(step.dtype)
         if step.op is ops.INDEX:
             return self._positions(access)
+        if step.op is ops.CHECK:
+            failed = (~args[1]).any()
+            with self.body.fn.when(failed if self.valid is None else failed & self.valid, rarely=True):
+                assertions.fail(self.body.fn, "fuse", "index out of bounds")
+            return args[0]
         if step.op is not ops.LOAD:
             return self._load_where(access, *args)
         if access not in self.loaded:
@@ -133,17 +143,21 @@ class Point:
             for lane, address in enumerate(self.addresses(access)):
                 (address + shift).store(raw.lane(lane))
 
-    def _load(self, access: Access) -> Value:
+    def _load(self, access: Access, shift: Value | int = 0) -> Value:
+        invariant = self.body.invariant
         if self._moves_vectors(access):
-            return self._address(access).load(self.lanes, align=alignment(access, self.lanes))
-        return self.body.fn.pack([address.load() for address in self.addresses(access)])
+            align = alignment(access, self.lanes)
+            return (self._address(access) + shift).load(self.lanes, align=align, invariant=invariant)
+        return self.body.fn.pack([(at + shift).load(invariant=invariant) for at in self.addresses(access)])
 
     def _load_where(self, access: Access, wanted: Value, shift: Value | None = None) -> Value:
         fn, addresses = self.body.fn, self.addresses(access)
-        if shift is None and wanted.lanes == 1:
+        if wanted.lanes == 1 and (shift is None or (access.jumps and shift.lanes == 1)):
+            if wanted.number == 1:
+                return self._load(access, 0 if shift is None else shift)
             loaded = fn.variable(fn.constant(0, storage(access.dtype), len(addresses)))
             with fn.when(wanted):
-                loaded.value = self._load(access)
+                loaded.value = self._load(access, 0 if shift is None else shift)
             return loaded.value
         elements = []
         for lane in range(max(len(addresses), wanted.lanes, 1 if shift is None else shift.lanes)):
@@ -176,6 +190,19 @@ class Point:
             return [0]
         step = stride if isinstance(stride, int) else self.body.number(stride)
         return [0, *(step * lane for lane in range(1, self.lanes))]
+
+
+def start_loads(points: Sequence[Point], wanted: Sequence[int]) -> None:
+    """Of all the points, ahead of their arithmetic: the plain ones, and then those that wait for an index.
+
+    A check is a branch, which no load moves across, so all the checks come in between.
+    """
+    nest = points[0].body.nest
+    for point in points:
+        point.preload(nest.needed(wanted, point.values))
+    for kinds in ((ops.CHECK,), (ops.LOAD_IF, ops.LOAD_AT)):
+        for point in points:
+            point.evaluate([n for n in nest.needed(wanted, point.values) if nest.steps[n].op in kinds])
 
 
 def store_run(points: Sequence[Point], stores: Sequence[Store]) -> None:

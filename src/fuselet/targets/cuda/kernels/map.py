@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Value
-from fuselet.ir import ops
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Nest, Param
 from fuselet.targets.cuda.emit import threads
@@ -20,7 +19,7 @@ from fuselet.targets.cuda.emit.layout import (
     natural_lanes,
     streams,
 )
-from fuselet.targets.cuda.emit.scope import Body, FlatPoint, Point
+from fuselet.targets.cuda.emit.scope import Body, FlatPoint, Point, start_loads
 from fuselet.targets.cuda.kernels import transpose
 
 # So many loads of a thread keep the memory busy. More only make more code to compile.
@@ -140,10 +139,6 @@ def _run_points(points: Sequence[Point], base: Point | None = None) -> None:
     base.hoist(wanted, axes=-1)
     for point in points:
         point.values.update(base.values)
-        point.preload(body.nest.needed(wanted, point.values))
-    # These wait for their conditions, but must not wait for the stores of other points too.
-    conditional = [n for n in body.nest.needed(wanted) if body.nest.steps[n].op in (ops.LOAD_IF, ops.GATHER)]
-    for point in points:
-        point.evaluate(conditional)
+    start_loads(points, wanted)
     for point in points:
         point.store(body.nest.stores)

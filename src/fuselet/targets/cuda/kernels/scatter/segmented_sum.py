@@ -7,12 +7,12 @@ them up. Who that is varies, but the order of the additions does not.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value, Variable, each
-from fuselet.codegen.embedding import (
+from fuselet.codegen.scatter import (
     first_at_least,
     group_count,
     group_of,
@@ -23,10 +23,11 @@ from fuselet.codegen.embedding import (
     row_of,
     widen,
 )
-from fuselet.ir.dtypes import DType, uint32, uint64
-from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, RowMatrix
-from fuselet.targets.cuda.kernels.embedding import atomics, rank_sort, vectors
-from fuselet.targets.cuda.kernels.embedding.vectors import VectorColumns
+from fuselet.ir.dtypes import uint32, uint64
+from fuselet.loops.scatter import GROUP, GROUP_BITS, RowMatrix
+from fuselet.targets.cuda.kernels.scatter import atomics, rank_sort, vectors
+from fuselet.targets.cuda.kernels.scatter.producers import Keys, Producer
+from fuselet.targets.cuda.kernels.scatter.vectors import VectorColumns
 
 # The rows that a thread asks for before it waits for any.
 _LOADS = 8
@@ -47,7 +48,7 @@ class Entries(NamedTuple):
 
 
 class Operands(NamedTuple):
-    grad: RowMatrix
+    values: Producer
     table: RowMatrix
     columns: VectorColumns
     accumulate: bool
@@ -60,39 +61,46 @@ class Partials(NamedTuple):
     arrivals: Word
 
 
+def _rows_in_flight(nbytes: int) -> int:
+    return max(_LOADS // max(nbytes // vectors.VECTOR_BYTES, 1), 2)
+
+
 class _Thread:
     """`item` says which of the entries this thread is for, and `vector` which of the columns.
 
-    Unless its kernel `is_first`, a sort has already waited for the gradient, which is then read-only.
+    Unless its kernel `is_first`, a sort has already waited for what the values are made of, which is then read-only.
     The assembler spills registers if it is not told so.
     """
 
     def __init__(self, block: Value, operands: Operands, lanes: int, *, is_first: bool = False) -> None:
         self._is_first = is_first
-        self.grad, self.table, self.columns, self.accumulate = operands
+        self.values, self.table, self.columns, self.accumulate = operands
         self.fn, self.lanes, self.wide = block.fn, lanes, self.table.dtype.compute
         self.item, self.vector = (x.cast(uint32) for x in self.columns.place(vectors.thread_number(block)))
         self.zero = self.fn.constant(0, self.wide, lanes)
-
-    def term(self, entry: Value) -> Value:
-        return vectors.load(
-            self.grad, position_of(entry), self.vector, self.lanes, invariant=not self._is_first
+        steps = self.values.form.value[0].nest.steps
+        row_bytes = sum(
+            s.dtype.itemsize * lanes for s in steps if s.op.reads_memory and s.attr.strides[-1] != 0
         )
+        self.loads = 2 if any(step.op.is_costly for step in steps) else _rows_in_flight(row_bytes)
+
+    def terms(self, entries: Sequence[Value]) -> list[Value]:
+        return self.values.at([*map(position_of, entries)], self.vector, invariant=not self._is_first)
 
     def sum_group(
         self, entry_at: Callable[[Value], Value], start: Value, group: Value, terms: Value
     ) -> Value:
         first, size = start + group * GROUP, group_size(group, terms)
-        return self.add_up(lambda place: self.term(entry_at(place)), self.grad.dtype, first, size)
+        return self.add_up(lambda places: self.terms([*map(entry_at, places)]), self.loads, first, size)
 
-    def add_up(self, read: Callable[[Value], Value], dtype: DType, start: Value, size: Value) -> Value:
-        """Padding with zeros changes no bit, since a sum that starts from +0 is never -0."""
+    def add_up(
+        self, read: Callable[[list[Value]], list[Value]], loads: int, start: Value, size: Value
+    ) -> Value:
         stop, total = start + size, Variable(self.zero)
-        loads = _LOADS // max(self.lanes * dtype.itemsize // vectors.VECTOR_BYTES, 1)
         with self.fn.loop(start, stop, loads, carry=[total]) as first:
             indices = [first + step for step in range(loads)]
-            for index, term in zip(indices, [read(index.min(stop - 1)) for index in indices]):
-                total.value += widen(vectors.zero_unless(index < stop, term), dtype, self.wide)
+            for index, term in zip(indices, read([index.min(stop - 1) for index in indices])):
+                total.value = (index < stop).select(total.value + term, total.value)
         return total.value
 
     def old(self, row: Value) -> Value | None:
@@ -104,9 +112,9 @@ class _Thread:
         vectors.store(self.table, row, self.vector, narrow(total, self.table.dtype))
 
 
-def few_runs(block: Value, ids: Ids, operands: Operands, lanes: int) -> None:
-    """With so few ids that each block sorts them for itself, a run has one thread."""
-    entries, length = rank_sort.rank_in_block(ids), ids.length.cast(uint32)
+def few_runs(block: Value, keys: Keys, operands: Operands, lanes: int) -> None:
+    """With so few keys that each block sorts them for itself, a run has one thread."""
+    entries, length = rank_sort.rank_in_block(keys), keys.length.cast(uint32)
     thread = _Thread(block, operands, lanes, is_first=True)
     fn, start = thread.fn, thread.item
 
@@ -140,13 +148,16 @@ def short_runs(block: Value, entries: Entries, operands: Operands, window: Value
 
 
 def _stream(thread: _Thread, entries: Entries, start: Value, stop: Value) -> None:
-    total, loads = thread.fn.variable(thread.zero), _LOADS // 2 if thread.accumulate else _LOADS
+    total, loads = (
+        thread.fn.variable(thread.zero),
+        max(thread.loads // 2, 2) if thread.accumulate else thread.loads,
+    )
     with each(start, stop, loads, [total]) as first:
         found = [entries.at((first + step).min(stop - 1)) for step in range(loads + 1)]
         rows = [row_of(entry) for entry in found]
-        terms, olds = [thread.term(entry) for entry in found[:-1]], [thread.old(row) for row in rows[:-1]]
+        olds, terms = [thread.old(row) for row in rows[:-1]], thread.terms(found[:-1])
         for step in range(loads):
-            total.value += widen(terms[step], thread.grad.dtype, thread.wide)
+            total.value += terms[step]
             with thread.fn.when(rows[step].ne(rows[step + 1]) | (first + (step + 1)).eq(stop)):
                 thread.finish(rows[step], total.value, olds[step])
                 total.value = thread.zero
@@ -176,8 +187,8 @@ def _climb(thread: _Thread, partials: Partials, total: Variable, group: Value, g
     def slot(term: Value) -> Value:
         return base + term * spacing.value
 
-    def read(term: Value) -> Value:
-        return vectors.load(partials.sums, slot(term), vector, thread.lanes)
+    def read(terms: list[Value]) -> list[Value]:
+        return [vectors.load(partials.sums, slot(term), vector, thread.lanes) for term in terms]
 
     with fn.when(count.value > 1), fn.repeat(lambda: count.value > 1, total, *state):
         terms, parent = count.value, group_of(index.value, count.value)
@@ -189,7 +200,9 @@ def _climb(thread: _Thread, partials: Partials, total: Variable, group: Value, g
         count.value = size.like(0)
         with fn.when(arrived.eq(size)):
             atomics.fence(fn)
-            total.value = thread.add_up(read, thread.wide, first, size)
+            total.value = thread.add_up(
+                read, _rows_in_flight(thread.lanes * thread.wide.itemsize), first, size
+            )
             index.value, count.value, spacing.value = parent, group_count(terms), spacing.value * GROUP
     return count.value.eq(1)
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value
-from fuselet.codegen.embedding import row_pointer
-from fuselet.ir.dtypes import DType, uint32, uint64
+from fuselet.codegen.scatter import row_pointer
+from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
-from fuselet.loops.embedding import RowMatrix
+from fuselet.loops.scatter import RowMatrix
 from fuselet.targets.cuda.emit import division, threads
 
 VECTOR_BYTES = 16
@@ -32,9 +32,8 @@ class VectorColumns(NamedTuple):
         return row, number - row * vectors
 
 
-def cut(shapes: Shapes, width: Size, dtype: DType) -> tuple[VectorColumns, int]:
-    """The widest vectors that make up a row, and their lanes."""
-    lanes = VECTOR_BYTES // dtype.itemsize
+def cut(shapes: Shapes, width: Size, lanes: int) -> tuple[VectorColumns, int]:
+    """The widest vectors of at most `lanes` that make up a row, and their lanes."""
     while lanes > 1 and not shapes.divisible(width, lanes):
         lanes //= 2
     return VectorColumns.of(width // lanes), lanes
@@ -44,12 +43,12 @@ def thread_number(block: Value, per_thread: int = 1) -> Value:
     return block.cast(uint64) * (threads.BLOCK * per_thread) + threads.thread_index(block.fn).cast(uint64)
 
 
-def load(matrix: RowMatrix, row: Value, vector: Value, lanes: int, *, invariant: bool = False) -> Value:
+def load(matrix: RowMatrix, row: Value, vector: Value, lanes: int) -> Value:
     start = row_pointer(matrix, row, vector * lanes)
     if matrix.column_stride is None:
-        return start.load(lanes, align=_alignment(start, lanes), invariant=invariant)
+        return start.load(lanes, align=_alignment(start, lanes))
     places = (start + matrix.column_stride * lane for lane in range(lanes))
-    return row.fn.pack([place.load(invariant=invariant) for place in places])
+    return row.fn.pack([place.load() for place in places])
 
 
 def store(matrix: RowMatrix, row: Value, vector: Value, value: Value) -> None:
@@ -59,12 +58,6 @@ def store(matrix: RowMatrix, row: Value, vector: Value, value: Value) -> None:
     else:
         for lane in range(value.lanes):
             (start + matrix.column_stride * lane).store(value.lane(lane))
-
-
-def zero_unless(condition: Value, value: Value) -> Value:
-    """Selects whole registers, rather than each 16-bit lane."""
-    words = value.bitcast(uint32) if value.lanes * value.dtype.bits >= 32 else value
-    return condition.select(words, 0).bitcast(value.dtype)
 
 
 def sum_lanes(value: Value) -> Value:

@@ -1,14 +1,14 @@
-"""What the embedding kernels of both targets share: addressing, sorted entries and the groups of a sum."""
+"""What the scatter kernels of both targets share: addressing, sorted entries and the groups of a sum."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fuselet.codegen import halves
+from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Pointer, Value, Variable
 from fuselet.codegen.steps import decode, storage
 from fuselet.ir.dtypes import DType, int64, uint32, uint64
-from fuselet.loops.embedding import GROUP, GROUP_BITS, Ids, RowMatrix
+from fuselet.loops.scatter import GROUP, GROUP_BITS, RowMatrix
 
 
 def pointer(address: Value, dtype: DType) -> Pointer:
@@ -29,16 +29,6 @@ def row_pointer(matrix: RowMatrix, row: Value, column: Value | None = None) -> P
     return start + offset
 
 
-def read_id(ids: Ids, position: Value) -> Value:
-    return row_pointer(ids.values, position).load().cast(int64)
-
-
-def locate(ids: Ids, token: Value) -> tuple[Value, Value]:
-    """The row of the table that an id stands for, and whether there is one."""
-    row = token - ids.start
-    return row, is_below(row, ids.rows) & token.ne(ids.skipped)
-
-
 def is_below(index: Value, limit: Value) -> Value:
     """Whether `0 <= index < limit`."""
     return index.cast(uint64) < limit.cast(uint64)
@@ -49,7 +39,11 @@ def widen(raw: Value, dtype: DType, wide: DType) -> Value:
 
 
 def narrow(total: Value, dtype: DType) -> Value:
-    return halves.narrow(total, dtype) if dtype.is_half else total
+    return halves.narrow(total, dtype) if dtype.is_half else total.cast(storage(dtype))
+
+
+def combine(kind: str, old: Value, value: Value) -> Value:
+    return value if kind == "set" else elementwise.apply(kind, old, value)
 
 
 def entry(row: Value, position: Value) -> Value:

@@ -1,4 +1,4 @@
-"""A radix sort of the ids into entries, by row and then by position. Ids that have no row come last."""
+"""A radix sort of the keys into entries, by row and then by position. Keys that have no row come last."""
 
 from __future__ import annotations
 
@@ -8,20 +8,23 @@ from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value, Variable, each
-from fuselet.codegen.embedding import digit_of, entry, locate, pointer, read_id
+from fuselet.codegen.scatter import digit_of, entry, is_below, pointer
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size, ceil_div
-from fuselet.loops.embedding import Ids, Planner, digits
-from fuselet.targets.cpu.kernels.embedding import launching
-from fuselet.targets.cpu.kernels.embedding.launching import Worker
-from fuselet.targets.cpu.kernels.embedding.vectors import LANES, clear_bytes
+from fuselet.loops.scatter import ScatterPart, ScatterPlanner, digits
+from fuselet.targets.cpu.kernels.scatter import launching
+from fuselet.targets.cpu.kernels.scatter.launching import Worker
+from fuselet.targets.cpu.kernels.scatter.producers import Producer
+from fuselet.targets.cpu.kernels.scatter.vectors import LANES, clear_bytes
 
 _MOST_BITS = 11
 _SHORTEST_CHUNK, _MOST_CHUNKS = 1 << 13, 32
 
 
 class EntryList(NamedTuple):
-    ids: Ids
+    keys: Producer
+    length: Word
+    rows: Word
     entries: Word
 
 
@@ -37,27 +40,29 @@ class CountingPass(NamedTuple):
     counts: Word
 
 
-def sort(planner: Planner, ids: Ids, features: frozenset[str]) -> Size:
+def sort(planner: ScatterPlanner, part: ScatterPart, features: frozenset[str]) -> Size:
     """Adds the launches to the plan, and gives the address of the entries."""
-    length, launches = ids.length, planner.plan.launches
+    length, launches = part.length, planner.plan.launches
     chunks = planner.shapes.min(ceil_div(length, _SHORTEST_CHUNK), _MOST_CHUNKS)
     source, target = planner.scratch(uint64, length), planner.scratch(uint64, length)
-    passes = digits(planner.bit_length(ids.rows), _MOST_BITS)
+    passes = digits(planner.bit_length(part.rows), _MOST_BITS)
     radix = max(LANES, 1 << passes[0][1])
     counts = planner.scratch(uint32, chunks * radix)
-    launches.append(launching.launch("embedding_list", _list, EntryList(ids, source), chunks, features))
+    listed = EntryList(Producer.of(part.keys, has_columns=False), length, part.rows, source)
+    launches.append(launching.launch("scatter_list", _list, listed, chunks, features))
     for shift, _ in passes:
         args = CountingPass(source, target, length, chunks, shift, radix, counts)
-        launches.append(launching.launch("embedding_count", _count, args, chunks, features))
-        launches.append(launching.launch("embedding_place", _place, args, chunks, features))
+        launches.append(launching.launch("scatter_count", _count, args, chunks, features))
+        launches.append(launching.launch("scatter_place", _place, args, chunks, features))
         source, target = target, source
     return source
 
 
 def _list(worker: Worker, args: EntryList) -> None:
-    with each(*worker.share(args.ids.length)) as position:
-        row, found = locate(args.ids, read_id(args.ids, position))
-        (pointer(args.entries, uint64) + position).store(entry(found.select(row, args.ids.rows), position))
+    with each(*worker.share(args.length)) as position:
+        key = args.keys.element(position)
+        row = is_below(key, args.rows).select(key, args.rows)
+        (pointer(args.entries, uint64) + position).store(entry(row, position))
 
 
 def _count(worker: Worker, args: CountingPass) -> None:

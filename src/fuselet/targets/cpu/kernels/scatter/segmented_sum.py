@@ -1,4 +1,4 @@
-"""The gradient: a sort, and one launch that zeroes the rows that do not occur and sums those that do.
+"""A sum: a sort, and one launch that zeroes the rows that do not occur and sums those that do.
 
 Threads take equal shares of the sorted entries. A run that crosses from one share into the next is divided
 by columns, so a hot id is shared among all the threads with no partial sums to combine.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value, Variable, each
-from fuselet.codegen.embedding import (
+from fuselet.codegen.scatter import (
     first_at_least,
     group_count,
     group_of,
@@ -22,13 +22,13 @@ from fuselet.codegen.embedding import (
     widen,
 )
 from fuselet.ir.dtypes import int64, uint64
-from fuselet.ir.sizes import Symbol
-from fuselet.loops.embedding import GROUP, GROUP_BITS, MOST, Gradient, Planner, RowMatrix
-from fuselet.loops.plan import Plan
-from fuselet.targets.cpu.kernels.embedding import launching, sorting
-from fuselet.targets.cpu.kernels.embedding import vectors as rows
-from fuselet.targets.cpu.kernels.embedding.launching import Worker
-from fuselet.targets.cpu.kernels.embedding.vectors import LANES, TableRow
+from fuselet.loops.scatter import GROUP, GROUP_BITS, MOST, RowMatrix, ScatterPart, ScatterPlanner
+from fuselet.targets.cpu.emit.costs import element_cost
+from fuselet.targets.cpu.kernels.scatter import launching, sorting
+from fuselet.targets.cpu.kernels.scatter import vectors as rows
+from fuselet.targets.cpu.kernels.scatter.launching import Worker
+from fuselet.targets.cpu.kernels.scatter.producers import Producer, Row
+from fuselet.targets.cpu.kernels.scatter.vectors import LANES, TableRow
 
 _ELEMENTS_PER_THREAD = 1 << 15
 
@@ -38,6 +38,7 @@ _LEVELS = MOST.bit_length() // GROUP_BITS
 
 # Rows that are read side by side: one at a time leaves memory idle at the start of each.
 _STREAMS = 4
+_MOST_COST_FOR_STREAMS = 32
 
 # How far ahead, in columns of a tile, rows are fetched.
 _LOOKAHEAD, _MOST_ROWS_AHEAD = 512, 16
@@ -46,7 +47,7 @@ _LOOKAHEAD, _MOST_ROWS_AHEAD = 512, 16
 class Sums(NamedTuple):
     entries: Word
     length: Word
-    grad: RowMatrix
+    values: Producer
     table: RowMatrix
     rows: Word
     width: Word
@@ -62,17 +63,14 @@ class Sums(NamedTuple):
         return first_at_least(self.row_at, [row], row.like(0), self.length)[0]
 
 
-def plan(op: Gradient, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
-    planner = Planner(hints)
-    if 0 not in op.table.shape:
-        ids, (count, width) = planner.ids(op), op.table.shape
-        entries = 0 if ids.length == 0 else sorting.sort(planner, ids, features)
-        grad, table = planner.matrix(op.grad), planner.matrix(op.table)
-        args = Sums(entries, ids.length, grad, table, count, width, op.accumulate)
-        work = (ids.length + (0 if op.accumulate else count)) * (width + LANES)
-        threads = work // _ELEMENTS_PER_THREAD + 1
-        planner.plan.launches.append(launching.launch("embedding_sums", _sums, args, threads, features))
-    return planner.plan
+def plan(planner: ScatterPlanner, part: ScatterPart, features: frozenset[str]) -> None:
+    entries, values = sorting.sort(planner, part, features), Producer.of(part.values, has_columns=True)
+    args = Sums(
+        entries, part.length, values, planner.matrix(part.table), part.rows, part.width, part.accumulate
+    )
+    work = (part.length + (0 if part.accumulate else part.rows)) * (part.width + LANES)
+    threads = work // _ELEMENTS_PER_THREAD + 1
+    planner.plan.launches.append(launching.launch("scatter_sums", _sums, args, threads, features))
 
 
 def _sums(worker: Worker, args: Sums) -> None:
@@ -144,9 +142,11 @@ class _Tile(NamedTuple):
         with fn.loop(0, groups, carry=[top]) as group:
             first = start + group * GROUP
             size = group_size(group, terms)
-            rest = first + (size & -_STREAMS)
-            with each(first, rest, _STREAMS) as place:
-                self._add_rows(place, _STREAMS)
+            rest = first
+            if element_cost(self.args.values.nest.value) <= _MOST_COST_FOR_STREAMS:
+                rest = first + (size & -_STREAMS)
+                with each(first, rest, _STREAMS) as place:
+                    self._add_rows(place, _STREAMS)
             with each(rest, first + size) as place:
                 self._add_rows(place, 1)
             top.value = self._climb(group, groups)
@@ -155,16 +155,21 @@ class _Tile(NamedTuple):
     def _add_rows(self, first: Value, count: int) -> None:
         args, ahead = self.args, self.rows_ahead.max(count)
 
-        def row_at(place: Value) -> TableRow:
-            return TableRow(args.grad, position_of(args.at(place)), self.column)
+        def positions(start: Value) -> list[Value]:
+            places = ((start + step).min(args.length - 1) for step in range(count))
+            return [position_of(args.at(place)).cast(int64) for place in places]
 
-        own = [row_at(first + step) for step in range(count)]
-        later = [row_at((first + ahead + step).min(args.length - 1)) for step in range(count)]
+        for position in positions(first + ahead * 2):
+            args.values.prefetch_scalars(position)
+        own, later = (
+            [Row(args.values, position, self.column) for position in positions(start)]
+            for start in (first, first + ahead)
+        )
         with rows.vectors(self.width) as (lanes, column):
             total = (self.totals + column).load(LANES)
             for row, upcoming in zip(own, later):
-                upcoming.at(column).prefetch(level=1)
-                total += widen(row.load(lanes, column), args.grad.dtype, total.dtype)
+                upcoming.prefetch(column)
+                total += row.vector(lanes, column)
             (self.totals + column).store(total)
 
     def _climb(self, *finished: Value) -> Value:

@@ -1,26 +1,26 @@
-"""Writes zeros: over a span of bytes, or over those rows of a table that no id has."""
+"""Writes zeros: over a span of bytes, or over those rows of a table that no key has."""
 
 from __future__ import annotations
 
 from fuselet.codegen.builder import Pointer, Value, each
-from fuselet.codegen.embedding import first_at_least, pointer
+from fuselet.codegen.scatter import first_at_least, pointer
 from fuselet.codegen.steps import storage
 from fuselet.ir.dtypes import uint8, uint16, uint32, uint64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
-from fuselet.loops.embedding import Ids
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK
-from fuselet.targets.cuda.kernels.embedding import rank_sort, vectors
-from fuselet.targets.cuda.kernels.embedding.segmented_sum import Entries, Operands
-from fuselet.targets.cuda.kernels.embedding.specialization import BlockJob
-from fuselet.targets.cuda.kernels.embedding.vectors import QUAD, VECTOR_BYTES
+from fuselet.targets.cuda.kernels.scatter import rank_sort, vectors
+from fuselet.targets.cuda.kernels.scatter.producers import Keys
+from fuselet.targets.cuda.kernels.scatter.segmented_sum import Entries, Operands
+from fuselet.targets.cuda.kernels.scatter.specialization import BlockJob
+from fuselet.targets.cuda.kernels.scatter.vectors import QUAD, VECTOR_BYTES
 
 # The stores of each thread. After a search it takes more of them to outweigh the wait.
 _STORES, _STORES_AFTER_SEARCH = 8, 32
 
-Occurring = Entries | Ids | None
-"""Sorted entries, a block's worth of ids at most, or nothing."""
+Occurring = Entries | Keys | None
+"""Sorted entries, a block's worth of keys at most, or nothing."""
 
 
 def span(address: Size, nbytes: Size) -> BlockJob:
@@ -73,7 +73,7 @@ def _mark(occurring: Occurring, first: Value, count: Value) -> Pointer:
             (place,) = first_at_least(occurring.row_at, [row], thread.like(0), length - 1)
             (occurs + thread).store(occurring.row_at(place).eq(row).cast(uint8))
     elif occurring is not None:
-        row = rank_sort.row_at(occurring, thread) - first
+        row = rank_sort.rows_at(occurring, [thread])[0] - first
         threads.barrier(fn)
         with fn.when(row < count):
             (occurs + row).store(1)

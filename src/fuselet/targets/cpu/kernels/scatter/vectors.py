@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fuselet.codegen.builder import Pointer, Value, each
-from fuselet.codegen.embedding import row_pointer
+from fuselet.codegen.scatter import row_pointer
 from fuselet.codegen.steps import storage
 from fuselet.ir.dtypes import bool_, uint8
-from fuselet.loops.embedding import RowMatrix
+from fuselet.loops.scatter import RowMatrix
 from fuselet.targets.cpu.emit.vectors import Lanes
 
 LANES = 16

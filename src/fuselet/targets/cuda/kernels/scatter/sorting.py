@@ -1,4 +1,4 @@
-"""A radix sort of the ids that have a row into entries, by row and then by position.
+"""A radix sort of the keys that have a row into entries, by row and then by position.
 
 Its digits are wide enough for a million rows in two passes. It has no launch for prefix sums: the chunks are
 few, so each adds up the counts of all the others. Nor has it one to count any digit but the first: a pass
@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value, each
-from fuselet.codegen.embedding import digit_of, entry, locate, pointer, read_id
+from fuselet.codegen.scatter import digit_of, entry, pointer
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size, ceil_div
-from fuselet.loops.embedding import Ids, Planner, digits
+from fuselet.loops.scatter import ScatterPlanner, digits
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
-from fuselet.targets.cuda.kernels.embedding import atomics
-from fuselet.targets.cuda.kernels.embedding.specialization import BlockJob, SpecializedLaunch
-from fuselet.targets.cuda.kernels.embedding.vectors import QUAD, VECTOR_BYTES, sum_lanes
+from fuselet.targets.cuda.kernels.scatter import atomics
+from fuselet.targets.cuda.kernels.scatter.producers import Keys
+from fuselet.targets.cuda.kernels.scatter.specialization import BlockJob, SpecializedLaunch
+from fuselet.targets.cuda.kernels.scatter.vectors import QUAD, VECTOR_BYTES, sum_lanes
 
 # A thread looks after a vector of digits, and takes `_ITEMS` entries of each tile.
 _RADIX, _ITEMS = QUAD * BLOCK, 4
@@ -36,9 +37,9 @@ class Digit(NamedTuple):
 
 
 class RadixPass(NamedTuple):
-    """The first pass reads `ids` and stores `length`; the others read that many entries from `source`."""
+    """The first pass reads `keys` and stores `length`; the others read that many entries from `source`."""
 
-    ids: Ids | None
+    keys: Keys | None
     source: Word | None
     entries: Word
     length: Word
@@ -51,14 +52,14 @@ class RadixPass(NamedTuple):
 class Sort:
     """It needs `spare_bytes` of memory, and `zeroed_bytes` that are zeros by the end of its first stage."""
 
-    def __init__(self, planner: Planner, ids: Ids) -> None:
-        self._ids, tile = ids, BLOCK * _ITEMS
-        self._digits = digits(planner.bit_length(ids.rows - 1), _RADIX.bit_length() - 1)
-        self._chunk_size = tile * ceil_div(ids.length, tile * _MOST_CHUNKS)
-        self._chunks = ceil_div(ids.length, self._chunk_size)
+    def __init__(self, planner: ScatterPlanner, keys: Keys) -> None:
+        self._keys, tile = keys, BLOCK * _ITEMS
+        self._digits = digits(planner.bit_length(keys.rows - 1), _RADIX.bit_length() - 1)
+        self._chunk_size = tile * ceil_div(keys.length, tile * _MOST_CHUNKS)
+        self._chunks = ceil_div(keys.length, self._chunk_size)
         self._counts_bytes = self._chunks * _RADIX * uint32.itemsize
         later_passes = len(self._digits) - 1
-        self.spare_bytes: Size = self._counts_bytes + (ids.length * uint64.itemsize if later_passes else 0)
+        self.spare_bytes: Size = self._counts_bytes + (keys.length * uint64.itemsize if later_passes else 0)
         self.zeroed_bytes: Size = self._counts_bytes * later_passes
 
     def stages(
@@ -67,15 +68,15 @@ class Sort:
         counts = [spare, *(zeroed + self._counts_bytes * number for number in range(len(self._digits) - 1))]
         remaining = [Digit(low, 1 << bits, address) for (low, bits), address in zip(self._digits, counts)]
         args = RadixPass(
-            self._ids, None, 0, length_address, self._chunks, self._chunk_size, remaining[0], None
+            self._keys, None, 0, length_address, self._chunks, self._chunk_size, remaining[0], None
         )
-        stages = [SpecializedLaunch("embedding_count", [BlockJob(_count, (args,), self._chunks)])]
+        stages = [SpecializedLaunch("scatter_count", [BlockJob(_count, (args,), self._chunks)])]
         while remaining:
             target = entries if len(remaining) % 2 else spare + self._counts_bytes
             digit, *remaining = remaining
             args = args._replace(entries=target, digit=digit, following=next(iter(remaining), None))
-            stages.append(SpecializedLaunch("embedding_place", [BlockJob(_place, (args,), self._chunks)]))
-            args = args._replace(ids=None, source=target)
+            stages.append(SpecializedLaunch("scatter_place", [BlockJob(_place, (args,), self._chunks)]))
+            args = args._replace(keys=None, source=target)
         return stages
 
 
@@ -87,7 +88,7 @@ def _count(block: Value, args: RadixPass) -> None:
     threads.barrier(fn)
     start, stop = _chunk(block, args)
     with each(start + thread, stop, BLOCK * _ITEMS) as first:
-        for item, present in [_read(args, first + BLOCK * step, stop) for step in range(_ITEMS)]:
+        for item, present in _read(args, first, BLOCK, stop):
             with fn.when(present):
                 atomics.add(counts + digit_of(item, *args.digit[:2]), thread.like(1))
     threads.barrier(fn)
@@ -105,7 +106,7 @@ def _place(block: Value, args: RadixPass) -> None:
     free = fn.variable(_first_places(block, args))
     with each(start, stop, BLOCK * _ITEMS, [free]) as tile:
         first = tile + thread // WARP * (WARP * _ITEMS) + thread % WARP
-        found = [_read(args, first + WARP * step, stop) for step in range(_ITEMS)]
+        found = _read(args, first, WARP, stop)
         for quad in own_quads:
             quad.store(free.value.like(0), align=VECTOR_BYTES)
         threads.barrier(fn)
@@ -124,18 +125,18 @@ def _place(block: Value, args: RadixPass) -> None:
 
 def _chunk(block: Value, args: RadixPass) -> tuple[Value, Value]:
     size = args.chunk_size.cast(uint32)
-    length = pointer(args.length, uint32).load() if args.ids is None else args.ids.length.cast(uint32)
+    length = pointer(args.length, uint32).load() if args.keys is None else args.keys.length.cast(uint32)
     return block * size, (block * size + size).min(length)
 
 
-def _read(args: RadixPass, position: Value, stop: Value) -> tuple[Value, Value]:
-    """An entry, and whether it counts."""
-    inside = position.min(stop - 1)
-    if args.ids is None:
+def _read(args: RadixPass, first: Value, step: int, stop: Value) -> list[tuple[Value, Value]]:
+    """A thread's entries of one tile, and whether each counts."""
+    positions = [first + step * item for item in range(_ITEMS)]
+    if args.keys is None:
         assert args.source is not None
-        return (pointer(args.source, uint64) + inside).load(), position < stop
-    row, found = locate(args.ids, read_id(args.ids, inside))
-    return entry(row, position), found & (position < stop)
+        return [((pointer(args.source, uint64) + at.min(stop - 1)).load(), at < stop) for at in positions]
+    keys = zip(args.keys.at(positions), positions, strict=True)
+    return [(entry(row, at), found & (at < stop)) for (row, found), at in keys]
 
 
 def _put(args: RadixPass, item: Value, place: Value) -> None:
@@ -162,7 +163,7 @@ def _first_places(block: Value, args: RadixPass) -> Value:
     starts = [_sum_before(sum_lanes(total.value))]
     for lane in range(QUAD):
         starts.append(starts[-1] + total.value.lane(lane))
-    if args.ids is not None:
+    if args.keys is not None:
         with fn.when(block.eq(0) & thread.eq(BLOCK - 1)):
             pointer(args.length, uint32).store(starts[-1])
     return fn.pack(starts[:-1]) + earlier.value

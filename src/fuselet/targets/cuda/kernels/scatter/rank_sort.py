@@ -1,63 +1,63 @@
-"""A rank sort of up to a few thousand ids, in one step: an entry's place is the number of lower ones."""
+"""A rank sort of up to a few thousand keys, in one step: an entry's place is the number of lower ones."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fuselet.codegen.builder import Pointer, Value, each
-from fuselet.codegen.embedding import entry, locate, pointer, read_id
+from fuselet.codegen.scatter import entry, pointer
 from fuselet.ir.dtypes import uint32, uint64
-from fuselet.loops.embedding import Ids
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK
-from fuselet.targets.cuda.kernels.embedding.vectors import QUAD, VECTOR_BYTES, sum_lanes
+from fuselet.targets.cuda.kernels.scatter.producers import Keys
+from fuselet.targets.cuda.kernels.scatter.vectors import QUAD, VECTOR_BYTES, sum_lanes
 
 MOST, BY_BLOCK, MOST_IN_BLOCK = 4096, 32, 128
 
 ABSENT = 0xFFFFFFFF
-"""The row of an id that has none."""
+"""The row of a key that has none."""
 
 _LOADS = 8
 
 
-def rank(block: Value, ids: Ids, entries: Value, length_address: Value) -> None:
-    """One more id than there are is ranked too. It has no row, so what is lower is all the entries."""
-    fn, length, team = block.fn, ids.length.cast(uint32), BLOCK // BY_BLOCK
-    rows = _stage(ids, MOST, _LOADS)
+def rank(block: Value, keys: Keys, entries: Value, length_address: Value) -> None:
+    """One more key than there are is ranked too. It has no row, so what is lower is all the entries."""
+    fn, length, team = block.fn, keys.length.cast(uint32), BLOCK // BY_BLOCK
+    rows = _stage(keys, MOST, _LOADS)
     position = (block * BY_BLOCK + threads.thread_index(fn) // team).min(length)
     place = _put(pointer(entries, uint64), rows, length, position, team)
     with fn.when(position.eq(length)):
         pointer(length_address, uint32).store(place)
 
 
-def rank_in_block(ids: Ids) -> Pointer:
+def rank_in_block(keys: Keys) -> Pointer:
     """The entries, in shared memory. Absent ones fill the places after them."""
-    fn, length, team = ids.length.fn, ids.length.cast(uint32), BLOCK // MOST_IN_BLOCK
+    fn, length, team = keys.length.fn, keys.length.cast(uint32), BLOCK // MOST_IN_BLOCK
     entries, thread = threads.shared_array(fn, "entries", uint64, BLOCK), threads.thread_index(fn)
     (entries + thread).store(-1)
-    _put(entries, _stage(ids, MOST_IN_BLOCK, 1), length, (thread // team).min(length), team)
+    _put(entries, _stage(keys, MOST_IN_BLOCK, 1), length, (thread // team).min(length), team)
     threads.barrier(fn)
     return entries
 
 
-def row_at(ids: Ids, position: Value) -> Value:
-    length: Value = ids.length.cast(uint32)
-    row, found = locate(ids, read_id(ids, position.min(length - 1)))
-    return (found & (position < length)).select(row.cast(uint32), ABSENT)
+def rows_at(keys: Keys, positions: Sequence[Value]) -> list[Value]:
+    return [found.select(row.cast(uint32), ABSENT) for row, found in keys.at(positions)]
 
 
-def _stage(ids: Ids, most: int, loads: int) -> Pointer:
-    """The row of each id in shared memory, followed by at least a vector of absent ones."""
-    fn = ids.length.fn
+def _stage(keys: Keys, most: int, loads: int) -> Pointer:
+    """The row of each key in shared memory, followed by at least a vector of absent ones."""
+    fn = keys.length.fn
     rows = threads.shared_array(fn, "rows", uint32, most + BLOCK * loads)
-    with fn.loop(threads.thread_index(fn), ids.length.cast(uint32) + QUAD, BLOCK * loads) as first:
+    with fn.loop(threads.thread_index(fn), keys.length.cast(uint32) + QUAD, BLOCK * loads) as first:
         positions = [first + BLOCK * step for step in range(loads)]
-        for position, row in zip(positions, [row_at(ids, position) for position in positions]):
+        for position, row in zip(positions, rows_at(keys, positions)):
             (rows + position).store(row)
     threads.barrier(fn)
     return rows
 
 
 def _put(entries: Pointer, rows: Pointer, length: Value, position: Value, team: int) -> Value:
-    """`team` neighbouring threads find the place of one id, and store its entry if it has a row."""
+    """`team` neighbouring threads find the place of one key, and store its entry if it has a row."""
     fn, member = position.fn, threads.thread_index(position.fn) % team
     row, own_quad = (rows + position).load(), position & -QUAD
     with_ties = row + row.ne(ABSENT).cast(uint32)

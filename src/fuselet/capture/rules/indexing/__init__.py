@@ -1,0 +1,1 @@
+"""Rules for the ops that index by tensors."""

@@ -1,1 +1,0 @@
-"""The embedding's lookup and gradient on the CPU."""
