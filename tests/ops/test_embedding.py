@@ -85,7 +85,7 @@ def test_a_bad_id_is_a_device_side_assertion_on_cuda(call):
         f"ids, weight = torch.tensor([1, 4]).cuda(), torch.ones(4, 8).cuda(); {call}.cpu()"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert "device-side assert" in done.stderr and "id < num_embeddings" in done.stderr
+    assert "device-side assert" in done.stderr and "index out of bounds" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_ids_that_change_before_backward_are_noticed():
     ids = torch.tensor([0, 1])
     out = embedding(ids, torch.ones(3, 2, requires_grad=True))
     ids.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="changed in place"):
         out.sum().backward()
 
 
@@ -190,15 +190,21 @@ def test_the_kernels_compile_for_other_machines(machine):
 
     report = fuselet.explain(step, target=machine)(zipf(2000, 5000), torch.ones(2000, 8).bfloat16())
     names = {kernel.name for kernel in report.kernels if kernel.name in kernel.assembly}
-    assert names >= {"embedding", "embedding_count", "embedding_place", "embedding_sums"}
+    assert names >= {"scatter_count", "scatter_place", "scatter_sums"}
 
 
 def test_a_table_too_large_for_the_kernels_is_left_to_torch(monkeypatch):
-    monkeypatch.setattr("fuselet.ops.embedding.MOST", 8)
+    monkeypatch.setattr("fuselet.capture.rules.indexing.indices.MOST", 8)
     forget_programs()
     grad, ids = torch.randn(5, 3), torch.tensor([0, 8, 3, 8, 9])
     assert_same_bits(embedding_backward(grad, ids, 9), expected_gradient(grad, ids, 9))
     forget_programs()
+
+
+def test_out_may_overlap_grad(device):
+    grad, ids = torch.randn(6, 4, device=device), torch.tensor([4, 0, 0, 1, 3, 2], device=device)
+    wanted = expected_gradient(grad, ids, 5)
+    assert_same_bits(embedding_backward(grad, ids, 5, out=grad[1:]), wanted)
 
 
 def test_torch_func_transforms(device):
@@ -265,7 +271,6 @@ def test_bad_arguments_to_the_lookup(change, error, message):
             "out has dtype torch.float16 but must have torch.float32 or",
         ),
         ({"out": torch.ones(1, 4).expand(5, 4)}, ValueError, "its elements overlap"),
-        ({"out": GRAD.view(6, 4)[1:]}, ValueError, "out overlaps grad"),
         ({"out": torch.ones(5, 4, requires_grad=True)}, RuntimeError, "out requires a gradient"),
     ],
 )

@@ -34,7 +34,13 @@ NAMED = {
     "Views and joins": "cat stack hstack vstack chunk split split_with_sizes unbind narrow select "
     "__getitem__ view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as "
     "broadcast_to broadcast_tensors permute transpose t T mT movedim flip fliplr flipud roll repeat tile "
-    "repeat_interleave constant_pad_nd pad.constant clone contiguous to",
+    "repeat_interleave constant_pad_nd pad clone contiguous to",
+    "Indexing": "gather take take_along_dim index_select embedding one_hot searchsorted bucketize index_add "
+    "index_copy index_fill index_put scatter scatter_add scatter_reduce",
+    "Losses": "cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
+    "binary_cross_entropy_with_logits cosine_similarity pairwise_distance margin_ranking_loss "
+    "hinge_embedding_loss soft_margin_loss multilabel_soft_margin_loss cosine_embedding_loss "
+    "triplet_margin_loss multi_margin_loss multilabel_margin_loss",
     "Creation": "arange full full_like new_full ones ones_like new_ones zeros zeros_like new_zeros zero_ "
     + UNDEFINED,
     "Random": RANDOM,

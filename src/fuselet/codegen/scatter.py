@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fuselet.codegen import elementwise, halves
+from fuselet.codegen import elementwise, float8, halves
 from fuselet.codegen.builder import Pointer, Value, Variable
 from fuselet.codegen.steps import decode, storage
 from fuselet.ir.dtypes import DType, int64, uint32, uint64
@@ -39,6 +39,8 @@ def widen(raw: Value, dtype: DType, wide: DType) -> Value:
 
 
 def narrow(total: Value, dtype: DType) -> Value:
+    if dtype.is_float8:
+        return float8.narrow(total, dtype)
     return halves.narrow(total, dtype) if dtype.is_half else total.cast(storage(dtype))
 
 

@@ -244,6 +244,7 @@ class Limits(NamedTuple):
     Those up to `short_row` long do not, from `elements_for_reuse` on, and get a kernel that suits them.
     From `elements_for_reuse` on, a result pays for a launch that computes its costly broadcast operands.
     From `elements_for_reshapes` on, a reshape that would divide for each element is worth eliminating.
+    A softmax over more than `longest_softmax` elements is online, in pieces of `softmax_piece`.
     """
 
     longest_row: int
@@ -255,4 +256,6 @@ class Limits(NamedTuple):
     elements_for_reuse: int = 1 << 22
     elements_for_reshapes: int | None = None
     short_row: int = 0
+    longest_softmax: int | None = None
+    softmax_piece: int = 0
     longest_scan: int | None = None

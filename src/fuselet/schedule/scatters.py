@@ -121,7 +121,7 @@ def _lower(node: Node, in_place: bool) -> Node:
     if 0 in values.shape or 0 in base.shape:
         return base
     picks = iter(indices)
-    # For each dim of the base: its index, or the dim of the positions that it follows, or None if it has one place.
+    # For each dim of the base: its index, the dim of the positions that it follows, or None for size 1.
     places = [
         next(picks) if axis is None else None if size == 1 else axis
         for size, axis in zip(base.shape, node.attr.axes)

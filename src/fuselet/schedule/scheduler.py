@@ -1,7 +1,8 @@
 """From a graph to levels of loop nests. The stages, each in a file of its own:
 
 1. `passes.simplify`: value numbering and exact folds.
-2. `scatters`: the form that their kernels take. `long_scans` and `reductions`: the direction and the pieces of each scan and reduction.
+2. `scatters`: the form that their kernels take. `online_softmax`: long rows in pieces.
+   `long_scans` and `reductions`: the direction and the pieces of each scan and reduction.
 3. `precompute` and `code_size`: values to compute ahead, because they are broadcast or the graph is huge.
 4. `fusion`: what is fused, what is stored, and which loops a `cat` splits.
 5. `lowering`: scalar terms over loop variables.
@@ -32,6 +33,7 @@ from fuselet.schedule.indexing import Loops, dense_strides
 from fuselet.schedule.long_scans import cut_long_scans
 from fuselet.schedule.loop_order import bind, bind_scatter
 from fuselet.schedule.lowering import Term, Terms
+from fuselet.schedule.online_softmax import cut_long_softmaxes
 from fuselet.schedule.precompute import fill_short_runs, reused_values
 from fuselet.schedule.reductions import AnnotatedGraph, order_reductions
 from fuselet.schedule.reshape_elimination import dividing_reshapes, reshape_outputs, store_sources, viewed
@@ -52,6 +54,8 @@ def schedule(
         simple = cut_long_scans(simple, shapes, limits.longest_scan)
     if any(node.op is ops.SCATTER for node in simple.nodes()):
         simple = lower_scatters(simple)
+    if limits.longest_softmax:
+        simple = cut_long_softmaxes(simple, shapes, limits.longest_softmax, limits.softmax_piece)
     annotated = order_reductions(simple, shapes, limits)
     annotated.stored.update(node for node in annotated.nodes if node.op is ops.SCATTER)
     fill_short_runs(annotated, shapes, limits.elements_for_reuse)

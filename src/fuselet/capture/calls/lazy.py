@@ -141,7 +141,7 @@ class LazyCalls:
                 trace.tensors.epoch += 1
 
     def _apply_in_turn(self, *call: Any) -> Any:
-        """Tries again after the pending writes and what the rule asked for, and then with every value computed."""
+        """Tries again after the pending writes and what the rule asked for, then with all values computed."""
         for everything in (False, True):
             with contextlib.suppress(NeedsFlush):
                 return self._apply(*call)

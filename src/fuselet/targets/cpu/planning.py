@@ -30,6 +30,8 @@ LIMITS = Limits(
     elements_for_reuse=1 << 17,
     elements_for_reshapes=variants.LARGE,
     short_row=12,
+    longest_softmax=summation.LONGEST_ROW,
+    softmax_piece=4096,
 )
 
 

@@ -50,6 +50,8 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
         rows.LONGEST_WITH_PARTIALS,
         rows.partial_piece,
         elements_for_reshapes=2**20,
+        longest_softmax=row_config.LONGEST_SOFTMAX,
+        softmax_piece=row_config.SOFTMAX_PIECE,
         longest_scan=scan.LONGEST,
     )
     result, mixed = schedule(graph, hints, limits)

@@ -24,7 +24,10 @@ _OLD_KINDS = {None: "set", "add": "add", "multiply": "mul"}
 
 def put(call: Call, base: Node, kind: str, axes: Sequence[int | None], values: Node, *indices: Node) -> Node:
     require(0 not in base.shape, "indexing an empty tensor")
-    require(base.dtype is not bool_ or kind == "set", "a reducing scatter of bools")
+    require(
+        kind == "set" or not (base.dtype is bool_ or base.dtype.is_float8),
+        f"a reducing scatter of {base.dtype}",
+    )
     last = axes[-1]
     if last is not None and all(index.shape[last] == 1 for index in indices):
         require_few(call, base.shape[:-1], resized(values.shape, last, 1), base.shape[-1:])

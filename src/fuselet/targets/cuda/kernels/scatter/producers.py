@@ -47,7 +47,7 @@ class Keys(NamedTuple):
     rows: Word
 
     def at(self, positions: Sequence[Value]) -> list[tuple[Value, Value]]:
-        """Each key, and whether the table has such a row. A position may lie past the end, and then has none."""
+        """Each key, and whether the table has such a row. A position past the end has none."""
         length = self.length.cast(positions[0].dtype)
         keys = self.producer.at([position.min(length - 1) for position in positions])
         return [

@@ -68,7 +68,7 @@ def _rows_in_flight(nbytes: int) -> int:
 class _Thread:
     """`item` says which of the entries this thread is for, and `vector` which of the columns.
 
-    Unless its kernel `is_first`, a sort has already waited for what the values are made of, which is then read-only.
+    Unless its kernel `is_first`, a sort has already waited for the values' inputs, which are then read-only.
     The assembler spills registers if it is not told so.
     """
 
