@@ -44,7 +44,7 @@ def test_a_freed_or_shrunk_storage_raises(name, dtype, needs_grad, device):
                 next(x for x in args if x.is_floating_point()).requires_grad_(needs_grad)
             op(*good)
             bad[position].untyped_storage().resize_(0 if is_freed else bad[position].nbytes - 8)
-            with pytest.raises(RuntimeError, match=r"the storage of \w+ has \d+ bytes, too few"):
+            with pytest.raises(RuntimeError, match=r"the storage of [\w ]+ has \d+ bytes, too few"):
                 op(*bad)
 
 

@@ -21,23 +21,10 @@ def storage(dtype: DType) -> DType:
     return uint16 if dtype.is_half else uint8 if dtype is bool_ or dtype.is_float8 else dtype
 
 
-class _Widened(Value):
-    """A half that was loaded. If it is stored unchanged, it keeps its `raw` bits, and needs no rounding."""
-
-    __slots__ = ("raw",)
-
-    def __init__(self, wide: Value, raw: Value) -> None:
-        super().__init__(wide.fn, wide.ref, wide.dtype, wide.lanes)
-        self.raw = raw
-
-
 def decode(raw: Value, dtype: DType) -> Value:
     if dtype.is_float8:
         return float8.widen(raw, dtype)
-    if not dtype.is_half:
-        return raw.cast(dtype)
-    wide = halves.widen(raw, dtype)
-    return _Widened(wide, raw) if raw.dtype is uint16 and type(wide) is Value else wide
+    return halves.widen(raw, dtype) if dtype.is_half else raw.cast(dtype)
 
 
 class Evaluator:
@@ -80,11 +67,9 @@ class Evaluator:
             return float8.narrow(values[number], step.dtype)
         if not step.dtype.is_half:
             return values[number].cast(storage(step.dtype))
-        if isinstance(value := values[number], _Widened) and step.op.reads_memory:
-            return value.raw
         if step.op is ops.WHERE and all(arg in values for arg in step.args):
             condition, *choices = step.args
-            if any(isinstance(values[choice], _Widened) for choice in choices):
+            if values[condition].lanes == 1:  # Whole vectors are chosen, as they are stored.
                 return values[condition].select(*(self.encode(choice, values) for choice in choices))
         if step.op is ops.CAST and self.nest.steps[step.args[0]].dtype is float32 and step.args[0] in values:
             (source,) = step.args

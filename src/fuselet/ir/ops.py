@@ -166,9 +166,13 @@ def _product(g: Expr, y: Expr, x: Expr, dims: Sequence[int]) -> Expr:
     is_zero = x.eq(0)
     nonzero, zero = is_zero.select(1, x), is_zero.select(x, 0)
     count = is_zero.cast(x.dtype)
-    other_zeros = count.sum(dims) - count
-    zero_factor = other_zeros.eq(0).select(1, other_zeros.eq(1).select(zero.sum(dims) - zero, 0))
+    zero_factor = _zero_factor(count.sum(dims) - count, zero.sum(dims) - zero)
     return g * (nonzero.reduce("mul", dims) / nonzero * zero_factor)
+
+
+def _zero_factor(count: Expr, total: Expr) -> Expr:
+    """The product of `count` zeros whose sum is `total`."""
+    return count.eq(0).select(1, count.eq(1).select(total, 0))
 
 
 def _scan(g: Expr, y: Expr, x: Expr, *terms: Expr) -> list[Expr]:
@@ -218,12 +222,13 @@ def scatter_cotangents(
         zeros = [x.eq(0).select(x, 0) for x in (base, values)]
         counts = [x.eq(0).cast(g.dtype) for x in (base, values)]
         totals = [put(a, op, b) for op, (a, b) in (("mul", factors), ("add", zeros), ("add", counts))]
+        totals[0] = g * totals[0]
         own, theirs = (
-            at(g * totals[0]) / factor * (rest := at(totals[2]) - count).eq(0).select(
-                1, rest.eq(1).select(at(totals[1]) - zero, 0)
+            scaled / factor * _zero_factor(all_counts - count, all_zeros - zero)
+            for (scaled, all_zeros, all_counts), factor, zero, count in zip(
+                (totals, [*map(taken, totals)]), factors, zeros, counts, strict=True
             )
-            for at, factor, zero, count in zip((lambda x: x, taken), factors, zeros, counts, strict=True)
-        )  # fmt: skip
+        )
     else:
         kept, chosen = base.eq(y).cast(g.dtype), values.eq(taken(y)).cast(g.dtype)
         share = g / put(kept, "add", chosen)

@@ -53,9 +53,7 @@ def searchsorted(
         call.shapes, shape[:-1], sequence.shape[:-1]
     )
     require(sequence.ndim == 1 or is_batched, "sizes that do not match")
-    require(
-        not out_int32 or call.shapes.less(sequence.shape[-1], int32.highest), "a sequence that is too long"
-    )
+    require(not out_int32 or call.shapes.less(sequence.shape[-1], 2**31 - 1), "a sequence that is too long")
     dtype, order = call.common_dtype(sequence, x), None
     if sorter is not None:
         require(arguments.same_shape(call.shapes, sorter.shape, sequence.shape), "sizes that do not match")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +11,16 @@ import torch.nn.functional as F
 from fuselet.capture.rules.arguments import broadcast, same_shape
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.indexing.indices import checked, to_check
-from fuselet.capture.rules.registry import Function, bare_rule, rule
+from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
 from fuselet.ir.graph import Node, where
 from fuselet.passes.autodiff import with_gradient
 
+_Loss = TypeVar("_Loss", bound=Callable[..., Traced])
 
-def loss_rule(name: str) -> Function:
+
+def loss_rule(name: str) -> Callable[[_Loss], _Loss]:
     return rule(f"F.{name}", writable=False)
 
 
