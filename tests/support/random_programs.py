@@ -42,6 +42,12 @@ torch.maximum({a}, {b}) + 0 ; {a}.clamp(-1, 2) + 0 ; {a}.amax({d}) + 0 ; {a}.ami
 {a}[..., 1::2].mul_({b}.amax() + 0) ; {a}.masked_fill_({b} > 0, 1) ; {a}.t().sub_(1)
 {a}[whole:].zero_() ; {a}[..., -whole:].copy_({b}[..., :whole]) ; {a}.detach().mul_(2)
 {a}.index_select({d}, torch.tensor([0, 0], device={a}.device)) ; {a}.diagonal() ; {a}.tril()
+{a}[picks({b}, len({a})) - len({a})] ; {a}[..., picks({b}, {a}.shape[-1])[..., :{n}]]
+{a}.gather({d}, picks({b}, {a}.size({d}))) ; {a}.index_select({d}, picks({b}, {a}.size({d})).flatten())
+{a}[picks({b}, len({a})).flatten(), ..., picks({b}, {a}.shape[-1]).flatten().flip(0)]
+{a}.index_fill_({d}, picks({b}, {a}.size({d})).flatten()[:{n}], {k}) ; F.pad({a}, ({n}, 1), "reflect")
+{a}.index_copy_({d}, torch.arange({b}.size({d}), device={a}.device).flip(0), {b} * 1)
+{a}.scatter({d}, picks({b}, {a}.size({d})), 1) ; F.one_hot(picks({a}, {n}), {n})
 """
 EXACT = """
 {a} / {b} ; {a} / {k} ; {a}.sign() ; {a}.floor() ; {a}.round() ; {a}.trunc() ; {a} == {b} ; {a} < {k}
@@ -49,7 +55,8 @@ EXACT = """
 {a}.to({floating}) ; {a}.nan_to_num().clamp(0, 100).to({dtype}) ; {a}.bool()
 {a}.nan_to_num().clamp(-9, 9).long() // {n} ; {a}.nan_to_num().clamp(-9, 9).int() % {n} ; ({a} > 0).sum({d})
 ({a} > {b}).any({d}, True) ; {a}.bool().all() ; {a}.argmax({d}) ; {a}.min({d})[1]
-({a} > 0).float().sum(({d}, {e}), True)
+({a} > 0).float().sum(({d}, {e}), True) ; torch.bucketize({a}, torch.arange(9, device={a}.device))
+({a} > 0).int().scatter_add_({d}, picks({b}, {a}.size({d})), ({b} < 0).int())
 """
 SMOOTH = """
 {a}.tanh() ; {a}.sigmoid() ; {a}.sin() ; {a}.tanh().exp() ; {a}.erf() ; F.gelu({a}) ; F.silu({a})
@@ -60,7 +67,16 @@ F.softplus({a}) ; {a} / ({b}.square() + 1) ; ({a}.square() + 1).rsqrt() ; ({a}.a
 F.layer_norm({a}, {a}.shape[-1:], eps=0.1) ; F.rms_norm({a}, {a}.shape[-2:], eps=0.1) ; {a}.tanh().prod({d})
 {a} @ {b}.transpose(-1, -2) ; {a}.cumsum({d}) ; {a}.cummax({d})[0] ; {a}.tanh().cumprod({d})
 {a}.logcumsumexp({d}) ; {a}.sort({d})[0] ; {a}.tanh_()
+{a}.scatter_add({d}, picks({b}, {a}.size({d})), {b}) ; F.huber_loss({a}, {b}.expand_as({a}))
+{a}.index_add_({d}, picks({c}, {a}.size({d})).flatten()[: {b}.size({d})], {b}.sin())
+{a}.scatter_reduce({d}, picks({b}, {a}.size({d})), {b}, "mean", include_self=False)
+F.cross_entropy({a}, picks({a}[:, 0], {a}.size(1)), reduction="none") ; F.cosine_similarity({a}, {b}, {d})
 """
+
+
+def picks(like, size):
+    """Indices below `size`, with repeats, in the shape of `like`."""
+    return (torch.arange(like.numel(), device=like.device).square() // 3 % max(size, 1)).view(like.shape)
 
 
 def _templates(*tables):
@@ -76,7 +92,7 @@ class Program:
     calls: list
 
     def function(self):
-        namespace = {"torch": torch, "F": F}
+        namespace = {"torch": torch, "F": F, "picks": picks}
         exec(self.source, namespace)
         return namespace["program"]
 

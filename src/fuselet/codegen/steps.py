@@ -69,7 +69,8 @@ class Evaluator:
             return values[number].cast(storage(step.dtype))
         if step.op is ops.WHERE and all(arg in values for arg in step.args):
             condition, *choices = step.args
-            if values[condition].lanes == 1:  # Whole vectors are chosen, as they are stored.
+            # What is only chosen keeps its bits, and needs no rounding.
+            if all(isinstance(values[choice], halves.Half) for choice in choices):
                 return values[condition].select(*(self.encode(choice, values) for choice in choices))
         if step.op is ops.CAST and self.nest.steps[step.args[0]].dtype is float32 and step.args[0] in values:
             (source,) = step.args

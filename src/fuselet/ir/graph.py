@@ -140,7 +140,7 @@ class Node:
     def gather(self, axes: Iterable[int | None], shape: Shape, *indices: Node) -> Node:
         """This node's element at each position of `shape`, by the index map `axes`: see `ops.Axes`.
 
-        An index out of range gives some element, and no gradient. So no indexed dim may be empty.
+        An index out of range gives some element, or zero if there is none, and no gradient.
         """
         return Node(
             ops.GATHER, [self, *(index.cast(int64) for index in indices)], self.dtype, shape, (*axes,)

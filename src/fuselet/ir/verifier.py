@@ -121,7 +121,6 @@ def _shape_rules(node: Node, shape: tuple[int, ...], concrete: Concrete) -> Rule
             yield shape == tuple(1 if dim in dims else size for dim, size in enumerate(source)), "wrong shape"
         case ops.GATHER:
             yield from _index_rules(node.attr, source, shape, node.args[1:], concrete)
-            yield 0 in shape or 0 not in source, "an empty source has nothing to give"
         case ops.SCATTER:
             yield shape == source and node.args[1].dtype is node.dtype.compute, "wrong shape or dtype"
             yield from _index_rules(

@@ -13,11 +13,15 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"
 
 
 def gather(axes: Axes, shape: Sequence[int], source: Tensor, *indices: Tensor) -> Tensor:
+    if source.numel() == 0:
+        return source.sum().to(source.dtype).expand(shape)
     flat, _ = _flat_index(axes, shape, source, indices)
     return source.reshape(-1)[flat.flatten()].reshape(shape)
 
 
 def scatter(kind: str, axes: Axes, base: Tensor, values: Tensor, *indices: Tensor) -> Tensor:
+    if base.numel() == 0:
+        return base
     flat, inside = _flat_index(axes, values.shape, base, indices)
     # One more element takes what is skipped.
     places = flat.masked_fill(~inside, base.numel()).flatten()

@@ -14,7 +14,6 @@ from fuselet.ir.dtypes import DType, int32, int64
 from fuselet.ir.graph import Node
 from fuselet.ir.sizes import Shape, Size
 from fuselet.loops.scatter import MOST
-from fuselet.passes.autodiff import with_zero_gradient
 
 
 def index_values(call: Call, index: Any, dtypes: Sequence[DType] = (int64, int32)) -> Node:
@@ -72,8 +71,6 @@ def require_few(call: Call, *shapes: Shape) -> None:
 
 
 def take(call: Call, source: Node, axes: Sequence[int | None], shape: Shape, *indices: Node) -> Node:
-    if 0 in source.shape:
-        return with_zero_gradient(source.like(0, shape), source)
     if source.needs_grad:
         has_columns = axes[-1] is not None and all(index.shape[axes[-1]] == 1 for index in indices)
         positions = shape if axes[-1] is None or not has_columns else graph.resized(shape, axes[-1], 1)

@@ -203,7 +203,6 @@ def index_put(
 @bare_rule("fuselet.add_rows")
 def add_rows(call: Call, table: Traced, rows: Traced, values: Traced, ordered: bool) -> Traced:
     require_few(call, table.shape[:1], table.shape[1:], rows.shape)
-    require(0 not in table.shape or not values.requires_grad, "the gradient of an empty table")
     keys = placed(index_values(call, rows), 0, values.ndim)
     terms = call.respell(values.node.widen(), (*rows.shape, table.shape[1]))
     return call.fresh(table.node.scatter("add", (None, rows.ndim), terms, keys, ordered=ordered))
