@@ -196,7 +196,7 @@ _FLOAT: dict[str, Emitter] = {
 _MATH_MODULES = {
     op: module
     for module, ops in {
-        "exponential": "exp exp_up_to_one exp2 expm1 sigmoid tanh sinh cosh",
+        "exponential": "exp exp_up_to_one exp_for_sum exp2 expm1 sigmoid tanh sinh cosh",
         "logarithm": "log log2 log10 log1p asinh acosh atanh",
         "power": "pow hypot",
         "trigonometric": "sin cos tan",

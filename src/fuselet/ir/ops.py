@@ -282,6 +282,7 @@ OpDef("fmod", 2, lambda g, y, a, b: [g, -g * a.apply("trunc_div", b)], _DIVISION
 
 EXP = OpDef("exp", 1, lambda g, y, x: [g * y], _MATH)
 OpDef("exp_up_to_one", 1, EXP.derivative, _MATH, torch_name="exp")  # cheaper, for x <= 0
+OpDef("exp_for_sum", 1, EXP.derivative, _MATH, torch_name="exp")  # for x <= 0, in a sum with exp(0)
 OpDef("exp2", 1, lambda g, y, x: [g * y * math.log(2)], _MATH)
 OpDef("expm1", 1, lambda g, y, x: [g * (y + 1)], _MATH)
 OpDef("log", 1, lambda g, y, x: [g / x], _MATH)

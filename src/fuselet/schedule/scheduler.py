@@ -1,7 +1,7 @@
 """From a graph to levels of loop nests. The stages, each in a file of its own:
 
 1. `passes.simplify`: value numbering and exact folds.
-2. `scatters`: the form that their kernels take. `online_softmax`: long rows in pieces.
+2. `scatters`: the form that their kernels take. `passes.online_softmax`: long rows in pieces.
    `long_scans` and `reductions`: the direction and the pieces of each scan and reduction.
 3. `precompute` and `code_size`: values to compute ahead, because they are broadcast or the graph is huge.
 4. `fusion`: what is fused, what is stored, and which loops a `cat` splits.
@@ -25,6 +25,7 @@ from fuselet.ir.verifier import verify
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Plan
 from fuselet.loops.scatter import ScatterPart
+from fuselet.passes.online_softmax import cut_long_softmaxes
 from fuselet.passes.simplify import simplify
 from fuselet.schedule.code_size import values_over_budget
 from fuselet.schedule.fusion import Fusion, Root
@@ -33,7 +34,6 @@ from fuselet.schedule.indexing import Loops, dense_strides
 from fuselet.schedule.long_scans import cut_long_scans
 from fuselet.schedule.loop_order import bind, bind_scatter
 from fuselet.schedule.lowering import Term, Terms
-from fuselet.schedule.online_softmax import cut_long_softmaxes
 from fuselet.schedule.precompute import fill_short_runs, reused_values
 from fuselet.schedule.reductions import AnnotatedGraph, order_reductions
 from fuselet.schedule.reshape_elimination import dividing_reshapes, reshape_outputs, store_sources, viewed
@@ -55,7 +55,9 @@ def schedule(
     if any(node.op is ops.SCATTER for node in simple.nodes()):
         simple = lower_scatters(simple)
     if limits.longest_softmax:
-        simple = cut_long_softmaxes(simple, shapes, limits.longest_softmax, limits.softmax_piece)
+        simple = cut_long_softmaxes(
+            simple, shapes, limits.longest_softmax, limits.longest_row, limits.softmax_piece
+        )
     annotated = order_reductions(simple, shapes, limits)
     annotated.stored.update(node for node in annotated.nodes if node.op is ops.SCATTER)
     fill_short_runs(annotated, shapes, limits.elements_for_reuse)

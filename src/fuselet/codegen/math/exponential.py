@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
 from fuselet.codegen.math.floats import at_least, at_most, by_width, copysign, exponent_bias, polynomial
+from fuselet.ir.dtypes import float32
 
 LOG2_E = 1 / math.log(2)
 
@@ -76,6 +77,13 @@ def exp_up_to_one(x: Value) -> Value:
         return lowered * floats.from_exponent(field, x.dtype)
 
     return _unless_zero(x, by_width(x, -104, -746), in_range)
+
+
+def exp_for_sum(x: Value) -> Value:
+    """For x <= 0 or NaN, in a sum that has a term of 1. A GPU's own estimate is then as good as any."""
+    if not (floats.has(x, "sm_80") and x.dtype is float32):
+        return exp_up_to_one(x)
+    return floats.each_lane(lambda lane: x.fn.call("llvm.nvvm.ex2.approx.ftz.f", [lane], float32), x * LOG2_E)
 
 
 def exp2(x: Value) -> Value:

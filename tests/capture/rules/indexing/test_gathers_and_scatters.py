@@ -38,6 +38,8 @@ READS = {
     "adjacent": (lambda x, i, j: x[::2, i, j], lambda: (floats(4, 5, 6, 3), ids(5, 9), ids(6, 9))),
     "beside a number": (lambda x, i: x[1, :, i], lambda: (floats(4, 5, 6), ids(6, 3))),
     "transposed": (lambda x, i: x.permute(2, 0, 1)[:, i.T], lambda: (floats(4, 5, 6), ids(4, 3, 2))),
+    "a list": (lambda x: x[:, [1, 0, -1, 1]] * 2, lambda: (floats(9, 4),)),
+    "each row": (lambda x, i: x[torch.arange(len(x), device=x.device), i], lambda: (floats(9, 4), ids(4, 9))),
     "twice": (lambda x, i: x[i[i]], lambda: (floats(9, 3), ids(9, 9))),
     "of a cat": (lambda x, i: torch.cat([x, -x])[i], lambda: (floats(4, 8), ids(8, 11))),
     "in a cat": (lambda x, i: torch.cat([x[i - 5], x[i - 6]]).sum(0), lambda: (floats(4, 8), ids(4, 11) + 5)),
@@ -54,7 +56,7 @@ READS = {
         lambda: (floats(4, 3), torch.tensor([2, 0, 3, 1])),
     ),
     "padding": (
-        lambda x: [F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")],
+        lambda x: [F.pad(x, (2, -1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")],
         lambda: (floats(2, 4, 5),),
     ),
 }
@@ -64,6 +66,10 @@ WRITES = {
     "expanded index": (
         lambda x, i, v: x.scatter_add(0, i[:, None].expand_as(v), v),
         lambda: (floats(5, 8), ids(5, 70), floats(70, 8)),
+    ),
+    "in each row": (
+        lambda x, i, v: x.index_put((torch.arange(len(x), device=x.device)[:, None], i), v, accumulate=True),
+        lambda: (floats(9, 4), ids(4, 9, 3), floats(9, 3)),
     ),
     "counts": (lambda i: i.new_zeros(9).scatter_add_(0, i, torch.ones_like(i)), lambda: (ids(9, 200),)),
     "mask": (lambda x, i: (x > 9).scatter(1, i, True), lambda: (floats(5, 9), ids(9, 4, 3))),

@@ -37,13 +37,15 @@ def softmaxes(x, labels):
     return F.cross_entropy(x, labels, reduction="none"), x.logsumexp(1), x.softmax(1)
 
 
-@pytest.mark.parametrize("length", [2**18 + 1, 300_000])
+@pytest.mark.parametrize("length", [2**15 + 8, 2**18 + 1])
 def test_a_long_row_takes_an_online_softmax(length, device):
     x = torch.randn(6, length) * 3
     x[1, :9000], x[2], x[3, -1], x[4, 7], x[5] = -math.inf, -math.inf, math.inf, math.nan, 3e7
     labels = torch.randint(9000, length, (6,))
     got = fuselet.fuse(softmaxes, strict=True)(x.to(device), labels.to(device))
-    for ours, exact in zip(got, softmaxes(x.double(), labels), strict=True):
+    alone = fuselet.fuse(lambda *args: softmaxes(*args)[:2], strict=True)(x.to(device), labels.to(device))
+    wanted = softmaxes(x.double(), labels)
+    for ours, exact in zip(got + alone, wanted + wanted[:2], strict=True):
         torch.testing.assert_close(ours.cpu(), exact.float(), rtol=1e-5, atol=1e-12, equal_nan=True)
     report = fuselet.explain(lambda x: x.logsumexp(1))(x.to(device))
     assert not any("pieces" in kernel.name for kernel in report.kernels)

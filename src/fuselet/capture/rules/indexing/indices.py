@@ -101,14 +101,20 @@ def advanced(call: Call, x: Traced, picks: dict[int, Traced]) -> IndexMap:
     shape = (*(x.shape[dim] for dim in rest[:start]), *block, *(x.shape[dim] for dim in rest[start:]))
     require(0 not in shape, "indexing with an empty result")
     axes = {dim: number if number < start else number + len(block) for number, dim in enumerate(rest)}
-    indices = [
-        in_range(
-            call,
-            placed(call.respell(node, block), start + len(block) - node.ndim, len(shape)),
-            x.shape[dim],
-            IndexError,
-            wraps=True,
-        )
-        for dim, node in zip(picks, nodes, strict=True)
-    ]
+    indices = []
+    for dim, node in zip(picks, nodes, strict=True):
+        index = placed(call.respell(node, block), start + len(block) - node.ndim, len(shape))
+        axis = _counted_axis(index)
+        if axis is not None and axis not in axes.values() and call.shapes.equal(shape[axis], x.shape[dim]):
+            axes[dim] = axis  # as in `x[torch.arange(len(x)), labels]`
+        else:
+            indices.append(in_range(call, index, x.shape[dim], IndexError, wraps=True))
     return IndexMap([*map(axes.get, range(x.ndim))], shape, indices, range(start, start + len(block)))
+
+
+def _counted_axis(index: Node) -> int | None:
+    """The only dim of `index`, if it just counts along that."""
+    source, dims = index, [dim for dim, size in enumerate(index.shape) if size != 1]
+    while source.op in (ops.COPY, ops.RESHAPE):
+        (source,) = source.args
+    return dims[0] if source.op is ops.IOTA and len(dims) == 1 else None

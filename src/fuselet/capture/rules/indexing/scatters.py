@@ -116,14 +116,14 @@ def scatter(
     require(reduce is None or not isinstance(src, Traced), "eager warns of this spelling")
     require(reduce is None or not x.requires_grad, "eager cannot differentiate this spelling")
     axes, values, picks = _elements(call, x, dim, index, value if src is None else src)
-    return call.like(put(call, x.node, _OLD_KINDS[reduce], axes, values, *picks), x)
+    return call.fresh(put(call, x.node, _OLD_KINDS[reduce], axes, values, *picks))
 
 
 @rule("scatter_add", probed=False)
 def scatter_add(call: Call, x: Traced, dim: Any, index: Traced, src: Traced) -> Traced:
     require(isinstance(src, Traced), "values that are no tensor")
     axes, values, picks = _elements(call, x, dim, index, src)
-    return call.like(put(call, x.node, "add", axes, values, *picks), x)
+    return call.fresh(put(call, x.node, "add", axes, values, *picks))
 
 
 @rule("scatter_reduce", probed=False)
@@ -132,7 +132,7 @@ def scatter_reduce(
 ) -> Traced:
     require(isinstance(src, Traced) and isinstance(include_self, bool), "unusual arguments")
     axes, values, picks = _elements(call, x, dim, index, src)
-    return call.like(_reduced(call, x, reduce, include_self, axes, values, *picks), x)
+    return call.fresh(_reduced(call, x, reduce, include_self, axes, values, *picks))
 
 
 # Along one dim, with a vector of indices

@@ -14,6 +14,7 @@ from fuselet.capture.rules.indexing.indices import checked, to_check
 from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
+from fuselet.ir.dtypes import uint8
 from fuselet.ir.graph import Node, where
 from fuselet.passes.autodiff import with_gradient
 
@@ -41,7 +42,7 @@ def reduced(call: Call, losses: Node, options: dict[str, Any], *layouts: Traced)
 
 def _pair(call: Call, x: Traced, target: Traced) -> list[Node]:
     require(same_shape(call.shapes, x.shape, target.shape), "eager warns of, or refuses, sizes that differ")
-    require(call.dtype.is_float, "a loss of integers")
+    require(x.dtype.is_float, "a loss of integers")
     return call.load_all(x, target)
 
 
@@ -201,7 +202,7 @@ def cosine_similarity(call: Call, x1: Traced, x2: Traced, dim: Any = 1, eps: Any
 
 
 def _distance(call: Call, x1: Traced, x2: Traced, order: Any, eps: Any, keepdim: bool = False) -> Node:
-    require(call.dtype.is_float, "a distance of integers")
+    require(x1.dtype.is_float and x2.dtype.is_float, "a distance of integers")
     a, b = call.load_all(x1, x2)
     return _norm(call, call.fresh(a - b + call.parameter(eps)), order, -1, keepdim).node
 
@@ -220,14 +221,14 @@ def pairwise_distance(
 def margin_ranking_loss(
     call: Call, x1: Traced, x2: Traced, target: Traced, margin: Any = 0, **options: Any
 ) -> Traced:
-    require(call.dtype.is_float, "a loss of integers")
+    require(x1.dtype.is_float and x2.dtype.is_float and target.dtype is not uint8, "a loss of integers")
     a, b, t = call.load_all(x1, x2, target)
     return reduced(call, _hinge(-t * (a - b) + call.parameter(margin)), options, target, x1, x2)
 
 
 @loss_rule("hinge_embedding_loss")
 def hinge_embedding_loss(call: Call, x: Traced, target: Traced, margin: Any = 1.0, **options: Any) -> Traced:
-    require(call.dtype.is_float, "a loss of integers")
+    require(x.dtype.is_float, "a loss of integers")
     a, t = call.load_all(x, target)
     losses = where(t.ne(1), _hinge(call.parameter(margin) - a), 0) + where(t.ne(-1), a, 0)
     return reduced(call, losses, options, target, x)

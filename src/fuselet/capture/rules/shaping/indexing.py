@@ -13,11 +13,15 @@ from fuselet.capture.rules.shaping.reshapes import exact_quotient
 from fuselet.capture.rules.shaping.views import squeeze, unsqueeze
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
+from fuselet.ir import graph
 from fuselet.ir.graph import resized
 from fuselet.ir.sizes import Size, ceil_div, total
 
 # Past this many pieces, one view each costs more to trace than torch takes to make them.
 _MOST_PIECES = 256
+
+# Each number of a list of indices takes a comparison in the kernel.
+_LONGEST_LIST = 16
 
 
 def part(call: Call, x: Traced, dim: int, start: Size, length: Size, step: int = 1) -> Traced:
@@ -101,8 +105,11 @@ def _basic_part(call: Call, x: Traced, index: Any) -> tuple[Traced, dict[int, Tr
             require(item.dtype.kind == "signed", "indexing by a mask")
             require(item.ndim > 0, "indexing by a tensor with no dims gives a view")
             picks[dim], dim = item, dim + 1
+        elif isinstance(item, list) and 0 < len(item) <= _LONGEST_LIST:
+            numbers = graph.cat([graph.scalar(integer(number)).reshape([1]) for number in item], 0)
+            picks[dim], dim = call.fresh(numbers, device=x.device), dim + 1
         else:
-            require(not isinstance(item, list | tuple | bool), "indexing by a list or mask")
+            require(not isinstance(item, list | tuple | bool), "indexing by a long or empty list, or a mask")
             result = select(call, result, dim, item)
     return x.alias() if result is x and not picks else result, picks
 

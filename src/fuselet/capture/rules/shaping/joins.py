@@ -84,24 +84,38 @@ def pad(call: Call, x: Traced, pad: Any, mode: str = "constant", value: Any = No
         return constant_pad(call, x, pad, 0 if value is None else value)
     shapes, amounts = call.shapes, integers(pad)
     call.probe(torch.nn.functional.pad, x, (0,) * len(amounts), mode, value)
-    require(0 not in x.shape and all(shapes.at_least(n, 0) for n in amounts), f"{mode} padding that crops")
     is_plain = strides.suggested_format(shapes, layout(x)) == torch.contiguous_format
-    require(is_plain or mode == "circular", "its layout varies by device")
+    require(
+        0 not in x.shape and (is_plain or mode == "circular"),
+        "no elements, or a layout that varies by device",
+    )
     node = x.node.widen()
-    for dim, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):
-        size, (before, after) = x.shape[dim], map(shapes.dimension, (before, after))
-        if mode == "replicate":
-            ends = [
-                node.slice(dim, at, 1).expand(resized(node.shape, dim, n))
-                for at, n in ((0, before), (size - 1, after))
-            ]
-        else:
-            most = size - (mode == "reflect")
-            require(shapes.at_least(most, before) and shapes.at_least(most, after), "too much padding")
-            starts, step = ((before, size - 2), -1) if mode == "reflect" else ((size - before, 0), 1)
-            ends = [node.slice(dim, start, n, step) for start, n in zip(starts, (before, after))]
-        node = graph.cat([ends[0], node, ends[1]], dim)
+    for dim, sides in zip(reversed(range(x.ndim)), zip(amounts[::2], amounts[1::2]), strict=False):
+        cuts, added = ([shapes.dimension(shapes.max(sign * n, 0)) for n in sides] for sign in (-1, 1))
+        require(shapes.less(cuts[0] + cuts[1], x.shape[dim]), "padding that crops everything")
+        if mode == "circular":  # It alone crops first.
+            node, cuts = _cropped(call, node, dim, *cuts), [0, 0]
+        node = _cropped(call, _extended(call, node, dim, mode, *added), dim, *cuts)
     return call.fresh(node.cast(x.dtype))
+
+
+def _cropped(call: Call, node: Node, dim: int, before: Size, after: Size) -> Node:
+    return node.slice(dim, before, call.shapes.dimension(node.shape[dim] - before - after))
+
+
+def _extended(call: Call, node: Node, dim: int, mode: str, before: Size, after: Size) -> Node:
+    size = node.shape[dim]
+    if mode == "replicate":
+        edges = (0, before), (size - 1, after)
+        head, tail = (node.slice(dim, at, 1).expand(resized(node.shape, dim, n)) for at, n in edges)
+    else:
+        require(
+            all(call.shapes.at_least(size - (mode == "reflect"), n) for n in (before, after)),
+            "too much padding",
+        )
+        starts, step = ((before, size - 2), -1) if mode == "reflect" else ((size - before, 0), 1)
+        head, tail = (node.slice(dim, start, n, step) for start, n in zip(starts, (before, after)))
+    return graph.cat([head, node, tail], dim)
 
 
 @bare_rule("constant_pad_nd")

@@ -17,7 +17,9 @@ from fuselet.targets.cuda.emit.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK,
 
 LONGEST = 2**18
 PIECE = 8192
-LONGEST_SOFTMAX, SOFTMAX_PIECE = LONGEST, 8192
+
+# A softmax that is only reduced is quicker in pieces, one to a block, than in a cluster.
+LONGEST_SOFTMAX, SOFTMAX_PIECE = 2**15, 2**14
 
 # So many registers of a row leave enough for the rest, among the 64 that two roomy blocks allow a thread.
 FEW_WORDS = 32

@@ -15,12 +15,15 @@ from fuselet.ir.shapes import Shapes
 _EXPONENTIALS = (ops.EXP, ops.ELEMENTWISE["exp_up_to_one"])
 
 
-def cut_long_softmaxes(whole: Graph, shapes: Shapes, longest: int, piece: int) -> Graph:
-    """Of rows that have more than `longest` elements."""
+def cut_long_softmaxes(whole: Graph, shapes: Shapes, longest: int, longest_written: int, piece: int) -> Graph:
+    """Of rows over `longest` elements. One that is written too would be read again, so it has its own limit."""
     nodes, sums = whole.nodes(), {}
     for node in nodes:
-        top = _maximum_below(node)
-        if top is not None and shapes.less(longest, top.args[0].shape[top.attr[1][0]]):
+        if (top := _maximum_below(node)) is None:
+            continue
+        length = top.args[0].shape[top.attr[1][0]]
+        is_written = any(length in output.shape for output, _ in whole.outputs)
+        if shapes.less(longest_written if is_written else longest, length):
             sums[node] = top
     if not sums:
         return whole
@@ -61,14 +64,14 @@ def _in_pieces(x: Node, dim: int, shapes: Shapes, piece: int) -> tuple[Node, Nod
     length = x.shape[dim]
     count = length // piece - 1
     if not isinstance(count, int):
-        count = shapes.symbol("pieces", shapes.hint(count), 2, count).size
+        count = shapes.symbol("pieces", shapes.hint(count), 1, count).size
     rest = length - count * piece
     head = x.slice(dim, 0, count * piece).reshape((*x.shape[:dim], count, piece, *x.shape[dim + 1 :]))
     found = []
     for part, along, number in ((head, dim + 1, count), (x.slice(dim, count * piece, rest), dim, 1)):
         top = part.reduce("maximum", [along])
         # A piece of -inf adds nothing, and one with +inf adds infinity.
-        total = (part - abs(top).eq(math.inf).select(0, top)).apply("exp_up_to_one").sum([along])
+        total = (part - abs(top).eq(math.inf).select(0, top)).apply("exp_for_sum").sum([along])
         total = top.eq(math.inf).select(top, total)
         found.append([each.reshape(resized(x.shape, dim, number)) for each in (top, total)])
     tops, totals = (graph.cat(parts, dim) for parts in zip(*found, strict=True))
