@@ -70,6 +70,9 @@ def gather(call: Call, x: Traced, dim: Any, index: Traced, *, sparse_grad: bool 
 def take_along_dim(call: Call, x: Traced, indices: Traced, dim: Any = None) -> Traced:
     source, picked, shape = x.node, index_values(call, indices, [int64]), indices.shape
     if dim is None:
+        require(
+            all(t.strides == strides.contiguous(t.shape) for t in (x, indices)), "eager may refuse to flatten"
+        )
         source, shape = source.reshape([product(x.shape)]), (product(shape),)
         picked = picked.expand(indices.shape).reshape(shape)
     at = call.dim(dim or 0, source.ndim)

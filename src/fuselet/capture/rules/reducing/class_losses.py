@@ -11,6 +11,7 @@ from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.indexing.indices import in_range, index_values, placed
 from fuselet.capture.rules.reducing.losses import reduced, reduction_of
 from fuselet.capture.rules.registry import bare_rule
+from fuselet.capture.values.strides import contiguous
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
 from fuselet.ir import graph
@@ -133,6 +134,8 @@ def nll_loss(
     ignore_index: Any = -100,
     **options: Any,
 ) -> Traced:
+    is_plain = x.ndim != 4 or not x.requires_grad or x.strides == contiguous(x.shape)
+    require(is_plain, "eager may refuse the gradient of images that are not contiguous")
     call.probe(F.nll_loss, x, target, weight, ignore_index=1)
     return _of_labels(call, _Scores.of(call, x, weight), None, target, ignore_index, 0, options)
 
