@@ -31,18 +31,14 @@ class Listing(NamedTuple):
     name: str
     source: str
     assembly: str
+    description: str = ""
+    """What has joined its products, if it has any."""
 
 
 def compile_graph(graph: Graph, device: torch.device, name: str = "") -> Region:
     """Nothing is planned or compiled until the region runs. The profiler shows `name` with its kernels."""
     allocated = [buffer for _, buffer in graph.outputs if buffer.address is None]
-    return compile_plans(functools.partial(_plan, graph), list(_numbers(graph)), allocated, device, name)
-
-
-def compile_plans(
-    plan_for: PlanFor, numbers: list[Number], allocated: list[Buffer], device: torch.device, name: str = ""
-) -> Region:
-    """A region with a schedule of its own. `numbers` must hold every symbol that its plans take."""
+    plan_for, numbers = functools.partial(_plan, graph), list(_numbers(graph))
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     return Region(numbers, allocated, device, functools.partial(_plan_and_load, plan_for, device), name)
@@ -53,15 +49,16 @@ def run(graph: Graph, values: Mapping[Symbol, int], device: torch.device | str) 
     return compile_graph(graph, torch.device(device)).run(values)
 
 
-def kernels(graph: Graph | PlanFor, hints: Mapping[Symbol, int], device: str | torch.device) -> list[Listing]:
+def kernels(graph: Graph, hints: Mapping[Symbol, int], device: str | torch.device) -> list[Listing]:
     """One listing for each launch. `device` may also be a CPU level such as "avx2", or one like "sm_90"."""
     target = target_for(device)
     listings = []
-    plan_for = functools.partial(_plan, graph) if isinstance(graph, Graph) else graph
-    for launch in plan_for(dict(hints), target).launches:
+    for launch in _plan(graph, dict(hints), target).launches:
         source = str(launch.kernel.emit())
         with loader.llvm_lock:
-            listings.append(Listing(launch.kernel.name, source, target.assembly(source)))
+            listings.append(
+                Listing(launch.kernel.name, source, target.assembly(source), launch.kernel.description)
+            )
     return listings
 
 

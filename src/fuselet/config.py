@@ -50,9 +50,10 @@ def cpu_level() -> str | None:
     return setting or None
 
 
-def matmul_rows() -> int:
-    """The most rows for which `matmul`, `linear` and `lora` use their own kernels and not torch's BLAS."""
-    return _whole_number("FUSELET_MATMUL_ROWS", 8)
+def matmul_rows() -> int | None:
+    """The most rows for which products use fuselet's kernels and not torch's BLAS, if the user has chosen."""
+    is_set = os.environ.get("FUSELET_MATMUL_ROWS", "").strip()
+    return _whole_number("FUSELET_MATMUL_ROWS", 0) if is_set else None
 
 
 def native_launcher() -> bool:

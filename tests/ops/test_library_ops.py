@@ -9,7 +9,7 @@ from fuselet.ops.split_products import add_low_rank
 # Each op, and the shapes of its tensors. Those of one dim, other than a bias, are ids.
 OPS = {
     "matmul": (fuselet.matmul, [(2, 64), (64, 8)]),
-    "matmul, many rows": (fuselet.matmul, [(20, 64), (64, 8)]),
+    "matmul, many rows": (fuselet.matmul, [(40, 64), (64, 8)]),
     "matmul into out": (
         lambda x, w, out: fuselet.matmul(x, w, out=out, accumulate=True),
         [(2, 8), (8, 8), (2, 8)],

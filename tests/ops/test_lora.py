@@ -84,8 +84,9 @@ def test_one_launch_at_the_usual_ranks(device, rows, depth, rank, dtypes):
 def test_any_rank_writes_every_column_and_nothing_beyond(target, rank, depth, columns):
     x, a, b = problem(3, depth, rank, columns, target)
     out, frame = framed(x.new_full((3, columns), NAN), CANARY)
-    with only_kernels():
+    with launches() as found:
         fuselet.lora(*(framed(each, margin=8)[0] for each in (x, a, b)), scale=0.25, out=out)
+    assert "blas" not in found and bool(found) == bool(rank)
     assert_rounded_once(out, formula(x, a, b, 0.25))
     assert_only_view_changed(out, frame)
 
@@ -209,7 +210,7 @@ def test_an_id_outside_the_stack_is_a_device_side_assertion_on_cuda(rank):
         "fuselet.lora(a[0, :2], a, a, adapter_ids=torch.tensor([-1, 2]).cuda()).cpu()"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert "device-side assert" in done.stderr and "adapter_id < num_adapters" in done.stderr
+    assert "device-side assert" in done.stderr and "index out of bounds" in done.stderr
 
 
 def test_the_formula_agrees_with_the_kernels(device):
@@ -241,12 +242,13 @@ def test_many_adapters_never_synchronise(scale):
 # As a call
 
 
-@pytest.mark.parametrize("rows", [3, 12])
+@pytest.mark.parametrize("rows", [3, 36])
 @pytest.mark.parametrize("stacked", [False, True])
 def test_gradients_of_two_orders(device, rows, stacked):
     shapes = [(rows, 7), (3, 2, 7), (3, 5, 2), (3,), (rows, 5)]
-    inputs = [normal(*shape, dtype=torch.float32, device=device) for shape in shapes]
-    ids = torch.tensor(IDS[:rows] if stacked else [1] * rows, device=device)
+    # Small arguments keep the sine's derivatives well conditioned, so the bound measures the products.
+    inputs = [normal(*shape, dtype=torch.float32, device=device) / 2 for shape in shapes]
+    ids = torch.tensor((IDS * 3)[:rows] if stacked else [1] * rows, device=device)
 
     def ours(x, a, b, scale, base):
         if not stacked:
@@ -260,14 +262,14 @@ def test_gradients_of_two_orders(device, rows, stacked):
 
     expected = gradients(lambda *args: row_by_row(*args[:4], ids) + args[4], torch.float64)
     for found, wanted in zip(gradients(ours, torch.float32), expected, strict=True):
-        assert (found - wanted).norm() <= 1e-4 * wanted.norm()
+        assert (found - wanted).norm() <= 1e-5 * wanted.norm()
 
 
 def test_a_float32_adapter_trains_with_half_activations(device):
     x, a, b = (each.requires_grad_() for each in problem(4, 16, 4, 8, device, DTYPES[-1]))
     with launches() as found:
         fuselet.lora(x, a, b, scale=2.0).sum().backward()
-    assert found[0] == "lora" and found[1] != "blas"
+    assert found and "blas" not in found[:2]
     wanted = torch.autograd.grad((2 * x.float() @ a.T @ b.T).sum(), (x, a, b))
     torch.testing.assert_close((x.grad, a.grad, b.grad), wanted, rtol=0, atol=0)
 

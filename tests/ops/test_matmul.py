@@ -230,7 +230,7 @@ def test_new_sizes_compile_nothing(device):
 
 @pytest.mark.parametrize(
     ("limit", "rows", "expected"),
-    [("", 8, "matmul"), ("", 9, "blas"), ("0", 1, "blas"), ("20", 19, "matmul")],
+    [("", 8, "matmul"), ("", 33, "blas"), ("0", 1, "blas"), ("20", 19, "matmul")],
 )
 def test_the_row_limit(target, monkeypatch, limit, rows, expected):
     monkeypatch.setenv("FUSELET_MATMUL_ROWS", limit)

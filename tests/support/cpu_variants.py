@@ -1,12 +1,14 @@
 """Runs small graphs on the CPU's paths for large ones, and between pages that may not be touched."""
 
 import ctypes
+import functools
 import mmap
 from functools import partial
 
 import torch
 
 from fuselet import compiler
+from fuselet.runtime.region import Region
 from fuselet.targets.cpu import planning
 from graph_checks import concrete, extent, torch_dtype
 
@@ -35,7 +37,8 @@ def cpu_region(graph, options, adjust=lambda plan: None):
         return plan
 
     plain = compiler.compile_graph(graph, torch.device("cpu"))
-    return compiler.compile_plans(plan_for, [s.size for s in plain.symbols], plain.allocated, plain.device)
+    planner = functools.partial(compiler._plan_and_load, plan_for, plain.device)
+    return Region([s.size for s in plain.symbols], plain.allocated, plain.device, planner, "")
 
 
 class PlacedRegion:

@@ -17,8 +17,8 @@ _BLAS = {"aten::mm", "aten::addmm", "aten::addmm_", "aten::mv", "aten::addmv_", 
 
 
 def forget_programs():
-    for operator in (matmul._MATMUL, matmul._LINEAR, lora._LORA):
-        operator.launcher.clear()
+    for operator in (matmul._matmul, matmul.linear, lora.lora):
+        operator._fuselet_launcher.clear()
 
 
 @pytest.fixture
@@ -43,8 +43,8 @@ def launches():
     with torch.autograd.profiler.profile() as profile:
         yield found
     for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
-        if event.name() in ("matmul", "matmul_pieces", "lora", *_BLAS):
-            found.append("blas" if event.name() in _BLAS else event.name())
+        if (name := event.name().partition("[")[0]) in ("matmul", "lora", *_BLAS):
+            found.append("blas" if name in _BLAS else name)
 
 
 @contextlib.contextmanager

@@ -77,7 +77,9 @@ def _fill(report: Report, log: Log, target: str | None) -> None:
     def add(kind: str, kernels: list[Listing], region: Launches) -> None:
         for kernel in compiler.kernels(region.graph, region.hints, target or region.device):
             kernels.append(kernel)
-            report.steps.append((kind, kernel.name, _span(region.lines)))
+            report.steps.append(
+                (kind, ": ".join(filter(None, (kernel.name, kernel.description))), _span(region.lines))
+            )
 
     for step in log.forward:
         if isinstance(step, Launches):

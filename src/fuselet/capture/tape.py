@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuselet.compiler import PlanFor
 from fuselet.ir.graph import Graph, Node, in_order
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
@@ -123,7 +122,7 @@ Step = CallStep | RegionStep | RecheckStep | GuardStep
 class Launches(NamedTuple):
     """A region with its symbols' values, and the lines of the user's code that it computes."""
 
-    graph: Graph | PlanFor
+    graph: Graph
     hints: dict[Symbol, int]
     device: torch.device
     lines: Sequence[str] = ()

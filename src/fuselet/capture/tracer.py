@@ -15,7 +15,7 @@ import torch
 
 from fuselet import config
 from fuselet.capture import rules, trees
-from fuselet.capture.calls import effects, queries, substitutes
+from fuselet.capture.calls import effects, queries
 from fuselet.capture.calls.eager import EagerCall
 from fuselet.capture.calls.effects import Behaviour
 from fuselet.capture.calls.lazy import LazyCalls
@@ -24,7 +24,7 @@ from fuselet.capture.python import calls, concretize, frames, stores
 from fuselet.capture.python.models import attributes
 from fuselet.capture.python.recorder import Recorder
 from fuselet.capture.symbolic import KnowsSymbols, concrete
-from fuselet.capture.tape import Effect, GuardStep, Launches, TorchCall
+from fuselet.capture.tape import Effect, GuardStep, TorchCall
 from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
 from fuselet.capture.values.real import DISABLED, RealTensor, why_foreign
@@ -173,9 +173,6 @@ class Tracer(KnowsSymbols):
         with private.without_function_modes():
             behaviour = effects.classify(func, args, kwargs)
             call = EagerCall(self.trace, behaviour, args, kwargs)
-            if substitute := substitutes.find(self.trace, func, call.args, call.kwargs, strict=self.strict):
-                func, why = substitute.function, substitute.why_in_torch or ""
-                behaviour = behaviour._replace(computes=bool(why))
         if frames.may_catch(self._python):
             self._forbid_replay(f"it may catch an error from {behaviour.name}")
         if self.strict and behaviour.computes and behaviour.effect is Effect.WRITE:
@@ -190,11 +187,6 @@ class Tracer(KnowsSymbols):
         with private.without_function_modes():
             if result is NotImplemented:
                 return result
-            if (log := self.trace.tape.log) and not behaviour.computes and hasattr(func, "planners"):
-                lines = list(filter(None, [frames.location(self._python)]))
-                log.forward += [
-                    Launches(g, hints, on, lines) for g, hints, on in func.planners(*call.args, **call.kwargs)
-                ]
             if reason := call.record(func, result):
                 self.give_up(reason)
             elif behaviour.computes and (behaviour.effect or call.makes_memory(result)):

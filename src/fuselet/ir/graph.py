@@ -192,6 +192,16 @@ class Node:
             return self
         return Node(ops.PERMUTE, [self], self.dtype, tuple(self.shape[dim] for dim in order), order)
 
+    def transposed(self) -> Node:
+        return self.permute((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+
+    def product(self, w: Node) -> Node:
+        """`self @ w.mT`, summed in float32 and not rounded."""
+        return Node(ops.PRODUCT, [self, w], float32, (*self.shape[:-1], w.shape[-2]))
+
+    def blas_product(self, w: Node) -> Node:
+        return Node(ops.BLAS_PRODUCT, [self, w], self.dtype, (*self.shape[:-1], w.shape[-2]))
+
     def expand(self, shape: Iterable[Size]) -> Node:
         shape = tuple(shape)
         return self if shape == self.shape else Node(ops.EXPAND, [self], self.dtype, shape)

@@ -244,6 +244,13 @@ def _cat(g: Expr, y: Expr, *pieces: Expr) -> list[Expr]:
     return [g.slice(y.attr, start, n) for start, n in zip(itertools.accumulate(lengths, initial=0), lengths)]
 
 
+def _matrix_product(g: Expr, y: Expr, x: Expr, w: Expr) -> list[Expr]:
+    """The gradient is rounded to the operands' dtype, as eager's is. That of w has many rows."""
+    g = g.cast(x.dtype)
+    multiply = g.product if y.op is PRODUCT else g.blas_product
+    return [multiply(w.transposed()), g.transposed().blas_product(x.transposed())]
+
+
 _SIMPLE, _DIVISION, _MATH = Cost.SIMPLE, Cost.DIVISION, Cost.MATH
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _SUM = Reducer(lambda dtype: 0, lambda g, y, x, dims: g, rounds=True)
@@ -355,6 +362,10 @@ SCATTER = OpDef(
 )  # a Scatter. The operands are the base, the values and the indices.
 # Nothing. The value is the first operand, and a GPU asserts the second, which says that it is in range.
 CHECK = OpDef("check", 2, lambda g, y, x, valid: [g])
+# Nothing: the float32 sums of `x @ w.mT`, for matrices or batches of them. x has few rows.
+PRODUCT = OpDef("product", 2, _matrix_product)
+# Nothing: the same with any number of rows, in the operands' dtype. Only gradients have it; torch runs it.
+BLAS_PRODUCT = OpDef("blas_product", 2, _matrix_product)
 CAT = OpDef("cat", None, _cat)  # the dim
 RESHAPE = OpDef("reshape", 1, lambda g, y, x: [g.reshape(x.shape)], is_view=True)
 EXPAND = OpDef("expand", 1, COPY.derivative, is_view=True)
@@ -371,5 +382,14 @@ LOAD = OpDef("load", 0, reads_memory=True)
 LOAD_IF = OpDef("load_if", 1, reads_memory=True)
 LOAD_AT = OpDef("load_at", 2, reads_memory=True)
 UPDATES = OpDef("updates", 2)  # a Scatter. The operands are the keys and the values: see `schedule.scatters`.
+
+# In a product's operands: see `product.Expression`.
+
+LANES = OpDef("lanes", 0)
+READ = OpDef("read", 1, reads_memory=True)
+SHUFFLE = OpDef("shuffle", None)
+LOOKUP = OpDef("lookup", 2)
+# In an epilogue: a value, and the address to store it at, or 0.
+STORE_AT = OpDef("store_at", 2)
 
 ELEMENTWISE = {name: op for name, op in OPS.items() if op.is_elementwise}

@@ -53,6 +53,10 @@ def _node_rules(node: Node, concrete: Concrete) -> Rules:
         yield from _buffer_rules(node, node.attr, concrete)
     elif node.op.is_elementwise:
         yield from _elementwise_rules(node, concrete)
+    elif node.op is ops.PRODUCT:
+        x, w = (concrete(arg.shape) for arg in node.args)
+        yield len(x) == len(w) in (2, 3) and (x[:-2], x[-1]) == (w[:-2], w[-1]), "the operands do not match"
+        yield shape == (*x[:-1], w[-2]), "wrong shape"
     elif node.args:
         yield node.op is ops.CAST or node.dtype is node.args[0].dtype, "only a cast changes the dtype"
         yield from _shape_rules(node, shape, concrete)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fuselet.ir import sizes
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number
 from fuselet.ir.shapes import Shapes
@@ -21,6 +22,7 @@ class Kernel(NamedTuple):
     name: str
     key: object
     emit: Callable[[], Any]
+    description: str = ""
 
 
 class Launch(NamedTuple):
@@ -48,3 +50,7 @@ class Plan:
     shapes: Shapes
     allocations: dict[Buffer, Symbol] = field(default_factory=dict)
     launches: list[Launch] = field(default_factory=list)
+
+    def is_aligned(self, address: Size, nbytes: int) -> bool:
+        fresh: dict[Symbol, Size] = dict.fromkeys(self.allocations.values(), 0)
+        return self.shapes.divisible(sizes.substitute(address, fresh), nbytes)

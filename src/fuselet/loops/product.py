@@ -1,98 +1,150 @@
-"""Describes a product of a few rows with a matrix, and its split along K, for both targets.
+"""Describes products of a few rows with a matrix, and what joins them, for both targets.
 
 A plan holds these records with symbolic numbers in them, and a kernel with registers in their places.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fuselet.ir import sizes
-from fuselet.ir.dtypes import DType, float32
-from fuselet.ir.graph import Buffer
-from fuselet.ir.sizes import Size
-from fuselet.loops.plan import Plan
+from fuselet.ir import ops
+from fuselet.ir.dtypes import DType
+from fuselet.loops.nest import Nest, Part, Step
+from fuselet.loops.scatter import ScatterPart
 
+# So many rows share one tile of sums.
 ROWS = 8
+
+# An operand's axes. A line is a row of x or a column of the weights, and a run is some neighbours along K.
+BATCH, LINE, RUN = range(3)
+
+
+class Read(NamedTuple):
+    """Each lane's element, counted from an address that is a multiple of `alignment` bytes."""
+
+    offsets: tuple[int, ...]
+    alignment: int
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Computes `lanes` neighbours along K. The last step is the result.
+
+    The steps are those of a nest, except that a value is a vector, or one number for all lanes:
+
+    | op        | attr               | args                                                           |
+    |-----------|--------------------|----------------------------------------------------------------|
+    | `index`   | the axis           | none                                                           |
+    | `lanes`   | each lane's number | none                                                           |
+    | `read`    | `Read`             | an address                                                     |
+    | `shuffle` | (counts, picks)    | vectors of so many lanes, which are picked from as one         |
+    | `lookup`  | the table's length | a table with an entry in each lane, and indices inside it      |
+    | `reduce`  | its kind           | the value to combine over all the runs and lanes of a line     |
+    """
+
+    steps: tuple[Step, ...]
+    lanes: int
+
+    @property
+    def nest(self) -> Nest:
+        return Nest("row", (), (), self.steps, (), (), None, 0)
+
+    @property
+    def reductions(self) -> list[int]:
+        return [number for number, step in enumerate(self.steps) if step.op is ops.REDUCE]
+
+
+class Computed(NamedTuple):
+    """An operand that is computed in registers."""
+
+    expression: Expression
+    params: tuple[Any, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.expression.steps[-1].dtype
 
 
 class Matrix(NamedTuple):
-    """Strides count elements. A stack has several matrices, `stack_stride` apart."""
+    """An operand in memory, whose strides count elements.
+
+    Each member of the batch takes a matrix of the stack: its own, or else the one that `pick` computes.
+    """
 
     dtype: DType
     address: Any
-    row_stride: Any = 0
-    column_stride: Any = 0
+    line_stride: Any = 0
+    depth_stride: Any = 0
     stack_stride: Any = 0
+    pick: Computed | None = None
 
     def transposed(self) -> Matrix:
-        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
+        return self._replace(line_stride=self.depth_stride, depth_stride=self.line_stride)
 
 
-class Adapters(NamedTuple):
-    """Row m takes the matrix `ids[m]` of the weights' stack, of which there are `count`, or else zeros."""
-
-    ids: Matrix
-    count: Any
+Operand = Matrix | Computed
 
 
 class Product(NamedTuple):
-    """`out = scale * (x @ w) + bias`, plus `out` itself if `accumulate` is 1.
+    """For each of the batch, the float32 `sums` of x's rows with w's columns. Their lines are the rows."""
 
-    x is [rows, depth] and w is [depth, columns]. A bias has the dtype of `out`, and the address 0 if there is
-    none. `scales` is a stack of single numbers, by which `scale` is multiplied.
-
-    The depth is summed in `pieces` parts of the length `piece`.
-    """
-
+    batch: Any
     rows: Any
     depth: Any
     columns: Any
-    x: Matrix
-    w: Matrix
-    out: Matrix
-    bias: Matrix
-    accumulate: Any = 0
-    scale: Any = 1.0
-    scales: Matrix | None = None
-    adapters: Adapters | None = None
-    pieces: Any = 1
-    piece: Any = 0
-
-    @property
-    def group_height(self) -> int:
-        """How many rows share one pass over the weights."""
-        return ROWS if self.adapters is None else 1
+    x: Operand
+    w: Operand
+    sums: Matrix
 
 
-class LowRank(NamedTuple):
-    """Two products in a row. `down.out` and `up.x` are float32, and have no memory yet."""
-
-    down: Product
-    up: Product
-
-    def through_memory(self, plan: Plan) -> LowRank:
-        hidden = scratch(plan, 1, self.down.rows, self.down.columns)
-        return LowRank(self.down._replace(out=hidden), self.up._replace(x=hidden))
+Levels = list[list[Part | ScatterPart]]
 
 
-def scratch(plan: Plan, count: Size, rows: Size, columns: Size) -> Matrix:
-    """A stack of float32 matrices that lasts for as long as launches use it."""
-    address = plan.shapes.symbol("scratch", 0)
-    plan.allocations[Buffer(float32, (count * rows * columns,), (1,))] = address
-    # Written like this, the address is known to be aligned before it is known.
-    return Matrix(float32, address.size // 64 * 64, columns, 1, rows * columns)
+class Stage(NamedTuple):
+    """Products that do not depend on each other, between the nests that feed them and that use their sums."""
+
+    before: Levels
+    products: list[Product]
+    after: Levels
+    kept: list[bool]
+    """For each product, whether a later stage reads its sums."""
+    feeds_next: bool = False
+    """Whether the sums serve only as x in the next stage, as a low-rank adapter's hidden values do."""
 
 
-def in_pieces(plan: Plan, product: Product, piece: Size) -> tuple[Product, Product]:
-    """A product that leaves each piece's sums in a stack, and a record whose x is that stack, to add up."""
-    pieces = sizes.ceil_div(product.depth, piece)
-    partials = scratch(plan, pieces, product.rows, product.columns)
-    product = product._replace(pieces=pieces, piece=piece)
-    plain = product._replace(out=partials, bias=Matrix(float32, 0), accumulate=0, scale=1.0, scales=None)
-    return plain, product._replace(x=partials)
+class Dot(NamedTuple):
+    """A sum that an epilogue takes. Its column is `first`, plus `strides` along the column axes."""
+
+    product: Product
+    first: Any
+    strides: tuple[Any, ...]
 
 
-def runs_along_depth(plan: Plan, product: Product) -> bool:
-    """Whether each column's weights are contiguous, as in `nn.Linear`. This decides the order of the sums."""
-    return plan.shapes.equal(product.w.row_stride, 1)
+@dataclass(frozen=True)
+class Epilogue:
+    """A map whose axes, outermost first, span a product's batch and rows, and some of its columns."""
+
+    nest: Nest
+    batch_axes: tuple[int, ...]
+    row_axes: tuple[int, ...]
+    column_axes: tuple[int, ...]
+    sums: tuple[int, ...]
+    """The steps that stand for the dots."""
+
+
+class Task(NamedTuple):
+    """An epilogue with its parameters, and the dots that it takes at each of `columns` indices."""
+
+    epilogue: Epilogue
+    params: tuple[Any, ...]
+    dots: tuple[Dot, ...]
+    columns: Any
+
+
+class Slots(NamedTuple):
+    """What a target computes in registers. The runs are the lengths to try for the weights, in order."""
+
+    weight_runs: tuple[int, ...]
+    joins_nests: bool
+    """Whether x and the epilogues are computed in registers too, and not by nests on either side."""

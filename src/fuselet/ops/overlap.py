@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fuselet.capture.symbolic import is_traced
+from fuselet.runtime.lists.walking import require_memory
 from fuselet.runtime.private.tensors import is_plain
 
 
@@ -32,6 +34,17 @@ def refuse_if_visible(op: str, out: Tensor | None, inputs: Mapping[str, Tensor |
     """`refuse`, among those tensors that have memory to look at."""
     if out is not None and not torch.compiler.is_compiling() and _has_memory(out):
         refuse(op, "out", out, {name: x for name, x in inputs.items() if x is not None and _has_memory(x)})
+
+
+def check_memory(op: str, out: Tensor | None, inputs: dict[str, Tensor]) -> None:
+    """Refuses a storage that was freed or shrunk, and an `out` that overlaps. A trace makes guards of it."""
+    if torch.compiler.is_compiling():
+        return
+    if is_traced() and torch.overrides.has_torch_function(tensors := [*inputs.values()]):
+        return torch.overrides.handle_torch_function(check_memory, tensors, op, out, inputs)  # type: ignore[no-any-return]
+    for name, x in {**inputs, "out": out}.items():
+        require_memory(op, name, x)
+    refuse_if_visible(op, out, inputs)
 
 
 def _has_memory(x: Tensor) -> bool:

@@ -77,6 +77,8 @@ def _fold(node: Node) -> Node:
         return const(ops.identity(node.attr[0], node.dtype), node.dtype, node.shape)
     if node.op is ops.GATHER and 0 in first.shape:
         return const(0, node.dtype, node.shape)
+    if node.op is ops.PRODUCT and 0 in (*node.shape, first.shape[-1]):
+        return const(0, node.dtype, node.shape)
     if node.op is ops.RESHAPE and first.op is ops.RESHAPE:
         return first.args[0].reshape(node.shape)
     if (operand := _unchanged_operand(node)) is not None:

@@ -44,12 +44,20 @@ def schedule(
     graph: Graph, hints: dict[Symbol, int], limits: Limits
 ) -> tuple[Plan, list[list[Part | ScatterPart]]]:
     """A plan with its allocations but no launches, and the nests to run: those of a level in any order."""
+    return schedule_in(graph, Shapes(dict(hints)), limits)
+
+
+def simplified(graph: Graph, shapes: Shapes) -> Graph:
     if config.debug_level():
-        verify(graph, hints)
-    shapes = Shapes(dict(hints))
+        verify(graph, shapes.hints)
     _assume_exact_quotients(graph, shapes)
+    return simplify(graph, functools.cache(shapes.resolve) if shapes.replacements else None, shapes)
+
+
+def schedule_in(graph: Graph, shapes: Shapes, limits: Limits) -> tuple[Plan, list[list[Part | ScatterPart]]]:
+    """The same, for one of several graphs that share their guards."""
+    simple = simplified(graph, shapes)
     resolve = functools.cache(shapes.resolve) if shapes.replacements else None
-    simple = simplify(graph, resolve, shapes)
     if limits.longest_scan and any(node.op is ops.SCAN for node in simple.nodes()):
         simple = cut_long_scans(simple, shapes, limits.longest_scan)
     if any(node.op is ops.SCATTER for node in simple.nodes()):

@@ -15,6 +15,7 @@ import fuselet
 from fuselet import compiler
 from fuselet.runtime.lists.launches import Queue
 from fuselet.targets.cuda.kernels.lists import PIECE, list_kernel
+from transformer_parts import feed_forward, low_then_high
 
 ARCHITECTURES = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 
@@ -160,14 +161,12 @@ def test_many_outputs_fit_the_smallest_parameter_space(assemble):
         assemble(ptx, "sm_90")
 
 
-def products(x, weight, a, b):
-    return x @ weight.T.contiguous(), fuselet.linear(x, weight), fuselet.lora(x, a, b)
-
-
 @pytest.mark.parametrize("card", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_products_use_what_the_card_has(assemble, card):
     x, weight = torch.ones(8, 4096).bfloat16(), torch.ones(16, 4096).bfloat16()
-    kernels = fuselet.explain(products, target=card)(x, weight, weight, weight.view(4096, 16)).kernels[1:]
+    tall = weight.view(4096, 16)
+    calls = (fuselet.matmul, x, tall), (fuselet.linear, x, weight), (fuselet.lora, x, weight, tall)
+    kernels = [kernel for fn, *args in calls for kernel in fuselet.explain(fn, target=card)(*args).kernels]
     assert [kernel.name for kernel in kernels] == ["matmul", "matmul", "lora"]
     for kernel in kernels:
         assert ("mma.sync" in kernel.assembly) == (card != "sm_75")
@@ -175,13 +174,27 @@ def test_products_use_what_the_card_has(assemble, card):
         assert " 0 bytes spill stores" in assemble(kernel.assembly, card)
 
 
+@pytest.mark.parametrize("rows", [1, 32])
+def test_what_joins_a_product_stays_in_registers(assemble, monkeypatch, rows):
+    monkeypatch.setenv("FUSELET_MATMUL_ROWS", "32")
+    x, w, codes = half(rows, 512), half(4096, 512), torch.ones(4096, 16, 16, dtype=torch.uint8)
+    kernels = listings(feed_forward, x, w[0], w, w + 1, w.view(512, 4096))
+    kernels += listings(
+        lambda x, *packed: F.linear(x, low_then_high(*packed)), x, codes, half(4096, 16, 1), x
+    )
+    for ptx in kernels:
+        before, after = ptx.split("griddepcontrol.wait")
+        assert "prefetch.global" in before and "mma.sync" in after and ".v4." in after
+        assert " 0 bytes spill stores" in assemble(ptx, "sm_90")
+
+
 @pytest.mark.parametrize("columns", [16, 4096])
 def test_products_only_prefetch_before_they_wait(columns):
-    def calls(x, weight, ids):
-        stack = weight[:16].view(2, 8, 4096)
-        return fuselet.linear(x, weight), fuselet.lora(x, stack, stack.view(2, 4096, 8), adapter_ids=ids)
+    def adapters(x, stack, ids):
+        return fuselet.lora(x, stack, stack.view(2, 4096, 8), adapter_ids=ids)
 
-    for ptx in listings(calls, half(2, 4096), half(columns, 4096), torch.tensor([0, 1])):
+    x, stack, ids = half(2, 4096), half(2, 8, 4096), torch.tensor([0, 1])
+    for ptx in listings(fuselet.linear, x, half(columns, 4096)) + listings(adapters, x, stack, ids)[-1:]:
         before, _ = ptx.split("griddepcontrol.wait")
         assert not re.search(r"(ld|st)\.global", before)
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import fuselet
+import transformer_parts as parts
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -113,7 +114,21 @@ def products():
         assert fuselet.lora(x, a[1], b[1], out=out, accumulate=True).cpu().min() > 0
 
 
-FAMILIES = {family.__name__: family for family in (maps, rows, columns, lists, embeddings, products)}
+def joined_products():
+    os.environ["FUSELET_MATMUL_ROWS"] = "32"
+    for count, width, inner in [(3, 264, 41), (27, 136, 24)]:
+        shapes = (count, width), (width,), (inner, width), (inner, width), (width, inner)
+        fuselet.fuse(parts.feed_forward)(*(ones(*shape) for shape in shapes)).cpu()
+    shapes = (3, 1, 40), (40,), (36, 40), (12, 40), (12, 40), (12,), (12,), (3, 1, 5, 12), (3, 1, 5, 12)
+    fuselet.fuse(parts.attention_inputs)(*(ones(*shape) for shape in shapes), torch.tensor([4]).cuda()).cpu()
+    packed = ones(19, 3, 16, dtype=torch.uint8), ones(19, 3, 1), ones(16)
+    for unpack in parts.FORMATS[1:3]:
+        fuselet.fuse(lambda x, unpack=unpack: x @ unpack(*packed).T)(ones(2, 96)).cpu()
+
+
+FAMILIES = {
+    family.__name__: family for family in (maps, rows, columns, lists, embeddings, products, joined_products)
+}
 
 
 @pytest.mark.cuda
@@ -124,6 +139,7 @@ FAMILIES = {family.__name__: family for family in (maps, rows, columns, lists, e
 def test_compute_sanitizer_finds_nothing(tool, family):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, __file__, family]
     exact_allocations = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    exact_allocations["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run(command, env=exact_allocations, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
     assert "0 errors" in done.stdout and "Warning" not in done.stdout, done.stdout[:3000]

@@ -32,6 +32,7 @@ _WRITES_IN_A_LOOP = 8
 # Odd, so that each random op of a call gets another key from the call's one seed.
 _KEY_STEP = 0x1E3779B97F4A7C15
 
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum")
 _KEEP_NUMPY_TYPES = ("tensor", "as_tensor")
 _SAVE_THEIR_INPUT = ("layer_norm", "group_norm", "gelu", "silu", "mish", "softplus", "pow", "square")
 _PLAIN_TRAINING = Modes(inference=False, grad=True, cpu_autocast=None, cuda_autocast=None)
@@ -67,6 +68,8 @@ class LazyCalls:
             self._end_region()
         storages, writes = self._trace.storages, self._trace.storages.partial_writes
         result = self._apply_in_turn(rule, func, args, kwargs)
+        if rule.name in _PRODUCTS:
+            self._calls = 0  # A product ends its kernel, so no kernel grows past it.
         self._make_tracked_write()
         if storages.partial_writes > writes and self._is_due(storages.partial_writes):
             self._end_region()

@@ -12,7 +12,9 @@ from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
 from fuselet.capture.values import proxy, strides
 from fuselet.capture.values.strides import TensorLayout
+from fuselet.errors import Unsupported
 from fuselet.ir.sizes import Shape, product
+from fuselet.runtime.lists.walking import require_memory
 
 UNANSWERED: Any = object()
 
@@ -34,6 +36,8 @@ def answer(trace: Trace, func: Any, name: str, args: Sequence[Any], kwargs: dict
             if x not in trace.proxies:
                 trace.tensors.find(x).is_checked = True
         return func(*concrete(args), **concrete(kwargs))
+    if name == "check_memory" and _is_memory_guarded(trace, *args):
+        return None
     if name in _OF_NUMBERS and not tensors_in(args):
         return func(*concrete(args))
     if not args or not isinstance(x := args[0], torch.Tensor):
@@ -52,6 +56,21 @@ def answer(trace: Trace, func: Any, name: str, args: Sequence[Any], kwargs: dict
     if name == "grad" and is_bare and source and not trace.tensors.epoch:
         return trace.guards.load(source, "attribute", name)
     return UNANSWERED
+
+
+def _is_memory_guarded(
+    trace: Trace, op: str, out: torch.Tensor | None, inputs: dict[str, torch.Tensor]
+) -> bool:
+    """Whether guards can stand for `ops.overlap.check_memory`, as they do if `out` is far from the inputs."""
+    for name, x in {**inputs, "out": out}.items():
+        if x is not None and x not in trace.proxies:
+            require_memory(op, name, x)
+            if (known := trace.tensors.find(x)) in trace.tensors.entries:
+                known.start(trace.tape.shapes)  # A replay then checks the storage too.
+    try:
+        return out is None or trace.storages.is_apart(out, inputs.values())
+    except Unsupported:
+        return False
 
 
 def _part(numbers: Numbers, sizes: Shape, dim: Any, whole: Callable[[Any], Any]) -> Any:

@@ -66,7 +66,7 @@ class Differentiable:
         starts = [node for node in dict.fromkeys([*self._values, *self._stops]) if node.needs_grad]
         found = self._gradients(starts, [_placeholder(node, False) for node in starts], self._sources)
         roots = list(found.values())
-        reductions = {node for node in graph.in_order(self._values) if node.op is ops.REDUCE}
+        reductions = {node for node in graph.in_order(self._values) if node.op in (ops.REDUCE, ops.PRODUCT)}
         self.statistics = [n for n in graph.in_order(roots, reductions.__contains__) if n in reductions]
         needed = set(graph.in_order(roots))
         self.saved = [position for position, node in enumerate(inputs) if node in needed]

@@ -71,6 +71,8 @@ def _value(node: Node, args: list[torch.Tensor], shapes: Shapes, device: torch.d
             return indexing.scatter(*node.attr[:2], *args)
         case ops.CHECK:
             return args[0]
+        case ops.PRODUCT | ops.BLAS_PRODUCT:
+            return args[0].to(dtype) @ args[1].to(dtype).mT
         case ops.SCAN:
             return scan(node, args)
         case ops.WITH_GRADIENT:

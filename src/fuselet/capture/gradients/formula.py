@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fuselet import compiler
+from fuselet.capture.gradients import blas
 from fuselet.capture.values.real import is_readable, match_strides, why_foreign
 from fuselet.capture.values.traced import to_torch
 from fuselet.ir import graph, rewrite
@@ -16,6 +17,7 @@ from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Symbol
 from fuselet.runtime import interpreter, private
+from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.launcher import Launcher
 from fuselet.runtime.program import MISSING, Program, ProgramBuilder
 
@@ -80,11 +82,20 @@ class Formula:
             else:
                 (b.check_is if arg is None else b.check_is_not)(handle, b.constant(None))
         b.end_guards()
-        if whole.outputs:
-            results = b.region(compiler.compile_graph(whole, self.device, self.name), list(handles.values()))
-            handles.update(zip(self._computed(), results, strict=True))
+        if blas.first_products(list(handles), list(self._computed())):
+            function = blas.around_products(list(handles), list(self._computed().items()), self._compiled)
+            results = b.call(b.constant(function), [b.tuple([numbers, *handles.values()])])
+            handles.update((node, b.item(results, k)) for k, node in enumerate(self._computed()))
+        elif whole.outputs:
+            made = b.region(compiler.compile_graph(whole, self.device, self.name), list(handles.values()))
+            handles.update(zip(self._computed(), made, strict=True))
         items = [handles[output[0]] if output else b.constant(None) for output in self.outputs]
         return b.finish(b.tuple(items))
+
+    def _compiled(self, inputs: Sequence[Node], outputs: Sequence[Output]) -> blas.Function:
+        formula = Formula(inputs, outputs, self.symbols, self.device, self.name)
+        launcher: Launcher = Launcher(lambda args, _: formula.run(args, launcher))
+        return lambda args: launcher.call(args, NO_KEYWORDS)
 
     def _graph(self, args: tuple[Any, ...]) -> tuple[Graph, dict[int, Buffer]]:
         """The graph for these arguments' strides, and the buffer of each argument."""

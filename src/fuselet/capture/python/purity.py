@@ -34,13 +34,13 @@ class Purity(enum.Enum):
     FOREIGN = enum.auto()
 
 
-_OPS = (f"fuselet.ops.{name}" for name in "adapted dispatch lora matmul".split())
+_OPS = (f"fuselet.ops.{name}" for name in "adapted_in_place overlap".split())
 _BY_MODULE = {
     **dict.fromkeys(
         "torch._tensor torch._ops torch.functional torch.nn.functional".split(), Purity.TENSOR_OP
     ),
     **dict.fromkeys((*_OPS, "fuselet.capture.primitives"), Purity.TENSOR_OP),
-    **dict.fromkeys(("re", "fuselet.config"), Purity.PURE),
+    **dict.fromkeys(("re", "fuselet.config", "fuselet.capture.row_limit"), Purity.PURE),
     **dict.fromkeys(("fuselet", "fuselet.api.fuse", "fuselet.api.foreach"), Purity.OWN),
     "fuselet.capture.python.hooks": Purity.OWN,
     **dict.fromkeys(("torch._compile", "torch.random", "torch.utils.checkpoint"), Purity.UNSEEN),

@@ -14,7 +14,7 @@ from fuselet.capture.rules.registry import RULES, Function, Rule
 _FAMILIES = (
     "pointwise.arithmetic pointwise.functions pointwise.activations creating.conversions shaping.views "
     "shaping.reshapes shaping.indexing reducing.reductions reducing.normalization shaping.joins "
-    "pointwise.selection pointwise.comparisons creating.creation creating.random reducing.moments "
+    "pointwise.selection pointwise.comparisons creating.creation creating.random reducing.moments products "
     "reducing.channel_norms reducing.scans indexing.gathers indexing.scatters reducing.losses "
     "reducing.class_losses indexing.searches pointwise.special"
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -54,6 +54,18 @@ class Storages:
 
     def may_share(self, write: PendingWrite, aliases: AliasSet) -> bool:
         return self._tensors.overlaps.may_share(write.memory.known.aliases, aliases)
+
+    def is_apart(self, written: torch.Tensor, others: Iterable[torch.Tensor]) -> bool:
+        """Whether `written` is sure to share no memory with itself or the `others`."""
+        target, overlaps = self.traced(written), self._tensors.overlaps
+        for storage in (self.traced(other).storage for other in others):
+            both = (target.storage, storage)
+            if storage is target.storage or (
+                all(each.is_real for each in both)
+                and overlaps.may_share(*(memory_of(each).known.aliases for each in both))
+            ):
+                return False
+        return self._has_distinct_elements(target)
 
     def read(self, tensor: Traced) -> Node:
         if tensor.storage.is_real and (write := self._written(tensor)):

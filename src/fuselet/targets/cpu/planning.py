@@ -10,6 +10,7 @@ from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops import summation
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Kernel, Launch, Plan
+from fuselet.loops.product import Levels
 from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cpu import variants
@@ -17,7 +18,7 @@ from fuselet.targets.cpu.emit.costs import element_cost
 from fuselet.targets.cpu.kernels.entry_point import emit_kernel
 
 # What one more thread must have to do before it pays for its start, in the units of `costs`.
-_WORK_PER_THREAD = 100_000
+WORK_PER_THREAD = 100_000
 
 
 LIMITS = Limits(
@@ -43,6 +44,11 @@ def plan(
     large: int = variants.LARGE,
 ) -> Plan:
     result, levels = schedule(graph, hints, limits)
+    add_launches(result, levels, features, large)
+    return result
+
+
+def add_launches(result: Plan, levels: Levels, features: frozenset[str], large: int = variants.LARGE) -> None:
     for level in levels:
         for scatter in (part for part in level if isinstance(part, ScatterPart)):
             from fuselet.targets.cpu.kernels.scatter import plan_scatter
@@ -55,12 +61,11 @@ def plan(
         kernel = Kernel(
             name, (bodies, sorted(features)), functools.partial(emit_kernel, name, bodies, features)
         )
-        threads = sizes.total(map(_divisible_work, parts)) // _WORK_PER_THREAD + 1
+        threads = sizes.total(map(divisible_work, parts)) // WORK_PER_THREAD + 1
         result.launches.append(Launch(kernel, [param for part in parts for param in part.params], threads))
-    return result
 
 
-def _divisible_work(part: Part) -> Size:
+def divisible_work(part: Part) -> Size:
     nest = part.nest
     kept = sizes.product(map(part.size, nest.kept))
     if kept == 1 and not nest.partials:

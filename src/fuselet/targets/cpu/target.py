@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
+from fuselet.ir import ops
 from fuselet.ir.graph import Graph
 from fuselet.ir.sizes import Symbol
 from fuselet.loops.lists import ListPlan, Stage
 from fuselet.loops.plan import Plan
-from fuselet.loops.product import LowRank, Product
 from fuselet.targets.cpu.loading import CpuLoader
 from fuselet.targets.list_table import ListKernel
 
 
 class CpuTarget(CpuLoader):
     def plan(self, graph: Graph, hints: dict[Symbol, int]) -> Plan:
+        if any(node.op is ops.PRODUCT for node in graph.nodes()):
+            from fuselet.targets.cpu import product_planning
+
+            return product_planning.plan(graph, hints, self.features)
         from fuselet.targets.cpu import planning
 
         return planning.plan(graph, hints, self.features)
-
-    def plan_product(self, plan: Plan, work: Product | LowRank) -> None:
-        from fuselet.targets.cpu.kernels import product
-
-        if isinstance(work, LowRank):
-            product.plan_lora(plan, work, self.features)
-        else:
-            product.plan_matmul(plan, work, self.features)
 
     def list_kernel(self, plan: ListPlan, stage: Stage) -> ListKernel:
         from fuselet.targets.cpu.kernels import lists

@@ -13,6 +13,7 @@ from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Kernel, Launch, Plan
+from fuselet.loops.product import Levels
 from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cuda.emit import threads
@@ -41,20 +42,27 @@ class _Grid(NamedTuple):
     resident: int
 
 
+LIMITS = Limits(
+    row_config.LONGEST,
+    row_config.PIECE,
+    columns.LONGEST,
+    columns.piece,
+    rows.LONGEST_WITH_PARTIALS,
+    rows.partial_piece,
+    elements_for_reshapes=2**20,
+    longest_softmax=row_config.LONGEST_SOFTMAX,
+    softmax_piece=row_config.SOFTMAX_PIECE,
+    longest_scan=scan.LONGEST,
+)
+
+
 def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
-    limits = Limits(
-        row_config.LONGEST,
-        row_config.PIECE,
-        columns.LONGEST,
-        columns.piece,
-        rows.LONGEST_WITH_PARTIALS,
-        rows.partial_piece,
-        elements_for_reshapes=2**20,
-        longest_softmax=row_config.LONGEST_SOFTMAX,
-        softmax_piece=row_config.SOFTMAX_PIECE,
-        longest_scan=scan.LONGEST,
-    )
-    result, mixed = schedule(graph, hints, limits)
+    result, levels = schedule(graph, hints, LIMITS)
+    add_launches(result, levels, features)
+    return result
+
+
+def add_launches(result: Plan, mixed: Levels, features: frozenset[str]) -> None:
     levels = [[part for part in level if isinstance(part, Part)] for level in mixed]
     # What is cut into pieces is often read again. Passes that go to and fro start on what is still in cache.
     cuts = [any(part.nest.partials and part.nest.kind != "row" for part in level) for level in levels]
@@ -65,7 +73,6 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
             from fuselet.targets.cuda.kernels.scatter.planning import plan_scatter
 
             plan_scatter(result, scatter, features)
-    return result
 
 
 def _launches(

@@ -9,7 +9,7 @@ from fuselet.capture.rules import arguments
 from fuselet.capture.rules.call import Call
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
-from fuselet.ir import graph, ops, sizes
+from fuselet.ir import graph, ops, ranges, sizes
 from fuselet.ir.dtypes import DType, int32, int64
 from fuselet.ir.graph import Node
 from fuselet.ir.sizes import Shape, Size
@@ -59,6 +59,8 @@ def checked(call: Call, index: Node, valid: Node, error: type[Exception]) -> Nod
 def in_range(call: Call, index: Node, size: Size, error: type[Exception], *, wraps: bool = False) -> Node:
     """If it `wraps`, a negative index counts from the end."""
     require(size != 0, "an index into a dim of size 0")
+    if (most := ranges.most(index)) is not None and call.shapes.less(most, size):
+        return index
     if wraps:
         index = (index < 0).select(index + graph.scalar(size), index)
     return checked(call, index, index.is_below(size), error)

@@ -46,6 +46,9 @@ class NestBody(NamedTuple):
     streams: tuple[Access, ...] = ()
     """What a plain map prefetches."""
 
+    def emit(self, fn: Function, params: Pointer, thread: Value, threads: Value) -> None:
+        _emit_share(fn, self, params, thread, threads)
+
 
 def thread_and_count(fn: Function, params: Pointer) -> tuple[Value, Value]:
     """This thread's number and the size of its team, which may be smaller than was asked for."""

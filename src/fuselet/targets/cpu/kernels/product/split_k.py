@@ -1,73 +1,68 @@
 """Split-K on the CPU: threads share the columns and the pieces of K, whose sums are added in order.
 
-Threads share out columns and pieces of the depth. Neither the share nor the number of rows changes the
-order in which a result is summed.
+Neither a thread's share nor the number of rows changes the order in which a result is summed.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from fuselet.codegen import arguments, products
-from fuselet.codegen.builder import Function, Module, Pointer, Value, each
+from fuselet.codegen.arguments import Word
+from fuselet.codegen.builder import Function, Pointer, Value, each
 from fuselet.codegen.products import element
 from fuselet.ir import sizes
-from fuselet.ir.dtypes import int64
+from fuselet.ir.dtypes import float32
+from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number
 from fuselet.loops import summation
-from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.loops.product import LowRank, Product, in_pieces, runs_along_depth
+from fuselet.loops.plan import Plan
+from fuselet.loops.product import ROWS, Computed, Matrix, Product
 from fuselet.targets.cpu.emit.iteration import divide
 from fuselet.targets.cpu.emit.vectors import vector_width
-from fuselet.targets.cpu.kernels.entry_point import thread_and_count
 from fuselet.targets.cpu.kernels.product import tiles
 
-# The multiplications that one more thread must have to do before it pays for its start.
-_WORK_PER_THREAD = 100_000
+
+class _Work(NamedTuple):
+    """`partials` is a stack with a matrix for each piece of K, whose lines are the whole batch's rows."""
+
+    product: Product
+    pieces: Word
+    partials: Matrix
 
 
-class ProductStage(NamedTuple):
+class ProductBody(NamedTuple):
     kind: Literal["along_depth", "along_columns", "pieces"]
-    form: Product
+    form: _Work
     tile_rows: int = 1
 
-
-def plan_matmul(plan: Plan, product: Product, features: frozenset[str]) -> None:
-    _launch(plan, "matmul", [product], features)
-
-
-def plan_lora(plan: Plan, pair: LowRank, features: frozenset[str]) -> None:
-    _launch(plan, "lora", pair.through_memory(plan), features)
-
-
-def _launch(plan: Plan, name: str, steps: Sequence[Product], features: frozenset[str]) -> None:
-    stages: list[ProductStage] = []
-    params: list[Number] = []
-    for stage in itertools.chain.from_iterable(_stages(plan, product, features) for product in steps):
-        form, numbers = arguments.split(stage.form)
-        stages.append(stage._replace(form=form))
-        params += numbers
-    emit = functools.partial(_emit, name, stages, features)
-    work = sizes.total((product.rows + 1) * product.depth * product.columns for product in steps)
-    kernel = Kernel(name, (stages, sorted(features)), emit)
-    plan.launches.append(Launch(kernel, params, work // _WORK_PER_THREAD + 1))
+    def emit(self, fn: Function, params: Pointer, thread: Value, threads: Value) -> None:
+        slots = itertools.count()
+        work = arguments.replace(self.form, lambda _: (params + next(slots)).load(invariant=True))
+        if self.kind == "pieces":
+            _add_pieces(work, _Threads(thread, threads))
+        else:
+            _multiply(fn, self, work, _Threads(thread, threads))
 
 
-def _stages(plan: Plan, product: Product, features: frozenset[str]) -> list[ProductStage]:
-    along_depth = runs_along_depth(plan, product)
+def bodies(plan: Plan, product: Product, features: frozenset[str]) -> list[tuple[ProductBody, list[Number]]]:
+    """The product, and then the addition of its pieces if it has several."""
+    shapes, w = plan.shapes, product.w
+    along_depth = isinstance(w, Computed) or shapes.equal(w.depth_stride, 1)
     piece = summation.DOT_PIECE if along_depth else summation.SLICED_DOT_PIECE
-    rows = product.rows if product.adapters is None else 1
     heights = tiles.heights(features, along_depth)
-    height = next((h for h in heights[:-1] if plan.shapes.at_least(h, rows)), heights[-1])
-    whole = ProductStage("along_depth" if along_depth else "along_columns", product, height)
-    if plan.shapes.at_least(piece, product.depth):
-        return [whole._replace(form=product._replace(piece=piece))]
-    partial, total = in_pieces(plan, product, piece)
-    return [whole._replace(form=partial), ProductStage("pieces", total)]
+    height = next((h for h in heights[:-1] if shapes.at_least(h, product.rows)), heights[-1])
+    work, is_whole = _Work(product, 1, product.sums), shapes.at_least(piece, product.depth)
+    if not is_whole:
+        pieces, count = sizes.ceil_div(product.depth, piece), product.batch * product.rows * product.columns
+        address = plan.allocations[Buffer(float32, (pieces * count,), (1,))] = shapes.symbol("partials", 0)
+        work = _Work(product, pieces, Matrix(float32, address.size, product.columns, 1, count))
+    form, params = arguments.split(work)
+    first = ProductBody("along_depth" if along_depth else "along_columns", form, height), params
+    return [first] if is_whole else [first, (ProductBody("pieces", form), params)]
 
 
 class _Threads(NamedTuple):
@@ -91,84 +86,59 @@ class _Threads(NamedTuple):
             position.value += count
 
 
-def _emit(name: str, stages: Sequence[ProductStage], features: frozenset[str]) -> Module:
-    module = Module(features)
-    fn = module.function(name)
-    params = fn.pointer_parameter(int64, "noalias")
-    thread, threads = thread_and_count(fn, params)
-    slots = itertools.count(1)
-    for number, stage in enumerate(stages):
-        if number:
-            with fn.when(threads > 1):
-                fn.call_void("GOMP_barrier", [])
-        # In functions of their own, the stages use the same stack by turns.
-        part = module.function(f"stage{number}", prefix="internal", attributes="noinline")
-        product = _load_product(stage.form, part.pointer_parameter(int64), slots)
-        team = _Threads(part.parameter(int64), part.parameter(int64))
-        if stage.kind == "pieces":
-            _add_pieces(product, team)
-        else:
-            _multiply(part, stage, product, team)
-        part.finish()
-        fn.call_void(part.name, [params, thread, threads])
-    fn.finish()
-    return module
-
-
-def _load_product(form: Product, params: Pointer, slots: Iterator[int]) -> Product:
-    return arguments.replace(form, lambda _: (params + next(slots)).load(invariant=True))
-
-
-def _multiply(fn: Function, stage: ProductStage, product: Product, team: _Threads) -> None:
-    height = product.group_height
-    schedule = tiles.AlongDepth if stage.kind == "along_depth" else tiles.AlongColumns
-    tiler = schedule(fn, product.w, stage.tile_rows)
-    tasks = divide(product.rows + (height - 1), height) * product.pieces
+def _multiply(fn: Function, body: ProductBody, work: _Work, team: _Threads) -> None:
+    product, pieces, partials = work
+    x, w = product.x, product.w
+    assert isinstance(x, Matrix)
+    schedule = tiles.AlongDepth if body.kind == "along_depth" else tiles.AlongColumns
+    tiler = schedule(fn, w, body.tile_rows)
+    groups = divide(product.rows + (ROWS - 1), ROWS)
+    tasks = product.batch * groups * pieces
     with team.share(tasks, product.columns, tiler.grain, tiler.span) as (task, column, columns):
-        group = divide(task, product.pieces)
-        piece, first_row = task - group * product.pieces, group * height
-        start, rows = piece * product.piece, (product.rows - first_row).min(height)
-        choice = products.choose(product, first_row)
-        depth = choice.only((product.depth - start).min(product.piece))
+        group = divide(task, pieces)
+        piece, member = task - group * pieces, divide(group, groups)
+        first_row, start = (group - member * groups) * ROWS, piece * tiler.piece
+        rows, depth = (product.rows - first_row).min(ROWS), (product.depth - start).min(tiler.piece)
+        layer = products.OperandEvaluator.layer_of(x, member)
         with fn.loop(0, rows) as row:
 
             def stage_x(k: Value, lanes: int) -> None:
-                value = products.read(element(product.x, first_row + row, start + k), product.x.dtype, lanes)
+                value = products.read(element(x, first_row + row, start + k, layer), x.dtype, lanes)
                 (tiler.x_row(row) + k).store(value)
 
-            _vector_loop(depth, product.x.column_stride.eq(1), stage_x)
-        end = element(product.w, product.depth - 1, product.columns - 1, choice.layer) + 1
-        tiler.multiply(element(product.w, start, column, choice.layer), end, rows, depth, columns)
+            _vector_loop(depth, x.depth_stride.eq(1), stage_x)
+        if isinstance(w, Matrix):
+            layer = products.OperandEvaluator.layer_of(w, member)
+            end = element(w, product.columns - 1, product.depth - 1, layer) + 1
+            tiler.multiply(element(w, column, start, layer), end, rows, depth, columns)
+        else:
+            assert isinstance(tiler, tiles.AlongDepth)
+            tiler.multiply_computed((member, column, start), rows, depth, columns)
         with fn.loop(0, rows) as row:
-
-            def finish(n: Value, lanes: int) -> None:
-                sums = (tiler.sums_row(row) + n).load(lanes)
-                products.finish(product, first_row + row, column + n, sums, choice.scale, piece)
-
-            _vector_loop(columns, _is_dense(product), finish)
+            sums = element(partials, member * product.rows + first_row + row, column, piece)
+            _vector_loop(
+                columns, None, lambda n, lanes: (sums + n).store((tiler.sums_row(row) + n).load(lanes))
+            )
 
 
-def _add_pieces(product: Product, team: _Threads) -> None:
-    with team.share(product.rows, product.columns, 32, 1 << 20) as (row, column, columns):
-        scale = products.choose(product, row).scale
+def _add_pieces(work: _Work, team: _Threads) -> None:
+    product, pieces, partials = work
+    fn = pieces.fn
+    with team.share(product.batch * product.rows, product.columns, 32, 1 << 20) as (row, column, columns):
 
-        def finish(n: Value, lanes: int) -> None:
-            sums = products.sum_of_pieces(product, row, column + n, lanes)
-            products.finish(product, row, column + n, sums, scale)
+        def add(n: Value, lanes: int) -> None:
+            total = fn.variable(fn.constant(0, float32, lanes))
+            with fn.loop(0, pieces, carry=[total]) as piece:
+                total.value += element(partials, row, column + n, piece).load(lanes)
+            element(product.sums, row, column + n).store(total.value)
 
-        _vector_loop(columns, _is_dense(product), finish)
-
-
-def _is_dense(product: Product) -> Value:
-    bias_step: Value = product.bias.address.eq(0).select(1, product.bias.column_stride)
-    out_step: Value = product.out.column_stride
-    return bias_step.eq(1) & out_step.eq(1)
+        _vector_loop(columns, None, add)
 
 
-def _vector_loop(count: Value, dense: Value, body: Callable[[Value, int], None]) -> None:
-    """Calls `body(index, lanes)` on whole vectors if memory is `dense`, and on the rest one by one."""
+def _vector_loop(count: Value, dense: Value | None, body: Callable[[Value, int], None]) -> None:
+    """Calls `body(index, lanes)` on whole vectors, unless `dense` is false, and on the rest one by one."""
     width = vector_width(count.fn.module.features)
-    in_vectors = dense.select(count & -width, 0)
+    in_vectors = count & -width if dense is None else dense.select(count & -width, 0)
     with each(0, in_vectors, width) as index:
         body(index, width)
     with each(in_vectors, count) as index:

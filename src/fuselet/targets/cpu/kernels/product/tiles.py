@@ -14,7 +14,7 @@ from fuselet.codegen.builder import Function, Pointer, Value, Variable, each
 from fuselet.codegen.steps import decode, storage
 from fuselet.ir.dtypes import float32, int32
 from fuselet.loops import product
-from fuselet.loops.product import Matrix
+from fuselet.loops.product import Computed, Matrix, Operand
 from fuselet.loops.summation import DOT_LANES, DOT_PIECE, DOT_SLICE, SLICED_DOT_PIECE
 from fuselet.targets.cpu.emit.vectors import LINE_BYTES, vector_width
 
@@ -34,8 +34,8 @@ def heights(features: frozenset[str], along_depth: bool) -> tuple[int, ...]:
 
 
 class _Tiler:
-    def __init__(self, fn: Function, w: Matrix, rows: int, piece: int, most_sums: int) -> None:
-        self.fn, self.w, self.rows = fn, w, rows
+    def __init__(self, fn: Function, w: Operand, rows: int, piece: int, most_sums: int) -> None:
+        self.fn, self.w, self.rows, self.piece = fn, w, rows, piece
         features = fn.module.features
         self.width = vector_width(features)
         self.has_fma = bool(features)
@@ -98,7 +98,7 @@ class _Tiler:
 class AlongDepth(_Tiler):
     """Each column is contiguous. A register with twice `DOT_LANES` holds the sums of two rows."""
 
-    def __init__(self, fn: Function, w: Matrix, rows: int) -> None:
+    def __init__(self, fn: Function, w: Operand, rows: int) -> None:
         super().__init__(fn, w, rows, DOT_PIECE, _MOST_SUMS // 4)
         if self.width > DOT_LANES:
             self.height = -(-rows // 2)
@@ -107,7 +107,8 @@ class AlongDepth(_Tiler):
         self.grain, self.width = self.vectors, DOT_LANES if self.has_fma else self.width
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
-        fn, stride = self.fn, self.w.column_stride
+        assert isinstance(self.w, Matrix)
+        fn, stride = self.fn, self.w.line_stride
         self._pad_x(rows, depth)
         whole, lead = depth & -self.width, _COLUMN_BYTES_AHEAD // self.w.dtype.itemsize
         next_tile = (stride * self.vectors).max(lead)
@@ -124,11 +125,39 @@ class AlongDepth(_Tiler):
             with fn.when(whole < depth):
                 tails = self._tails([start + whole for start in starts], end, depth - whole)
                 self._step(tile, list(self._x_vectors(xs, whole)), tails)
-            places, together = self._sums_rows(row), self.rows // self.height
-            for number in range(self.height):
-                results = _add_lanes([total.value for total in tile[number :: self.height]], self.width)
-                for sums, result in zip(places[number * together :], results):
-                    (sums + n).store(result)
+            self._leave(tile, row, n)
+
+    def multiply_computed(
+        self, corner: tuple[Value, Value, Value], rows: Value, depth: Value, columns: Value
+    ) -> None:
+        """`corner` is the member of the batch, the first column and the first term."""
+        assert isinstance(self.w, Computed)
+        fn, (member, column, start), weights = self.fn, corner, products.OperandEvaluator(self.fn, self.w)
+        first, doubled = start // weights.lanes, self.rows // self.height
+        self._pad_x(rows, depth)
+        with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
+            lines = [column + (n + c).min(columns - 1) for c in range(self.vectors)]
+            scopes = [weights.line(member, line) for line in lines]
+            later = [weights.stream_scope(member, line + self.vectors) for line in lines]
+            xs, tile = self._x_rows(row), self._tile()
+            with fn.loop(0, depth // weights.lanes, carry=tile) as run:
+                for c, (scope, ahead) in enumerate(zip(scopes, later)):
+                    for pointer in weights.addresses(ahead, first + run):
+                        pointer.prefetch()
+                    values = weights.run(scope, first + run)
+                    for at in range(0, weights.lanes, self.width):
+                        w = values.shuffle([*range(at, at + self.width)] * doubled)
+                        self._step(
+                            tile[c * self.height :], self._x_vectors(xs, run * weights.lanes + at), [w]
+                        )
+            self._leave(tile, row, n)
+
+    def _leave(self, tile: Sequence[Variable], row: Value, n: Value) -> None:
+        places, together = self._sums_rows(row), self.rows // self.height
+        for number in range(self.height):
+            results = _add_lanes([total.value for total in tile[number :: self.height]], self.width)
+            for sums, result in zip(places[number * together :], results):
+                (sums + n).store(result)
 
     def _x_vectors(self, xs: Sequence[Pointer], k: Value) -> Iterator[Value]:
         vectors = ((x + k).load(self.width) for x in xs)
@@ -181,12 +210,13 @@ def _add_lanes(vectors: Sequence[Value], width: int) -> list[Value]:
 class AlongColumns(_Tiler):
     """Any other layout. A lane is one column, summed a slice of the depth at a time."""
 
-    def __init__(self, fn: Function, w: Matrix, rows: int) -> None:
+    def __init__(self, fn: Function, w: Operand, rows: int) -> None:
         super().__init__(fn, w, rows, SLICED_DOT_PIECE, _MOST_SUMS)
         self.grain = self.vectors * self.width
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         fn, w = self.fn, self.w
+        assert isinstance(w, Matrix)
         line = LINE_BYTES // w.dtype.itemsize
         lead = max(_ROW_BYTES_AHEAD // w.dtype.itemsize, _VECTORS_AHEAD * self.width)
         self._pad_x(rows, depth)
@@ -195,10 +225,10 @@ class AlongColumns(_Tiler):
                 (self.sums_row(row) + n).store(self._zero())
         with each(0, depth, DOT_SLICE) as top, fn.loop(0, columns, self.grain) as n:
             length = (depth - top).min(DOT_SLICE)
-            corner = first + top * w.row_stride + n * w.column_stride
+            corner = first + top * w.depth_stride + n * w.line_stride
             source, stride = self._slice(corner, end, length, (columns - n).min(self.grain))
             # Past the end of the run, the weights to come are those of the next slice.
-            ahead = (n + lead < columns).select(lead, DOT_SLICE * w.row_stride + lead - columns)
+            ahead = (n + lead < columns).select(lead, DOT_SLICE * w.depth_stride + lead - columns)
             with fn.loop(0, rows, self.rows) as row:
                 xs, tile = [x + top for x in self._x_rows(row)], self._tile()
                 with fn.loop(0, length, carry=tile) as k:
@@ -215,12 +245,13 @@ class AlongColumns(_Tiler):
     def _slice(self, corner: Pointer, end: Pointer, length: Value, columns: Value) -> tuple[Pointer, Value]:
         """Where to read `length` whole rows of a tile, and how far apart they are."""
         fn, w = self.fn, self.w
-        source, stride = fn.variable(corner.address()), fn.variable(w.row_stride)
-        overhangs = (corner + (length - 1) * w.row_stride + self.grain).address() > end.address()
-        with fn.when(overhangs | w.column_stride.ne(1), rarely=True):
+        assert isinstance(w, Matrix)
+        source, stride = fn.variable(corner.address()), fn.variable(w.depth_stride)
+        overhangs = (corner + (length - 1) * w.depth_stride + self.grain).address() > end.address()
+        with fn.when(overhangs | w.line_stride.ne(1), rarely=True):
             copy = fn.stack_array(storage(w.dtype), DOT_SLICE * self.grain)
             with fn.loop(0, length) as k, fn.loop(0, self.grain) as n:
-                weight = (corner + k * w.row_stride + n.min(columns - 1) * w.column_stride).load()
+                weight = (corner + k * w.depth_stride + n.min(columns - 1) * w.line_stride).load()
                 (copy + k * self.grain + n).store(weight)
             source.value, stride.value = copy.address(), fn.constant(self.grain)
         return source.value.as_pointer(corner.dtype), stride.value

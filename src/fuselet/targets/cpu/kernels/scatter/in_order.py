@@ -32,8 +32,8 @@ class Pass(NamedTuple):
     lines: Word | None
 
 
-def plan(planner: ScatterPlanner, part: ScatterPart, features: frozenset[str]) -> None:
-    args = Pass(
+def pass_of(planner: ScatterPlanner, part: ScatterPart) -> Pass:
+    return Pass(
         part.kind,
         Producer.of(part.keys, has_columns=False),
         Producer.of(part.values, has_columns=True),
@@ -43,13 +43,17 @@ def plan(planner: ScatterPlanner, part: ScatterPart, features: frozenset[str]) -
         part.line,
         None if part.length == part.line else part.length // part.line,
     )
+
+
+def plan(planner: ScatterPlanner, part: ScatterPart, features: frozenset[str]) -> None:
+    args = pass_of(planner, part)
     work = part.length * (part.width + LANES) * (element_cost(part.values.nest) + 2)
     # Each thread reads all the keys of a single line, which is most of the work for one column.
     threads = 1 if args.lines is None and args.width is None else work // _WORK_PER_THREAD + 1
-    planner.plan.launches.append(launching.launch("scatter_in_order", _scatter, args, threads, features))
+    planner.plan.launches.append(launching.launch("scatter_in_order", scatter, args, threads, features))
 
 
-def _scatter(worker: Worker, args: Pass) -> None:
+def scatter(worker: Worker, args: Pass) -> None:
     zero, dtype = args.rows.like(0), args.table.dtype
     low, high = worker.share(args.rows) if args.lines is None else (zero, args.rows)
     span = (zero, args.line) if args.lines is None else (n * args.line for n in worker.share(args.lines))

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fuselet.codegen import arguments, products
+from fuselet.codegen import arguments
 from fuselet.codegen.builder import Function, Value
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import int32, int64, uint32
 from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Size
 from fuselet.loops.plan import Plan
-from fuselet.loops.product import ROWS, Matrix, Product, runs_along_depth
-from fuselet.targets.cuda.emit import assertions, threads
+from fuselet.loops.product import ROWS, Computed, Matrix, Operand, Product
+from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.product import instructions
 from fuselet.targets.cuda.kernels.product.loads import VECTOR_BYTES, is_aligned
-from fuselet.targets.cuda.kernels.product.tiles import Tiling
+from fuselet.targets.cuda.kernels.product.tiles import QUAD, Tiling
 
 # For each layout, a quad's columns and a chunk's steps. A warp then reads runs of 64 bytes or more.
 _ALONG_DEPTH, _ALONG_COLUMNS = (2, 4), (4, 2)
+# The weights that a thread computes of one column in a chunk, unless one run is longer.
+_COMPUTED_IN_CHUNK = 64
 
 
 class Block(NamedTuple):
@@ -36,49 +37,46 @@ class Block(NamedTuple):
     def narrowed(self, product: Product) -> Product:
         """A stride that is known to fit 32 bits takes one instruction to multiply, and not four."""
 
-        def narrow(matrix: Matrix) -> Matrix:
-            return Matrix(*matrix[:2], *(stride.cast(uint32).cast(int64) for stride in matrix[2:]))
+        def narrow(operand: Operand) -> Operand:
+            if isinstance(operand, Computed) or not self.short_strides:
+                return operand
+            line, depth, stack = (stride.cast(uint32).cast(int64) for stride in operand[2:5])
+            return operand._replace(line_stride=line, depth_stride=depth, stack_stride=stack)
 
-        changes: dict[str, Any] = {name: narrow(getattr(product, name)) for name in _MATRICES}
-        return product._replace(**changes) if self.short_strides else product
-
-
-_MATRICES = ("x", "w", "out", "bias")
+        return product._replace(x=narrow(product.x), w=narrow(product.w))
 
 
 def has_short_strides(shapes: Shapes, *products: Product) -> bool:
-    strides = [stride for product in products for name in _MATRICES for stride in getattr(product, name)[2:]]
-    return shapes.less(sizes.total(strides), 2**31)
+    matrices = [side for product in products for side in (product.x, product.w) if isinstance(side, Matrix)]
+    strides = [stride for matrix in matrices for stride in matrix[2:5]]
+    return all(shapes.at_least(s, 0) for s in strides) and shapes.less(sizes.total(strides), 2**31)
 
 
 def tiling_for(plan: Plan, product: Product, features: frozenset[str]) -> Tiling:
+    """All that decides the order of the sums follows from the operands, and not from the number of rows."""
     shapes, x, w = plan.shapes, product.x, product.w
-    along_depth, vector = runs_along_depth(plan, product), VECTOR_BYTES // w.dtype.itemsize
+    along_depth = isinstance(w, Computed) or shapes.equal(w.depth_stride, 1)
     quad_columns, steps = _ALONG_DEPTH if along_depth else _ALONG_COLUMNS
-    tensor_cores = "sm_80" in features and w.dtype.is_half and x.dtype is w.dtype
-    one_row = not tensor_cores and is_one_row(shapes, product)
-    aligned_x = is_aligned(shapes, x, product.depth, vector)
-    if along_depth:
-        aligned_w = is_aligned(shapes, w.transposed(), product.depth, vector)
+    if isinstance(w, Computed):
+        vector, aligned_w = w.expression.lanes, True
+        steps = min(max(_COMPUTED_IN_CHUNK // vector, 1), steps)
     else:
-        aligned_w = is_aligned(shapes, w, product.columns, quad_columns)
-    has_room = tensor_cores or one_row or (along_depth and x.dtype.bits < w.dtype.bits)
-    is_unrolled = aligned_x and aligned_w and has_room
-    choices = tensor_cores, one_row, aligned_x, aligned_w, instructions.STREAMING, is_unrolled
+        vector = VECTOR_BYTES // w.dtype.itemsize
+        along = (w, product.depth, vector) if along_depth else (w.transposed(), product.columns, quad_columns)
+        aligned_w = is_aligned(plan, *along)
+    tensor_cores = "sm_80" in features and w.dtype.is_half and x.dtype is w.dtype
+    one_row = not tensor_cores and shapes.equal(product.rows, 1)
+    aligned_x = (
+        shapes.divisible(product.depth, vector)
+        if isinstance(x, Computed)
+        else is_aligned(plan, x, product.depth, vector)
+    )
+    has_room = tensor_cores or one_row or (along_depth and x.dtype.bits < w.dtype.bits and vector <= 8)
+    unrolled = steps if aligned_x and aligned_w and has_room else 1
+    is_plain = isinstance(x, Matrix) and isinstance(w, Matrix)
+    has_tail = is_plain or not shapes.divisible(product.depth, steps * QUAD * vector)
+    choices = tensor_cores, one_row, aligned_x, aligned_w, instructions.STREAMING, unrolled, has_tail
     return Tiling(along_depth, quad_columns, vector, steps, *choices)
-
-
-def is_one_row(shapes: Shapes, product: Product) -> bool:
-    """Whether each group of rows has only one."""
-    return product.adapters is not None or shapes.equal(product.rows, 1)
-
-
-def is_one_group(shapes: Shapes, product: Product) -> bool:
-    return product.adapters is None and shapes.at_least(ROWS, product.rows)
-
-
-def row_groups(product: Product) -> Size:
-    return sizes.ceil_div(product.rows, product.group_height)
 
 
 def parameters(fn: Function, form: arguments.Tree) -> arguments.Tree:
@@ -92,18 +90,7 @@ def split_index(index: Value, count: Value | None) -> tuple[Value, Value]:
     return index // count.cast(uint32), index % count.cast(uint32)
 
 
-def group_rows(product: Product, group: Value) -> tuple[Value, Value]:
+def group_rows(product: Product, group: Value, height: int = ROWS) -> tuple[Value, Value]:
     """The first row of a group that shares its weights, and how many there are."""
-    row = group.cast(int32) * product.group_height
-    return row, (product.rows.cast(int32) - row).min(product.group_height)
-
-
-def choose_checked(product: Product, row: Value) -> products.Choice:
-    """The row's adapter. A bad id is a device-side assertion, and reads no weights meanwhile."""
-    if product.adapters is not None:
-        fn = row.fn
-        with fn.when(
-            products.has_bad_id(product.adapters, row) & threads.thread_index(fn).eq(0), rarely=True
-        ):
-            assertions.fail(fn, "lora", "-1 <= adapter_id && adapter_id < num_adapters")
-    return products.choose(product, row)
+    row = group.cast(int32) * height
+    return row, (product.rows.cast(int32) - row).min(height)

@@ -1,7 +1,7 @@
-"""Both of LoRA's products in one CUDA kernel.
+"""Two products in a row in one CUDA kernel, where the first has few columns, as in a low-rank adapter.
 
 Each cluster of blocks works out the few hidden values for itself, and keeps them in shared memory. Then each
-thread takes single elements of the result. It starts to load what its first needs before anything else.
+thread takes single elements of the result. It starts to load its first weights before anything else.
 """
 
 from __future__ import annotations
@@ -9,22 +9,32 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from fuselet.codegen import arguments, products
+from fuselet.codegen import arguments
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Module, Pointer, Value, each
 from fuselet.codegen.products import element
 from fuselet.codegen.steps import decode
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import float32, int32
+from fuselet.loops.descriptions import describe
 from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.loops.product import ROWS, LowRank, Product, runs_along_depth
+from fuselet.loops.product import ROWS, Matrix, Product, Task
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
-from fuselet.targets.cuda.kernels.product import blocks, instructions
+from fuselet.targets.cuda.kernels.product import blocks, prologue
 from fuselet.targets.cuda.kernels.product.cluster_reduce import CLUSTER, Inbox
+from fuselet.targets.cuda.kernels.product.epilogue import Element, column_of
 from fuselet.targets.cuda.kernels.product.loads import StridedRun, elements, is_aligned
-from fuselet.targets.cuda.kernels.product.split_k import plan_matmul
-from fuselet.targets.cuda.kernels.product.tiles import Chunks, Tile, Tiling, sum_of_warps, sum_tile
+from fuselet.targets.cuda.kernels.product.operands import layer_of
+from fuselet.targets.cuda.kernels.product.tiles import (
+    Chunks,
+    Tile,
+    Tiling,
+    Weights,
+    share_sums,
+    sum_of_warps,
+    sum_tile,
+)
 
 # The ranks that kernels are made for. Past the last, working the hidden values out in every cluster costs
 # more than a second launch.
@@ -43,85 +53,108 @@ class _Shape(NamedTuple):
     columns: int
     """How many of them a block takes at once. It has that many threads for each row."""
     aligned_b: bool
-    one_group: bool
 
 
 class _LoraWork(NamedTuple):
     down: Product
-    up: Product
-    blocks: Word
-    """For each group of rows."""
+    up: Task
+    blocks: Word | None
+    """For each group of rows, if there are several."""
+    groups: Word | None
+    """For each member of the batch, if there are several."""
+    stride: Word
+    """Between a thread's columns."""
 
 
-def plan_lora(plan: Plan, pair: LowRank, features: frozenset[str]) -> None:
-    shapes, (down, up) = plan.shapes, pair
+def launch(plan: Plan, down: Product, task: Task, features: frozenset[str]) -> Launch | None:
+    """None unless the task's only dot takes the sums of `down` as they are, and these are few."""
+    shapes, (dot, *others) = plan.shapes, task.dots
+    up = dot.product
+    if others or not all(isinstance(side, Matrix) for side in (down.w, up.x, up.w)):
+        return None
+    assert isinstance(down.w, Matrix) and isinstance(up.x, Matrix) and isinstance(up.w, Matrix)
+    same = [
+        (up.batch, down.batch),
+        (up.rows, down.rows),
+        (up.depth, down.columns),
+        (up.x.address, down.sums.address),
+    ]
     most_rank = next((rank for rank in _RANKS if shapes.at_least(rank, up.depth)), None)
-    if most_rank is None or not runs_along_depth(plan, down) or shapes.less(_LONGEST, down.depth):
-        for step in pair.through_memory(plan):
-            plan_matmul(plan, step, features)
-        return
-    shape, groups = _choose_shape(plan, pair, most_rank, features), blocks.row_groups(up)
-    most = _MOST_CLUSTERS if shape.one_group or shapes.less(groups, _MANY_GROUPS) else 1
+    if any(shapes.resolve(a) != shapes.resolve(b) for a, b in same) or most_rank is None:
+        return None
+    if not shapes.equal(down.w.depth_stride, 1) or shapes.less(_LONGEST, down.depth):
+        return None
+    per_member = sizes.ceil_div(up.rows, ROWS)
+    groups, one_group = up.batch * per_member, up.batch == 1 and shapes.at_least(ROWS, up.rows)
+    shape = _choose_shape(plan, down, up, most_rank, one_group, features)
+    most = _MOST_CLUSTERS if one_group or shapes.less(groups, _MANY_GROUPS) else 1
     if shape.tiling.tensor_cores and most_rank < _RANKS[-1] and most > 1:
         most *= 2  # two such blocks fit on a multiprocessor
     cluster = shape.block.cluster
-    count = shapes.min(sizes.ceil_div(up.columns, cluster * shape.columns) * cluster, most * CLUSTER)
-    form, params = arguments.split(_LoraWork(down, up, count))
-    kernel = Kernel("lora", (shape, form), functools.partial(_emit, shape, form, features))
-    plan.launches.append(Launch(kernel, params, groups * count, shape.block.warps * WARP))
+    count = shapes.min(sizes.ceil_div(task.columns, cluster * shape.columns) * cluster, most * CLUSTER)
+    task = task._replace(dots=(dot._replace(product=up._replace(x=Matrix(float32, 0))),))
+    work = _LoraWork(
+        down, task, None if one_group else count, None if up.batch == 1 else per_member, count * shape.columns
+    )
+    form, params = arguments.split(work)
+    description = describe([down, up], (), task.epilogue.nest.steps)
+    kernel = Kernel("lora", (shape, form), functools.partial(_emit, shape, form, features), description)
+    return Launch(kernel, params, groups * count, shape.block.warps * WARP)
 
 
-def _choose_shape(plan: Plan, pair: LowRank, most_rank: int, features: frozenset[str]) -> _Shape:
-    shapes, (down, up) = plan.shapes, pair
-    tiling, one_group = blocks.tiling_for(plan, down, features), blocks.is_one_group(shapes, up)
+def _choose_shape(
+    plan: Plan, down: Product, up: Product, most_rank: int, one_group: bool, features: frozenset[str]
+) -> _Shape:
+    shapes, tiling = plan.shapes, blocks.tiling_for(plan, down, features)
+    assert isinstance(up.w, Matrix)
     size = 2 * BLOCK if tiling.tensor_cores and most_rank == _RANKS[-1] else BLOCK
     is_long = threads.has_clusters(features) and shapes.less(_LONGEST_FOR_ONE_BLOCK, down.depth)
     # Threads that would idle beside one row take more columns, unless a block would then wait too long for b.
-    is_wide = blocks.is_one_row(shapes, up) and (most_rank == _RANKS[0] or not one_group)
+    is_wide = shapes.equal(up.rows, 1) and (most_rank == _RANKS[0] or not one_group)
+    steps = min(most_rank // tiling.vector * BLOCK // size, _MOST_STEPS)
     return _Shape(
-        tiling._replace(steps=min(most_rank // tiling.vector * BLOCK // size, _MOST_STEPS), hints=""),
+        tiling._replace(steps=steps, unrolled=steps if tiling.unrolled > 1 else 1, hints="", has_tail=True),
         blocks.Block(size // WARP, CLUSTER if is_long else 1, 1, blocks.has_short_strides(shapes, down, up)),
         most_rank,
         size if is_wide else size // ROWS,
-        is_aligned(shapes, up.w.transposed(), up.depth, most_rank),
-        one_group,
+        is_aligned(plan, up.w, up.depth, most_rank),
     )
 
 
 def _emit(shape: _Shape, form: _LoraWork, features: frozenset[str]) -> Module:
     fn = shape.block.early_entry_point("lora", features)
     work, thread = blocks.parameters(fn, form), threads.thread_index(fn)
-    down, up = shape.block.narrowed(work.down), shape.block.narrowed(work.up)
-    group, block = blocks.split_index(threads.block_index(fn), None if shape.one_group else work.blocks)
-    first_row, rows = blocks.group_rows(up, group)
+    task, (dot,) = work.up, work.up.dots
+    down, b = shape.block.narrowed(work.down), shape.block.narrowed(dot.product).w
+    assert isinstance(b, Matrix)
+    group, block = blocks.split_index(threads.block_index(fn), work.blocks)
+    member, group = blocks.split_index(group, work.groups)
+    first_row, rows = blocks.group_rows(down, group)
     m = (thread // shape.columns).cast(int32)
     own = (block * shape.columns + thread % shape.columns).cast(int32)
+    rank, columns = down.columns.cast(int32), (m < rows).select(task.columns.cast(int32), 0)
+    Element(task, member, first_row + m, own).prefetch(own < columns)
     threads.wait_for_last_kernel(fn)
-    choice = blocks.choose_checked(up, first_row)
-    rank, columns = choice.only(up.depth.cast(int32)), (m < rows).select(up.columns.cast(int32), 0)
     inbox = Inbox(fn, ROWS * shape.most_rank, rows * rank) if shape.block.cluster > 1 else None
+    layer = layer_of(b, member)
 
     def load(column: Value) -> list[Value]:
-        """What `out` holds, and then the column's weights."""
-        is_own = column < columns
-        run = StridedRun(element(up.w, 0, column, choice.layer), None if shape.aligned_b else up.w.row_stride)
-        weights = run.load(shape.most_rank, is_own.select(rank, 0))
-        return [instructions.load_if(up.accumulate.ne(0) & is_own, element(up.out, row, column), 1), *weights]
+        run = StridedRun(
+            element(b, column_of(task, dot, column), 0, layer), None if shape.aligned_b else b.depth_stride
+        )
+        return run.load(shape.most_rank, (column < columns).select(rank, 0))
 
-    row = first_row + m
     loaded = [fn.variable(words) for words in load(own)]
-    tile = Tile(first_row, rows, rank.like(0), rank, fn.constant(0), down.depth.cast(int32), choice.layer)
+    tile = Tile(member, first_row, rows, rank, down.depth.cast(int32))
     hidden = _hidden_values(shape, down, tile, inbox) + m * shape.most_rank
-    with each(own, columns, work.blocks.cast(int32) * shape.columns, loaded) as column:
+    with each(own, columns, work.stride.cast(int32), loaded) as column:
         with fn.when(column > own):
             for variable, words in zip(loaded, load(column)):
                 variable.value = words
-        before, *weights = (variable.value for variable in loaded)
         values, total = hidden.load(shape.most_rank, align=16), fn.constant(0, float32)
-        for at, raw in enumerate(elements(weights, up.w.dtype)):
-            total = values.lane(at).fma(decode(raw, up.w.dtype), total)
-        addend = decode(elements([before], up.out.dtype)[0], up.out.dtype)
-        products.write(element(up.out, row, column), up.out.dtype, total * choice.scale + addend)
+        for at, raw in enumerate(elements([variable.value for variable in loaded], b.dtype)):
+            total = values.lane(at).fma(decode(raw, b.dtype), total)
+        Element(task, member, first_row + m, column).finish([total])
     fn.finish()
     return fn.module
 
@@ -130,11 +163,16 @@ def _hidden_values(shape: _Shape, down: Product, whole: Tile, inbox: Inbox | Non
     """`x @ a.T` in shared memory, by row and then by rank, with zeros past the last rank."""
     tiling, block, fn = shape.tiling, shape.block, whole.row.fn
     thread, team = threads.thread_index(fn), block.warps * tiling.width // shape.most_rank
+    known = prologue.reduce_rows(down.x, whole, ROWS, block.warps, "statistics")
     column = (thread // (team * WARP) * tiling.width).cast(int32)
-    depth = (column < whole.columns).select(whole.depth, 0)
-    tile = whole._replace(column=column, columns=whole.columns - column, depth=depth)
-    first_chunk = threads.block_index(fn) % block.cluster * team + thread // WARP % team
-    sum_tile(tiling, down, tile, Chunks(first_chunk, block.cluster * team), block.warps)
+    tile = whole._replace(
+        columns=whole.columns - column, depth=(column < whole.columns).select(whole.depth, 0)
+    )
+    chunks = Chunks(
+        threads.block_index(fn) % block.cluster * team + thread // WARP % team, block.cluster * team
+    )
+    sums = sum_tile(tiling, down.x, [Weights(down.w, lambda n: column + n)], tile, chunks, known)
+    table = share_sums(tiling, sums, block.warps)
     if inbox is not None:
         inbox.wait_until_open()
 
@@ -148,7 +186,9 @@ def _hidden_values(shape: _Shape, down: Product, whole: Tile, inbox: Inbox | Non
         n += (number * tiling.width).cast(int32)
         total, is_real = fn.variable(fn.constant(0, float32)), (m < whole.rows) & (n < whole.columns)
         with fn.when(is_real):
-            total.value = sum_of_warps(tiling, number * (team * tiling.places) + place, [range(team)])
+            total.value = sum_of_warps(
+                tiling, table + (number * (team * tiling.places) + place), [range(team)]
+            )
             if inbox is not None:
                 inbox.send(slot, total.value, range(CLUSTER))
         spots.append((slot, is_real, total, hidden + (m * shape.most_rank + n)))

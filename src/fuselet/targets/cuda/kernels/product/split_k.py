@@ -1,160 +1,285 @@
 """Split-K on CUDA: K is divided among 8 splits, whose partial sums are added in a fixed order.
 
-A block takes a tile of columns. K is cut into chunks, which go to the splits round-robin; each split adds up
-its even chunks and its odd chunks, and then the two. A split is one warp if tiles are many, two warps if they
-are fewer, and a block of a cluster, with a warp for each chunk, if they are very few. All three give the same
-bits. A very long K is first cut into pieces, which a second kernel adds up.
+A block takes a tile of one task's columns. K is cut into chunks, which go to the splits round-robin; each
+split adds up its even chunks and its odd chunks, and then the two. A split is one warp if tiles are many, two
+warps if they are fewer, and a block of a cluster, with a warp for each chunk, if they are very few. All three
+give the same bits.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from fuselet.codegen import arguments, products
+from fuselet.codegen import arguments
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Module, Value
-from fuselet.codegen.products import element
+from fuselet.codegen.products import Values, element
 from fuselet.ir import sizes
-from fuselet.ir.dtypes import int32, int64
+from fuselet.ir.dtypes import float32, int32, uint32
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
+from fuselet.loops.descriptions import describe
 from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.loops.product import Product, in_pieces
+from fuselet.loops.product import ROWS, Computed, Task
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.threads import BLOCK, WARP
-from fuselet.targets.cuda.kernels.product import blocks, instructions
+from fuselet.targets.cuda.emit.threads import WARP
+from fuselet.targets.cuda.kernels.product import blocks, instructions, prologue
 from fuselet.targets.cuda.kernels.product.cluster_reduce import CLUSTER, Inbox
-from fuselet.targets.cuda.kernels.product.tiles import Chunks, Tile, Tiling, sum_of_warps, sum_tile
+from fuselet.targets.cuda.kernels.product.epilogue import Element, column_of
+from fuselet.targets.cuda.kernels.product.operands import OperandEvaluator
+from fuselet.targets.cuda.kernels.product.tiles import (
+    Chunks,
+    Tile,
+    Tiling,
+    Weights,
+    share_sums,
+    sum_of_warps,
+    sum_tile,
+)
 
 _SPLITS = CLUSTER
-_PIECE = 16384
 _CLUSTER_WARPS = (4, 8, 16)
 
-# A block asks for this many lines of weights before it waits. More only hold up its loads.
-_EARLY_LINES, _LINE_BYTES = 128, 128
+# A block asks for this many lines of weights before it waits. More only hold up its loads, unless it has
+# rows to reduce first.
+EARLY_LINES, LINES_BEFORE_REDUCING, _LINE_BYTES = 128, 512, 128
 
 # A large card has about 132 multiprocessors, with room for 256 warps of clustered blocks, 8 times over.
 _FEW_TILES, _MOST_CLUSTER_WARPS = 132, 256
 
+# For more than 8 rows on tensor cores: a tile's height, its quads' columns, and the steps that it holds.
+TALL_TILES = {16: (16, 4, 2), 32: (32, 4, 2)}
 
-# A first index and a count.
-_Span = tuple[Value, Value]
+# Every driver takes 4 KB of parameters.
+_MOST_PARAMS = 512
+
+
+class _Pass(NamedTuple):
+    """Dots that go through K together, since they have the same x. `source` is the first dot with that x."""
+
+    dots: tuple[int, ...]
+    tiling: Tiling
+    source: int
 
 
 class _Work(NamedTuple):
-    product: Product
+    """A task, and the counts that number its blocks. One that is sure to be 1 is None."""
+
+    task: Task
+    groups: Word | None
     tiles: Word | None
-    """For each group of rows, if there are several."""
-    leaves_pieces: bool
+    """For each member of the batch."""
+    blocks: Word
 
 
-def plan_matmul(plan: Plan, product: Product, features: frozenset[str]) -> None:
-    if product.columns == 0:
-        return
-    shapes, total = plan.shapes, None
-    tiling = blocks.tiling_for(plan, product, features)
-    tiles = sizes.ceil_div(product.columns, tiling.width)
-    if shapes.less(_PIECE, product.depth):
-        product, total = in_pieces(plan, product, _PIECE)
-    block = _block(shapes, tiling, product, tiles * product.pieces, features)
-    work = _Work(product, None if blocks.is_one_group(shapes, product) else tiles, total is not None)
-    form, params = arguments.split(work)
-    kernel = Kernel("matmul", (tiling, block, form), functools.partial(_emit, tiling, block, form, features))
-    count = blocks.row_groups(product) * tiles * product.pieces * block.cluster
-    plan.launches.append(Launch(kernel, params, count, block.warps * WARP))
-    if total is not None:
-        plan.launches.append(_add_pieces(total, features))
+def launches(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> Iterator[Launch]:
+    batch: list[Task] = []
+    for task in tasks:
+        if batch and len(arguments.split((*batch, task))[1]) + 3 * (len(batch) + 1) > _MOST_PARAMS:
+            yield _launch(plan, batch, features)
+            batch = []
+        batch.append(task)
+    if batch:
+        yield _launch(plan, batch, features)
+
+
+def _launch(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> Launch:
+    shapes, passes, works = plan.shapes, [_passes(plan, task, features) for task in tasks], []
+    for task, ((_, tiling, _), *_) in zip(tasks, passes):
+        product, tiles = task.dots[0].product, sizes.ceil_div(task.columns, tiling.width)
+        groups = (
+            None
+            if shapes.at_least(tiling.height, product.rows)
+            else sizes.ceil_div(product.rows, tiling.height)
+        )
+        count = product.batch * tiles * (1 if groups is None else groups)
+        works.append(_Work(task, groups, None if product.batch == 1 else tiles, count))
+    count = sizes.total(work.blocks for work in works)
+    block = _block(shapes, tasks, passes, count, features)
+    form, params = arguments.split(tuple(works))
+    products = list(dict.fromkeys(dot.product for task in tasks for dot in task.dots))
+    description = describe(products, (), [step for task in tasks for step in task.epilogue.nest.steps])
+    emit = functools.partial(_emit, passes, block, form, features)
+    kernel = Kernel("matmul", (passes, block, form, EARLY_LINES, LINES_BEFORE_REDUCING), emit, description)
+    return Launch(kernel, params, count * block.cluster, block.warps * WARP)
+
+
+def _passes(plan: Plan, task: Task, features: frozenset[str]) -> list[_Pass]:
+    """All have tiles of one shape. Where dots come in pairs, a quad takes half as many columns of each."""
+    shapes, products = plan.shapes, [dot.product for dot in task.dots]
+    tilings = [blocks.tiling_for(plan, product, features) for product in products]
+    lines, height, unrolled = max(tiling.quad_columns for tiling in tilings), ROWS, 4
+    if all(tiling.tensor_cores for tiling in tilings) and shapes.less(ROWS, products[0].rows):
+        height, wide, unrolled = TALL_TILES[16 if shapes.at_least(16, products[0].rows) else 32]
+        lines = max(lines, wide)
+    alike: dict[object, list[int]] = {}
+    for number, (dot, tiling) in enumerate(zip(task.dots, tilings)):
+        if not tiling.along_depth and not _has_whole_vectors(task, number, lines, shapes):
+            tiling = tiling._replace(aligned_w=False, unrolled=1)
+        tiling = tiling._replace(height=height, unrolled=min(tiling.unrolled, unrolled))
+        alike.setdefault((dot.product.x, dot.product.depth, dot.product.w.dtype, tiling), []).append(number)
+    kinds = [(key[-1], dots) for key, dots in alike.items()]  # type: ignore[index]
+    can_pair = all(t.along_depth and (len(dots) % 2 == 0 or not t.tensor_cores) for t, dots in kinds)
+    together = 2 if can_pair and any(len(dots) > 1 for _, dots in kinds) else 1
+    sources = [product.x for product in products]
+    return [
+        _Pass(
+            (*dots[at : at + together],),
+            t._replace(quad_columns=lines // together),
+            sources.index(sources[dots[0]]),
+        )
+        for t, dots in kinds
+        for at in range(0, len(dots), together)
+    ]
+
+
+def _has_whole_vectors(task: Task, number: int, lanes: int, shapes: Shapes) -> bool:
+    """Whether each quad's columns of the epilogue are neighbours in the weights, from an aligned start."""
+    axes, (_, first, strides) = task.epilogue.column_axes, task.dots[number]
+    if not axes or not shapes.equal(strides[-1], 1):
+        return False
+    length = task.params[task.epilogue.nest.kept[axes[-1]].slot]
+    return all(shapes.divisible(size, lanes) for size in (first, length, *strides[:-1]))
 
 
 def _block(
-    shapes: Shapes, tiling: Tiling, product: Product, tiles: Size, features: frozenset[str]
+    shapes: Shapes,
+    tasks: Sequence[Task],
+    passes: Sequence[Sequence[_Pass]],
+    tiles: Size,
+    features: frozenset[str],
 ) -> blocks.Block:
-    block = blocks.Block(_SPLITS, 1, 1, blocks.has_short_strides(shapes, product))
-    chunks = sizes.ceil_div(product.depth, _SPLITS * tiling.chunk)
-    if threads.has_clusters(features) and shapes.less(2, chunks):
+    products = [dot.product for task in tasks for dot in task.dots]
+    block = blocks.Block(_SPLITS, 1, 1, blocks.has_short_strides(shapes, *products))
+    every = [
+        (task.dots[each.dots[0]].product, each.tiling) for task, own in zip(tasks, passes) for each in own
+    ]
+    chunks = functools.reduce(shapes.max, (sizes.ceil_div(p.depth, _SPLITS * t.chunk) for p, t in every))
+    tilings = [tiling for _, tiling in every]
+    if threads.has_clusters(features) and len(products) == len(tasks) and shapes.less(2, chunks):
         for warps in _CLUSTER_WARPS:
-            fits = warps * WARP >= tiling.places and shapes.at_least(_MOST_CLUSTER_WARPS, warps * tiles)
+            fits = all(warps * WARP >= t.places for t in tilings) and shapes.at_least(
+                _MOST_CLUSTER_WARPS, warps * tiles
+            )
             if fits and shapes.at_least(warps, chunks):
                 return block._replace(warps=warps, cluster=CLUSTER)
-    if not (tiling.tensor_cores or tiling.one_row or tiling.along_depth) and product.w.dtype.is_half:
-        return block  # 32 sums and 8 rows of widened halves take over 128 registers
+    # With 32 sums, or with 8 rows of widened halves, a thread takes over 128 registers.
+    if any(t.height > 2 * ROWS for t in tilings) or any(
+        not (t.tensor_cores or t.one_row or (t.along_depth and t.vector <= 8))
+        and (p.w.dtype.is_half or t.vector > 8)
+        for p, t in every
+    ):
+        return block
     if shapes.less(1, chunks) and shapes.at_least(_FEW_TILES, tiles):
         return block._replace(warps=2 * _SPLITS)
     # Tiles along the columns are fewer and longer, so it matters more that all of them run at once.
-    return block._replace(resident=3 if tiling.tensor_cores and not tiling.along_depth else 2)
+    is_light = len(every) == 1 and tilings[0].height == ROWS and not isinstance(products[0].x, Computed)
+    return block._replace(
+        resident=3 if is_light and tilings[0].tensor_cores and not tilings[0].along_depth else 2
+    )
 
 
-def _emit(tiling: Tiling, block: blocks.Block, form: _Work, features: frozenset[str]) -> Module:
+def _emit(
+    passes: Sequence[Sequence[_Pass]], block: blocks.Block, form: tuple[_Work, ...], features: frozenset[str]
+) -> Module:
     fn = block.early_entry_point("matmul", features)
-    product, tiles, leaves_pieces = blocks.parameters(fn, form)
-    product, thread = block.narrowed(product), threads.thread_index(fn)
-    number, rank = threads.block_index(fn) // block.cluster, threads.block_index(fn) % block.cluster
-    piece, start, depth = fn.constant(0), fn.constant(0), product.depth
-    if leaves_pieces:
-        number, piece = blocks.split_index(number, product.pieces)
-        start = piece.cast(int64) * product.piece
-        depth = (depth - start).min(product.piece)
-    group, column = blocks.split_index(number, tiles)
-    (row, rows), column = blocks.group_rows(product, group), column.cast(int32) * tiling.width
-    columns = product.columns.cast(int32) - column
-    if "early_start" in features and product.adapters is None and block.cluster == 1:
-        _prefetch_weights(tiling, product, (column, columns), (start, depth))
-    threads.wait_for_last_kernel(fn)
-    choice = blocks.choose_checked(product, row)
-    inbox = Inbox(fn, tiling.places, rows * columns.min(tiling.width)) if block.cluster > 1 else None
-    instructions.prefetch_if(product.bias.address.ne(0) & thread.eq(0), element(product.bias, 0, column))
-
-    tile = Tile(row, rows, column, columns, start, choice.only(depth.cast(int32)), choice.layer)
-    apart = block.warps * block.cluster
-    chunks = Chunks(thread // WARP * block.cluster + rank, apart, alternates=apart == _SPLITS)
-    sum_tile(tiling, product, tile, chunks, block.warps)
-    if inbox is not None:
-        inbox.wait_until_open()
-    m, n = tiling.position(thread)
-
-    def finish(total: Value) -> None:
-        products.finish(product, row + m, column + n, total, choice.scale, piece)
-
-    with fn.when((thread < tiling.places) & (m < rows) & (n < columns)):
-        if inbox is None:
-            finish(
-                sum_of_warps(tiling, thread, [range(split, block.warps, _SPLITS) for split in range(_SPLITS)])
-            )
-        else:
-            inbox.send(
-                thread, sum_of_warps(tiling, thread, [range(odd, block.warps, 2) for odd in (0, 1)]), [0]
-            )
-            with fn.when(rank.eq(0)):
-                finish(inbox.receive(thread))
+    works, number = blocks.parameters(fn, form), threads.block_index(fn) // block.cluster
+    if len(works) == 1:
+        _emit_task(works[0], passes[0], block, number)
+    for work, own in zip(works, passes) if len(works) > 1 else ():
+        with fn.when(number < work.blocks.cast(uint32)):
+            _emit_task(work, own, block, number)
+        number -= work.blocks.cast(uint32)  # For a block that has had its task, it wraps around.
     fn.finish()
     return fn.module
 
 
-def _prefetch_weights(tiling: Tiling, product: Product, across: _Span, along: _Span) -> None:
+def _emit_task(work: _Work, passes: Sequence[_Pass], block: blocks.Block, number: Value) -> None:
+    fn, task, shape = number.fn, work.task, passes[0].tiling
+    thread, rank = threads.thread_index(fn), threads.block_index(fn) % block.cluster
+    products = [block.narrowed(dot.product) for dot in task.dots]
+    # Groups of rows that read the same weights run at the same time.
+    number, group = (
+        (number, number.like(0)) if work.groups is None else blocks.split_index(number, work.groups)
+    )
+    member, column = blocks.split_index(number, work.tiles)
+    (row, rows), column = (
+        blocks.group_rows(products[0], group, shape.height),
+        column.cast(int32) * shape.width,
+    )
+    columns = task.columns.cast(int32) - column
+    tiles = [Tile(member, row, rows, columns, product.depth.cast(int32)) for product in products]
+    weights = [
+        Weights(product.w, functools.partial(lambda dot, n: column_of(task, dot, column + n), dot))
+        for product, dot in zip(products, task.dots)
+    ]
+    places = [thread + first for first in range(0, shape.places, block.warps * WARP)]
+    spots = [shape.position(place) for place in places]
+    are_real = [(place < shape.places) & (m < rows) & (n < columns) for place, (m, n) in zip(places, spots)]
+
+    for each in passes if "early_start" in fn.module.features and block.cluster == 1 else ():
+        x = products[each.source].x
+        lines = LINES_BEFORE_REDUCING if isinstance(x, Computed) and x.expression.reductions else EARLY_LINES
+        for dot in each.dots:
+            _prefetch_weights(
+                each.tiling, weights[dot], tiles[dot], lines // len(each.dots), block.warps * WARP
+            )
+    Element(task, member, row, column).prefetch(thread.eq(0))
+    threads.wait_for_last_kernel(fn)
+    inbox = Inbox(fn, shape.places, rows * columns.min(shape.width)) if block.cluster > 1 else None
+
+    apart = block.warps * block.cluster
+    chunks = Chunks(thread // WARP * block.cluster + rank, apart, alternates=apart == _SPLITS)
+    splits = [range(split, block.warps, 2 if inbox else _SPLITS) for split in range(2 if inbox else _SPLITS)]
+    known: dict[int, Callable[[Value], Values]] = {}
+    totals: list[dict[int, Value]] = [{} for _ in places]
+    for dots, tiling, source in passes:
+        x, tile = products[source].x, tiles[dots[0]]
+        if source not in known:
+            name = f"statistics{len(fn.module.globals)}"
+            known[source] = prologue.reduce_rows(x, tile, shape.height, block.warps, name)
+        sums = sum_tile(tiling, x, [weights[dot] for dot in dots], tile, chunks, known[source])
+        if totals[0]:
+            threads.barrier(fn)  # The last pass's sums have been read.
+        table = share_sums(tiling, sums, block.warps)
+        for place, is_real, found in zip(places, are_real, totals):
+            own = [fn.variable(fn.constant(0, float32)) for _ in dots]
+            with fn.when(is_real):
+                for at, total in enumerate(own):
+                    total.value = sum_of_warps(
+                        tiling, table + (place + at * block.warps * tiling.places), splits
+                    )
+            found.update((dot, total.value) for dot, total in zip(dots, own))
+    if inbox is not None:
+        inbox.wait_until_open()
+    for (m, n), is_real, found in zip(spots, are_real, totals):
+        with fn.when(is_real):
+            if inbox is None:
+                Element(task, member, row + m, column + n).finish([found[dot] for dot in sorted(found)])
+            else:
+                inbox.send(thread, found[0], [0])
+                with fn.when(rank.eq(0)):
+                    Element(task, member, row + m, column + n).finish([inbox.receive(thread)])
+
+
+def _prefetch_weights(tiling: Tiling, weights: Weights, tile: Tile, lines: int, block_size: int) -> None:
     """Asks for the first lines of a tile, so that the memory works while the last kernel's writes drain."""
-    (column, columns), (start, depth) = across, along
-    line = threads.thread_index(column.fn).cast(int32)
-    n, k = line.like(0), line.cast(int64)
-    if tiling.along_depth:
-        n, k = line % tiling.width, k // tiling.width * (_LINE_BYTES // product.w.dtype.itemsize)
-    is_wanted = (line < _EARLY_LINES) & (n < columns) & (k < depth)
-    instructions.prefetch_if(is_wanted, element(product.w, start + k, column + n))
-
-
-def _add_pieces(total: Product, features: frozenset[str]) -> Launch:
-    form, params = arguments.split(total)
-
-    def emit() -> Module:
-        fn = threads.entry_point("matmul_pieces", features, BLOCK)
-        product = blocks.parameters(fn, form)
-        place = threads.block_index(fn).cast(int64) * BLOCK + threads.thread_index(fn).cast(int64)
-        row, column = place // product.columns, place % product.columns
-        with fn.when(row < product.rows):
-            sums = products.sum_of_pieces(product, row, column)
-            products.finish(product, row, column, sums, products.choose(product, row).scale)
-        fn.finish()
-        return fn.module
-
-    count = sizes.ceil_div(total.rows * total.columns, BLOCK)
-    return Launch(Kernel("matmul_pieces", form, emit), params, count, BLOCK)
+    fn, w = tile.row.fn, weights.operand
+    if not isinstance(w, Computed) and w.pick:
+        return  # The last kernel may be what picks the matrix.
+    for first in range(0, lines, block_size):
+        line = threads.thread_index(fn).cast(int32) + first
+        n, k = (line % tiling.width, line // tiling.width) if tiling.along_depth else (line.like(0), line)
+        if isinstance(w, Computed):
+            k *= _LINE_BYTES  # A weight takes about a byte.
+            evaluator = OperandEvaluator(fn, w)
+            pointers = evaluator.addresses(
+                evaluator.stream_scope(tile.member, weights.column(n)), k // evaluator.lanes
+            )
+        else:
+            k *= _LINE_BYTES // w.dtype.itemsize if tiling.along_depth else 1
+            pointers = [element(w, weights.column(n), k, tile.member)]
+        for pointer in pointers:
+            instructions.prefetch_if((line < lines) & (n < tile.columns) & (k < tile.depth), pointer)

@@ -1,0 +1,1 @@
+"""Schedules graphs that hold products: their stages, their operands and their epilogues."""
