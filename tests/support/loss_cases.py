@@ -41,7 +41,7 @@ def _only_fifth_live(dtype):
 
 
 def _attend(q, k, v, lengths):
-    live = torch.arange(k.shape[1]) < lengths[:, None]
+    live = torch.arange(k.shape[1], device=k.device) < lengths[:, None]
     scores = (k * q[:, None]).sum(-1).masked_fill(~live, -INF)
     return (scores.softmax(-1)[..., None] * v.masked_fill(~live[..., None], 0)).sum(1)
 
@@ -54,7 +54,7 @@ def _cache_with_nan_tail():
 
 
 def _nibbles(words):
-    return (words[..., None] >> torch.arange(0, 32, 4, dtype=i32)) & 15
+    return (words[..., None] >> torch.arange(0, 32, 4, dtype=i32, device=words.device)) & 15
 
 
 CASES = {

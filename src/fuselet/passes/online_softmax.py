@@ -16,7 +16,7 @@ _EXPONENTIALS = (ops.EXP, ops.ELEMENTWISE["exp_up_to_one"])
 
 
 def cut_long_softmaxes(whole: Graph, shapes: Shapes, longest: int, longest_written: int, piece: int) -> Graph:
-    """Of rows over `longest` elements. One that is written too is then read again, so it has its own limit."""
+    """Of rows over `longest` elements. One that is written too is read again, so it has its own limit."""
     nodes, sums = whole.nodes(), {}
     for node in nodes:
         if (top := _maximum_below(node)) is None:

@@ -49,6 +49,7 @@ READS = {
     "at the argmax": (lambda x, y: y.gather(1, x.argmax(1, True)), lambda: (floats(7, 40), floats(7, 40))),
     "labels": (lambda x, i: x.log_softmax(1).gather(1, i), lambda: (floats(7, 40), ids(40, 7, 1))),
     "many labels": (lambda x, i: x.gather(1, i), lambda: (floats(7, 40), ids(40, 5, 50))),
+    "along a dim": (lambda x, i: x.take_along_dim(i, 1), lambda: (floats(7, 40), ids(40, 1, 5))),
     "one hot": (lambda x, i: F.one_hot(i, 9) * x, lambda: (floats(9), ids(9, 4, 3))),
     "buckets": (lambda x, b: torch.bucketize(x, b), lambda: (torch.randn(5, 30), torch.linspace(-1, 1, 19))),
     "repeats": (

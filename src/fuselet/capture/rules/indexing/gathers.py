@@ -75,7 +75,7 @@ def take_along_dim(call: Call, x: Traced, indices: Traced, dim: Any = None) -> T
         )
         source, shape = source.reshape([product(x.shape)]), (product(shape),)
         picked = picked.expand(indices.shape).reshape(shape)
-    at = call.dim(dim or 0, source.ndim)
+    at = call.dim(0 if dim is None else dim, source.ndim)
     require(source.ndim == len(shape) > 0 and 0 not in shape, "an index that is empty, or of another rank")
     shape = arguments.broadcast(call.shapes, [shape, resized(source.shape, at, 1)])
     picked, size = call.respell(picked, shape), source.shape[at]
