@@ -204,8 +204,8 @@ def test_strict_refuses_a_torch_call_and_writes_nothing(x):
     before, index = x.clone(), torch.zeros(4, dtype=torch.long, device=x.device)
     with pytest.raises(fuselet.NotFusable, match=r"test_fuse.py:\d+: sort would run in torch"):
         fuselet.fuse(lambda x: x.sort(0)[0] + 1, strict=True)(x)
-    with pytest.raises(fuselet.NotFusable, match="index_add_"):
-        fuselet.fuse(lambda x: x.index_add_(0, index, x + 1), strict=True)(x)
+    with pytest.raises(fuselet.NotFusable, match="put_"):
+        fuselet.fuse(lambda x: x.put_(index, x[0, :1].repeat(4) + 1), strict=True)(x)
     assert torch.equal(x, before)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from fuselet.ir.dtypes import DType, bool_, float32
+from fuselet.ir.dtypes import DType, bool_, float32, float64
 from fuselet.ir.zeta import Expr, polygamma
 
 Derivative = Callable[..., Sequence[Any]]
@@ -217,7 +217,9 @@ def scatter_cotangents(
     if kind in ("add", "set"):
         own, theirs = g if kind == "add" else put(g, kind, g.like(0)), taken(g)
     elif kind == "mul":
-        # As for a product along a dim: zeros stay in it as variables.
+        # As for a product along a dim, zeros stay in it as variables.
+        # It is in float64 because the terms of the next derivative cancel.
+        g, base, values = (x.cast(float64) for x in (g, base, values))
         factors = [x.eq(0).select(1, x) for x in (base, values)]
         zeros = [x.eq(0).select(x, 0) for x in (base, values)]
         counts = [x.eq(0).cast(g.dtype) for x in (base, values)]

@@ -33,6 +33,14 @@ class VectorWrite(NamedTuple):
     extra: Value | None = None
 
 
+def only_moves(nest: Nest) -> bool:
+    """Whether a map only loads, chooses and stores what differs from lane to lane."""
+    in_lanes = (step for step in nest.steps if step.axes >> nest.lane_axis & 1)
+    return bool(nest.kind == "map" and nest.stores) and all(
+        s.op.reads_memory or s.op is ops.WHERE for s in in_lanes
+    )
+
+
 def vector_lanes(nest: Nest, features: frozenset[str], *, lanes_reduce: bool = False) -> int:
     """Two registers' worth keeps two chains of instructions in flight.
 
@@ -42,6 +50,8 @@ def vector_lanes(nest: Nest, features: frozenset[str], *, lanes_reduce: bool = F
     if all(step.dtype.compute.bits <= 16 for step in in_lanes):
         return min(4 * vector_width(features), 32)
     bits = [access.dtype.bits for access in nest.accesses if access.strides[nest.lane_axis] != 0]
+    if max(bits, default=0) == 16 and any(access.jumps for access in nest.accesses) and only_moves(nest):
+        return min(4 * vector_width(features), 32)
     is_single = (
         ("avx512" in features and not lanes_reduce)
         or min(bits, default=0) == 64
@@ -219,7 +229,8 @@ class Scope:
             return None
         origin = self._bases[access].as_pointer(storage(access.dtype))
         origin = origin if extra is None else origin + extra
-        return Strided(origin, stride, self._offsets[access.strides], access.dtype is bfloat16)
+        may_widen = access.dtype is bfloat16 and not only_moves(self.nest)
+        return Strided(origin, stride, self._offsets[access.strides], may_widen)
 
     def prefetch(self, accesses: Iterable[Access], axis: int, distance: Value | int) -> None:
         """Asks for this vector's elements so much further along `axis`."""
