@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -19,6 +21,8 @@ from fuselet.ir.dtypes import int32, int64
 from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Shape, product
 from fuselet.passes.autodiff import with_gradient
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Traced])
 
 # Older torch takes only int64 in `gather` and `scatter`.
 ALONG_DIM_DTYPES = (int64, int32) if torch.__version__ >= "2.8" else (int64,)
@@ -42,6 +46,26 @@ def index(call: Call, x: Traced, picks: dict[int, Traced]) -> Traced:
     )
 
 
+def also_without_dims(build: _Rule) -> _Rule:
+    """Tensors that all have no dims count as having one element along one."""
+
+    @functools.wraps(build)
+    def lifted(call: Call, x: Traced, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim > 0:
+            return build(call, x, *args, **kwargs)
+
+        def lift(value: Any) -> Any:
+            return value.view([1], [1]) if isinstance(value, Traced) and value.ndim == 0 else value
+
+        vectors = [each.shape for each in call.tensors if each.ndim]
+        takes_a_vector = build.__name__.startswith("index_") and call.tensors[1].ndim == 1
+        require(vectors == [(1,)] * takes_a_vector, "a tensor with no dims, beside others")
+        result = build(call, lift(x), *map(lift, args), **{name: lift(v) for name, v in kwargs.items()})
+        return call.fresh(result.node.reshape(()))
+
+    return cast(_Rule, lifted)
+
+
 def lines_of(call: Call, x: Traced, dim: int, shape: Shape) -> Node:
     """The part of `x` that an index of `shape` reaches, which may be smaller in the other dims."""
     require(x.ndim == len(shape) > 0 and 0 not in shape, "an index that is empty, or of another rank")
@@ -58,6 +82,7 @@ def axes_along(dim: int, ndim: int) -> list[int | None]:
 
 
 @rule("gather", probed=False)
+@also_without_dims
 def gather(call: Call, x: Traced, dim: Any, index: Traced, *, sparse_grad: bool = False) -> Traced:
     require(not sparse_grad, "a sparse gradient")
     at = call.dim(dim, x.ndim)
@@ -113,6 +138,7 @@ def along_one_dim(
 
 
 @rule("index_select", probed=False)
+@also_without_dims
 def index_select(call: Call, x: Traced, dim: Any, index: Traced) -> Traced:
     at, shape, picked = along_one_dim(call, x, dim, index)
     # Eager has a kernel for a contiguous result along dim 1, which raises another type.

@@ -7,14 +7,20 @@ from typing import Any
 
 from fuselet.capture.rules import arguments
 from fuselet.capture.rules.call import Call
-from fuselet.capture.rules.indexing.gathers import ALONG_DIM_DTYPES, along_one_dim, axes_along, lines_of
+from fuselet.capture.rules.indexing.gathers import (
+    ALONG_DIM_DTYPES,
+    along_one_dim,
+    also_without_dims,
+    axes_along,
+    lines_of,
+)
 from fuselet.capture.rules.indexing.indices import advanced, in_range, index_values, placed, require_few
 from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.values.aliasing import may_overlap
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
 from fuselet.ir import graph, ops
-from fuselet.ir.dtypes import bool_, int32, int64
+from fuselet.ir.dtypes import bool_, int32, int64, uint8
 from fuselet.ir.graph import Node, resized
 from fuselet.passes.autodiff import with_gradient
 
@@ -25,9 +31,12 @@ _OLD_KINDS = {None: "set", "add": "add", "multiply": "mul"}
 def put(call: Call, base: Node, kind: str, axes: Sequence[int | None], values: Node, *indices: Node) -> Node:
     require(0 not in base.shape, "indexing an empty tensor")
     require(
-        kind == "set" or not (base.dtype is bool_ or base.dtype.is_float8),
+        kind == "set" or not base.dtype.is_float8,
         f"a reducing scatter of {base.dtype}",
     )
+    if base.dtype is bool_ and kind != "set":
+        kind = "maximum" if kind in ("add", "maximum") else "minimum"
+        return put(call, base.cast(uint8), kind, axes, values.cast(uint8), *indices).cast(bool_)
     last = axes[-1]
     if last is not None and all(index.shape[last] == 1 for index in indices):
         require_few(call, base.shape[:-1], resized(values.shape, last, 1), base.shape[-1:])
@@ -52,7 +61,7 @@ def _reduced(
     *picks: Node,
 ) -> Node:
     kind, base = _KINDS[reduce], x.node
-    require(x.dtype is not bool_, "a reducing scatter of bools")
+    require(x.dtype is not bool_ or reduce != "mean", "a mean of bools")
     values = values.widen()
     if not include_self:
         start = values.like(ops.identity(kind, x.dtype.compute), values.shape)
@@ -110,6 +119,7 @@ def _elements(
 
 
 @rule("scatter", probed=False)
+@also_without_dims
 def scatter(
     call: Call, x: Traced, dim: Any, index: Traced, src: Any = None, *, value: Any = None, reduce: Any = None
 ) -> Traced:
@@ -120,6 +130,7 @@ def scatter(
 
 
 @rule("scatter_add", probed=False)
+@also_without_dims
 def scatter_add(call: Call, x: Traced, dim: Any, index: Traced, src: Traced) -> Traced:
     require(isinstance(src, Traced), "values that are no tensor")
     axes, values, picks = _elements(call, x, dim, index, src)
@@ -127,6 +138,7 @@ def scatter_add(call: Call, x: Traced, dim: Any, index: Traced, src: Traced) -> 
 
 
 @rule("scatter_reduce", probed=False)
+@also_without_dims
 def scatter_reduce(
     call: Call, x: Traced, dim: Any, index: Traced, src: Traced, reduce: str, *, include_self: bool = True
 ) -> Traced:
@@ -154,9 +166,11 @@ def _slices(
 
 
 @rule("index_add", probed=False)
+@also_without_dims
 def index_add(call: Call, x: Traced, dim: Any, index: Traced, source: Traced, *, alpha: Any = 1) -> Traced:
     require(x.dtype.is_float or not arguments.is_real(alpha), "a real alpha for integers")
-    is_plain = type(alpha) is int and alpha == 1
+    is_plain = call.compare("eq", alpha, 1)
+    require(is_plain or x.dtype is not bool_, "an alpha for bools")
     # Eager hands some of these to `scatter_add`, which raises another type.
     is_passed_on = (
         x.ndim > 1 and is_plain and index.dtype is int64 and call.dim(dim, x.ndim) in (0, x.ndim - 1)
@@ -167,6 +181,7 @@ def index_add(call: Call, x: Traced, dim: Any, index: Traced, source: Traced, *,
 
 
 @rule("index_copy", probed=False)
+@also_without_dims
 def index_copy(call: Call, x: Traced, dim: Any, index: Traced, source: Traced) -> Traced:
     return call.fresh(put(call, x.node, "set", *_slices(call, x, dim, index, source, IndexError, [int64])))
 
