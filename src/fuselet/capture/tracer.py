@@ -24,7 +24,7 @@ from fuselet.capture.python import calls, concretize, frames, stores
 from fuselet.capture.python.models import attributes
 from fuselet.capture.python.recorder import Recorder
 from fuselet.capture.symbolic import KnowsSymbols, concrete
-from fuselet.capture.tape import Effect, GuardStep, TorchCall
+from fuselet.capture.tape import Effect, GuardStep, Modes, TorchCall
 from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
 from fuselet.capture.values.real import DISABLED, RealTensor, why_foreign
@@ -37,6 +37,7 @@ MOST_CALLS = 100_000
 
 # A replay sets the grad mode for each step, and a fused kernel has no place for the ranges of a profiler.
 _PASSED_ON = ("_set_grad_enabled", "_record_function")
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm")
 _SHARED_WITH_NUMPY = "a tensor may share its memory with a NumPy array that it uses"
 
 
@@ -140,7 +141,25 @@ class Tracer(KnowsSymbols):
                 self.give_up(f"it reads a tensor's {name}")
         if self.fallback:
             return self._pass_on(func, args, kwargs)
+        if name in _PRODUCTS and (logits := self._defer(func, args, kwargs)) is not None:
+            return logits
         return self._call_torch(func, args, kwargs, why)
+
+    def _defer(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
+        from fuselet.capture.losses import deferral  # Few functions need it.
+
+        with private.without_function_modes():
+            if not (tensors := deferral.looks_like_logits(func, args, kwargs)):
+                return None
+            call = deferral.Deferred(func, Modes.current(), tensors[0].device, frames.location(self._python))
+            return deferral.Products(self.trace, self._note_late_call).defer(call, tensors)
+
+    def _note_late_call(self, call: TorchCall) -> None:
+        """It is in the middle of a flush, so a refusal waits for the end of the function."""
+        if log := self.trace.tape.log:
+            log.forward.append(call)
+        if self.strict:
+            self._refusal = self._refusal or NotFusable(f"{call.line}: {call.name} would run in torch: {call.why}")
 
     def _pass_on(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call that is not recorded may still overwrite what a region has saved for backward."""

@@ -110,6 +110,8 @@ class LazyCalls:
         trace = self._trace
         if 0 in condition.shape:
             return
+        if trace.materializer.resolve and any(x.op is ops.BLAS for x in graph.in_order([condition])):
+            raise NeedsFlush
         gpus = (x.device for x in trace.storages.operands if x.device.type != "cpu")
         anywhere = condition.reduce("maximum", range(condition.ndim)).reshape(())
         if gpu := next(gpus, None):

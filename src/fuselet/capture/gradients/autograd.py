@@ -17,7 +17,7 @@ from fuselet.capture.gradients.nodes import attach
 from fuselet.capture.tape import Launches
 from fuselet.capture.values import strides
 from fuselet.ir import graph, ops, rewrite
-from fuselet.ir.graph import Buffer, Graph, Node
+from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Symbol
 from fuselet.passes import autodiff
@@ -126,17 +126,10 @@ class Differentiable:
         """The backward pass, for dense tensors and a cotangent of every output."""
         cotangents = _cotangents(self._values, [False] * self.count)
         found = self._gradients(self._values, cotangents, self._edges)
-        layouts = [*zip(self._inputs, self._layouts), *((x, _contiguous(x)) for x in self.statistics)]
-        layouts += [(x, steps) for x, (_, steps) in zip(cotangents, self._outputs) if x is not None]
-        shapes = Shapes(dict(zip(self._symbols, numbers, strict=True)))
-        reads = {
-            x: graph.read(Buffer(x.dtype, x.shape, steps, shapes.symbol("p", 0).size)) for x, steps in layouts
-        }
-        copies = rewrite.rebuild(found.values(), reads)
-        outputs = {
-            copies[x]: Buffer(x.dtype, x.shape, self._layouts[k]) for k, x in found.items() if x not in reads
-        }
-        return Launches(Graph(list(outputs.items())), shapes.hints, self._device, lines)
+        layouts = dict(zip(self._inputs, self._layouts))
+        layouts |= {x: steps for x, (_, steps) in zip(cotangents, self._outputs) if x is not None}
+        formula = self._formula(cotangents, [(x, self._layouts[k]) for k, x in found.items()])
+        return formula.listing(numbers, lines, layouts)
 
     def arguments(self, numbers: Shape, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         """What `attach` takes. Given a trace's slots in place of tensors, it is what a replay builds."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from torch.autograd import forward_ad
 
 from fuselet import compiler
 from fuselet.capture.gradients import blas
+from fuselet.capture.tape import Launches
+from fuselet.capture.values.strides import contiguous
 from fuselet.capture.values.real import is_readable, match_strides, why_foreign
 from fuselet.capture.values.traced import to_torch
-from fuselet.ir import graph, rewrite
+from fuselet.ir import graph, rewrite, sizes
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Shape, Symbol
+from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.runtime import interpreter, private
 from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.launcher import Launcher
@@ -28,7 +30,8 @@ Output = tuple[Node, Shape]
 class Formula:
     """Takes `(numbers, *tensors)`, where `numbers` are the values of `symbols`, and gives a tuple of outputs.
 
-    An input that is None takes None, and such an output gives None.
+    An input that is None takes None, and such an output gives None. An output in `overwrites` is written over
+    that input's tensor.
     """
 
     def __init__(
@@ -38,9 +41,13 @@ class Formula:
         symbols: Sequence[Symbol],
         device: torch.device,
         name: str,
+        overwrites: Mapping[Node, Node] | None = None,
     ) -> None:
+        self._overwrites = overwrites or {}
+        self._launcher: Launcher | None = None
         self.outputs, self.symbols, self.device, self.name = outputs, symbols, device, name
         used = set(graph.in_order((output[0] for output in outputs if output), set(inputs).__contains__))
+        used.update(self._overwrites.values())
         self.inputs = {
             position: node for position, node in enumerate(inputs, 1) if node is not None and node in used
         }
@@ -53,6 +60,22 @@ class Formula:
 
     def accepts_all(self, args: tuple[Any, ...]) -> bool:
         return all(self.accepts(args[position], node) for position, node in self.inputs.items())
+
+    def call(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`run`, with a launcher of its own."""
+        self._launcher = self._launcher or Launcher(lambda args, _: self.run(args, self._launcher))
+        return self._launcher.call(args, NO_KEYWORDS)  # type: ignore[no-any-return]
+
+    def listing(
+        self, numbers: Sequence[int], lines: Sequence[str], layouts: Mapping[Node, Shape] | None = None
+    ) -> Launches:
+        """For `explain`. Inputs are contiguous, unless they have `layouts`."""
+        shapes = Shapes(dict(zip(self.symbols, numbers, strict=True)))
+        buffers = {
+            position: Buffer(x.dtype, x.shape, (layouts or {}).get(x, contiguous(x.shape)), shapes.symbol("p", position << 44).size)
+            for position, x in self.inputs.items()
+        }
+        return Launches(self._reading(buffers), shapes.hints, self.device, lines)
 
     def run(self, args: tuple[Any, ...], launcher: Launcher | None = None) -> tuple[Any, ...]:
         """Runs kernels on arguments that it accepts, and leaves `launcher` a program for their like."""
@@ -88,7 +111,8 @@ class Formula:
             handles.update((node, b.item(results, k)) for k, node in enumerate(self._computed()))
         elif whole.outputs:
             made = b.region(compiler.compile_graph(whole, self.device, self.name), list(handles.values()))
-            handles.update(zip(self._computed(), made, strict=True))
+            handles.update(zip((x for x in self._computed() if x not in self._overwrites), made, strict=True))
+            handles.update({x: handles[old] for x, old in self._overwrites.items()})
         items = [handles[output[0]] if output else b.constant(None) for output in self.outputs]
         return b.finish(b.tuple(items))
 
@@ -111,16 +135,43 @@ class Formula:
             strides = match_strides(shapes, node.shape, tensor.shape, tensor.stride())
             address = shapes.symbol("p", tensor.data_ptr()).size
             buffers[position] = Buffer(node.dtype, node.shape, strides, address)
+        return self._reading(buffers), buffers
+
+    def _reading(self, buffers: Mapping[int, Buffer]) -> Graph:
         reads = {node: graph.read(buffers[position]) for position, node in self.inputs.items()}
         computed = self._computed()
         copies = rewrite.rebuild(computed, reads)
-        written = [(copies[node], Buffer(node.dtype, node.shape, steps)) for node, steps in computed.items()]
-        return Graph(written), buffers
+        places = {x: reads[old].attr for x, old in self._overwrites.items()}
+        return Graph([(copies[x], places.get(x) or Buffer(x.dtype, x.shape, steps)) for x, steps in computed.items()])
 
     def _computed(self) -> dict[Node, Shape]:
         """Outputs that are the same node share a tensor, and one that is an input is that tensor."""
         given = set(self.inputs.values())
         return {output[0]: output[1] for output in self.outputs if output and output[0] not in given}
+
+
+class Renaming:
+    """Gives a trace's sizes new symbols. A formula is told their values, so to it none has a definition."""
+
+    def __init__(self, shapes: Shapes, kept: Sequence[Symbol] = ()) -> None:
+        self._shapes, self._kept = shapes, set(kept)
+        self._new: dict[Symbol, Size] = {}
+        self._done: dict[Size, Size] = {}
+        self.symbols: list[Symbol] = []
+
+    def __call__(self, size: Size) -> Size:
+        if size not in self._done:
+            resolved = self._shapes.resolve(size)
+            for old in sorted(sizes.symbols(resolved) - self._new.keys() - self._kept, key=lambda s: s.order):
+                self.symbols.append(Symbol(old.name, old.lowest))
+                self._new[old] = self.symbols[-1].size
+            self._done[size] = sizes.substitute(resolved, self._new)
+        return self._done[size]
+
+    @property
+    def sizes(self) -> Shape:
+        """What `symbols` stand for."""
+        return tuple(symbol.size for symbol in self._new)
 
 
 def is_dual(tensor: torch.Tensor) -> bool:

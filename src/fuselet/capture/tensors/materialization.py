@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,8 @@ class Materializer:
         self._links = Links(tape, origins)
         self.exposes_gradients = False
         """Whether the function itself asks autograd about the values that it holds."""
+        self.resolve: Callable[[Sequence[Node], Collection[Node]], Mapping[Node, Memory]] | None = None
+        """Set once a product has been put off: see `losses.deferral`."""
 
     def flush(self, wanted: Iterable[torch.Tensor] | None = None) -> None:
         """Makes the pending writes, and makes the `wanted` proxies real. None wants them all."""
@@ -66,10 +68,12 @@ class Materializer:
     def _flush(
         self, alive: list[torch.Tensor], chosen: list[torch.Tensor], writes: list[PendingWrite]
     ) -> None:
+        if self.resolve:
+            alive = self._run_products(alive, chosen, writes)
         holders = self._holders(alive)
         tracked = [value for value in map(proxy.traced, alive) if value.views and value.requires_grad]
         views = {view.seen_in(view.storage.value): view for view in tracked}
-        needed = self._choose(holders, {proxy.traced(x).storage for x in chosen}, writes, views)
+        needed = self._choose(holders, {proxy.traced(x).storage for x in chosen if x in self._proxies}, writes, views)
         for node, view in views.items():
             if view.storage.is_real:
                 self._links.show(node, view)
@@ -87,6 +91,33 @@ class Materializer:
             if x in self._proxies:
                 self._fulfil(x)
         self._links.keep_for(storage.value for storage in holders if not storage.is_real)
+
+    def _run_products(
+        self, alive: list[torch.Tensor], chosen: list[torch.Tensor], writes: list[PendingWrite]
+    ) -> list[torch.Tensor]:
+        """Gives the proxies that are left."""
+        assert self.resolve
+        holders: Holders = {}
+        for x in alive:
+            holders.setdefault(proxy.traced(x).storage, []).append(x)
+        held = [storage.value for storage in holders]
+        wanted = held if self.exposes_gradients else [proxy.traced(x).storage.value for x in chosen]
+        stale = self._stale(holders, writes)
+        whole = self.resolve([*wanted, *filter(stale.__contains__, held), *(x.node for x in writes)], held)
+        for storage, proxies in holders.items():
+            if storage.value in whole:
+                self._make_real(storage, whole[storage.value], {storage: [x for x in proxies if x in self._proxies]})
+        return self._proxies.alive()
+
+    def _stale(self, holders: Holders, writes: Sequence[PendingWrite]) -> set[Node]:
+        """The nodes that read memory which is about to be written."""
+        stale: set[Node] = set()
+        for node in graph.in_order(storage.value for storage in holders) if writes else ():
+            aliases = node.attr.memory.known.aliases if node.op is ops.INPUT else None
+            is_written = aliases and any(self._storages.may_share(write, aliases) for write in writes)
+            if is_written or not stale.isdisjoint(node.args):
+                stale.add(node)
+        return stale
 
     def _holders(self, alive: Sequence[torch.Tensor]) -> Holders:
         """The proxies of each storage that is not real yet."""
@@ -109,12 +140,7 @@ class Materializer:
     def _choose(
         self, holders: Holders, wanted: set[Storage], writes: Sequence[PendingWrite], views: HeldViews
     ) -> list[Storage]:
-        stale: set[Node] = set()
-        for node in graph.in_order(storage.value for storage in holders) if writes else ():
-            aliases = node.attr.memory.known.aliases if node.op is ops.INPUT else None
-            is_written = aliases and any(self._storages.may_share(write, aliases) for write in writes)
-            if is_written or not stale.isdisjoint(node.args):
-                stale.add(node)
+        stale = self._stale(holders, writes)
         needed = {s for s in holders if s in wanted or s.value in stale}
         if len(needed) < len(holders):
             passed = set(graph.in_order([*(s.value for s in needed), *(write.node for write in writes)]))

@@ -12,7 +12,7 @@ from fuselet import compiler
 from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
 from fuselet.capture.gradients.autograd import Differentiable
-from fuselet.capture.gradients.formula import Output
+from fuselet.capture.gradients.formula import Output, Renaming
 from fuselet.capture.tape import CallStep, Construct, Effect, Launches, RegionStep, Step, Tape
 from fuselet.capture.tensors.table import TensorTable
 from fuselet.capture.values.real import AliasSet, Memory, RealTensor, dense_like, memory_of
@@ -224,16 +224,7 @@ class Regions:
         self, outputs: Sequence[Output], inputs: Inputs, cuts: Sequence[Output], device: torch.device
     ) -> tuple[Differentiable, Shape, list[Node]]:
         """The region apart from this trace; and in the trace's terms, its numbers and its statistics."""
-        # A formula is given its symbols' values, so to it none of them has a definition.
-        renamed: dict[Symbol, Size] = {}
-
-        @functools.cache
-        def rename(size: Size) -> Size:
-            size = self._shapes.resolve(size)
-            for symbol in sorted(sizes.symbols(size) - renamed.keys(), key=lambda symbol: symbol.order):
-                renamed[symbol] = Symbol(symbol.name, symbol.lowest).size
-            return sizes.substitute(size, renamed)
-
+        rename = Renaming(self._shapes)
         parameters, layouts, reads = [], [], {}
         for memory, uses in inputs.items():
             shape = rewrite.map_sizes(rename, memory.known.layout(self._shapes)[0])
@@ -243,10 +234,9 @@ class Regions:
         copies = rewrite.rebuild((node for node, _ in outputs), reads, rename)
         results = [(copies[node], rewrite.map_sizes(rename, strides)) for node, strides in outputs]
         passed = [(copies[x], rewrite.map_sizes(rename, steps)) if x in copies else None for x, steps in cuts]
-        symbols = [symbol for size in renamed.values() for symbol in sizes.symbols(size)]
-        function = Differentiable(parameters, layouts, results, symbols, device, self._tape.name, passed)
+        function = Differentiable(parameters, layouts, results, rename.symbols, device, self._tape.name, passed)
         originals = {copy: node for node, copy in copies.items()}
-        return function, tuple(symbol.size for symbol in renamed), [originals[x] for x in function.statistics]
+        return function, rename.sizes, [originals[x] for x in function.statistics]
 
     def keep_copies(self) -> None:
         """Of the saved inputs that the caller has come to reach."""

@@ -1,0 +1,214 @@
+"""Runs products on torch's BLAS a chunk of rows at a time, with the kernels of a loss after each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuselet.capture.gradients.autograd import Differentiable
+from fuselet.capture.gradients.formula import Formula
+from fuselet.capture.losses import blas
+from fuselet.capture.tape import Launches
+from fuselet.capture.values.strides import contiguous
+from fuselet.ir import graph
+from fuselet.ir.dtypes import float16
+from fuselet.ir.graph import Buffer, Node
+from fuselet.ir.sizes import Symbol
+from fuselet.passes import autodiff
+
+# Each chunk reads the weight and updates its gradient, so a GPU needs many rows to hide that.
+_MOST_ROWS = {"cuda": 2048, "cpu": 512}
+_MOST_BYTES = 1 << 29
+_ALIGNMENT = 64
+
+
+class Input(NamedTuple):
+    """An input of the chunk's graph, and the positions of its tensors: a matrix, or x, weight and bias."""
+
+    node: Node
+    tensors: tuple[int, ...]
+
+    @property
+    def is_product(self) -> bool:
+        return len(self.tensors) > 1
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all rows read the same values."""
+        return self.node.shape[0] == 1
+
+
+class ChunkedLoss:
+    """`outputs` have a row for each row of the products. The first of `symbols` is the rows of a chunk.
+
+    The one at `summed` is given as its total. If no other needs a gradient, forward finds the gradients too,
+    but for a factor. Otherwise backward computes the products again.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        outputs: Sequence[Node],
+        summed: int | None,
+        symbols: Sequence[Symbol],
+        device: torch.device,
+        name: str,
+    ) -> None:
+        self.inputs, self.outputs, self.summed = inputs, outputs, summed
+        self._common = symbols, device, name
+        self._nodes = [each.node for each in inputs]
+        self._results = [(node.copy(), contiguous(node.shape)) for node in outputs]
+        # Without the loss scale, float16 gradients would underflow.
+        self.is_eager = summed is not None and all(node.dtype is not float16 for node in self._nodes)
+        self.forward = (
+            self._with_gradients(self._results, [], [x.like(1, x.shape) for x in outputs])
+            if self.is_eager
+            else Formula(self._nodes, self._results, *self._common)
+        )
+
+    @functools.cached_property
+    def backward(self) -> Formula:
+        cotangents = [graph.read(Buffer(node.dtype, node.shape, ())) for node in self.outputs]
+        return self._with_gradients([], cotangents, cotangents)
+
+    def listing(self, formula: str, numbers: Sequence[int], lines: Sequence[str]) -> Launches:
+        return getattr(self, formula).listing([_MOST_ROWS["cpu"], *numbers], lines)  # type: ignore[no-any-return]
+
+    def _with_gradients(self, results: list[Any], given: list[Node], cotangents: list[Node]) -> Formula:
+        """The gradient of a product takes its place in memory."""
+        found = [None if x is None else x.copy() for x in autodiff.gradients(self.outputs, cotangents, self._nodes)]
+        outputs = [None if x is None else (x, contiguous(x.shape)) for x in found]
+        reused = {x: each.node for x, each in zip(found, self.inputs) if x is not None and each.is_product}
+        return Formula([*self._nodes, *given], [*results, *outputs], *self._common, overwrites=reused)
+
+    def run(
+        self, formula: Formula, numbers: Sequence[int], tensors: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> tuple[list[Tensor], dict[int, Tensor]]:
+        """The outputs that `formula` has, and the gradients by position. Sums over rows are left wide."""
+        count = len(self.outputs) if formula is self.forward else 0
+        pieces: list[Sequence[Tensor]] = []
+        gradients: dict[int, Tensor] = {}
+        for rows, operands in self._chunks(tensors):
+            sizes = rows.stop - rows.start, *numbers
+            found = formula.call((sizes, *operands, *(g[rows] for g in cotangents)))
+            pieces.append(found[:count])
+            for each, gradient in zip(self.inputs, found[count:]):
+                if gradient is not None:
+                    _pass_back(each, gradient, rows, tensors, gradients)
+        return [torch.cat(column) for column in zip(*pieces)], gradients
+
+    def whole(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The outputs from one chunk, in autograd's graph."""
+        operands = [
+            torch.nn.functional.linear(*(tensors[k] for k in at)) if len(at) > 1 else tensors[at[0]]
+            for _, at in self.inputs
+        ]
+        return self._differentiable.call((self.rows(tensors), *numbers), operands)
+
+    @functools.cached_property
+    def _differentiable(self) -> Differentiable:
+        return Differentiable(self._nodes, [contiguous(x.shape) for x in self._nodes], self._results, *self._common)
+
+    def rows(self, tensors: Sequence[Tensor]) -> int:
+        return next(len(tensors[each.tensors[0]]) for each in self.inputs if each.is_product)
+
+    def _chunks(self, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
+        weights = {each: tensors[each.tensors[1]] for each in self.inputs if each.is_product}
+        total, device = self.rows(tensors), self._common[1]
+        fitting = _MOST_BYTES // sum(len(w) * w.element_size() for w in weights.values())
+        most = max(min(fitting, _MOST_ROWS[device.type]) // _ALIGNMENT, 1) * _ALIGNMENT
+        count = max(-(-total // most), 2)
+        step = -(-total // (count * _ALIGNMENT)) * _ALIGNMENT
+        # A size of 1 would need kernels of its own, so such a chunk borrows a row.
+        starts = [min(start, total - 2) for start in range(0, total, step)]
+        buffers = {each: w.new_empty(min(step, total), len(w)) for each, w in weights.items()}
+        for rows in map(slice, starts, [*starts[1:], total]):
+            operands = []
+            for each in self.inputs:
+                x, *others = (tensors[k] for k in each.tensors)
+                if others:
+                    operands.append(blas.linear(buffers[each][: rows.stop - rows.start], x[rows], *others))
+                else:
+                    operands.append(x if each.is_shared else x[rows])
+            yield rows, operands
+
+
+def _pass_back(
+    each: Input, gradient: Tensor, rows: slice, tensors: Sequence[Tensor], found: dict[int, Tensor]
+) -> None:
+    def add(position: int, update: Callable[[Tensor], object]) -> None:
+        if tensors[position].requires_grad:
+            if position not in found:
+                found[position] = torch.zeros_like(tensors[position], dtype=blas.wide(tensors[position]))
+            update(found[position])
+
+    first, *others = each.tensors
+    if each.is_shared:
+        return add(first, lambda total: total.add_(gradient))
+    if (x := tensors[first]).requires_grad:
+        part = (found[first] if first in found else found.setdefault(first, x.new_empty(x.shape)))[rows]
+        blas.linear(part, gradient, tensors[others[0]].t()) if others else part.copy_(gradient)
+    if others:
+        add(others[0], lambda total: blas.accumulate(total, gradient.t(), x[rows]))
+    for bias in others[1:]:
+        add(bias, lambda total: total.add_(gradient.sum(0, dtype=total.dtype)))
+    return None
+
+
+class Chunked(torch.autograd.Function):
+    """Its tensors are matrices, or biases."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: ChunkedLoss, numbers: tuple[int, ...], *tensors: Tensor) -> Any:
+        outputs, ctx.ready = loss.run(loss.forward, numbers, tensors, ())
+        if loss.summed is not None:
+            outputs[loss.summed] = outputs[loss.summed].sum()
+        ctx.state = loss, numbers
+        ctx.save_for_backward(*tensors)
+        ctx.mark_non_differentiable(*(y for y, node in zip(outputs, loss.outputs) if not node.needs_grad))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        (loss, numbers), tensors, ready = ctx.state, ctx.saved_tensors, ctx.ready
+        # Hooks on saved tensors give them back detached.
+        tensors = [x if x.requires_grad or not n else x.detach().requires_grad_() for x, n in zip(tensors, ctx.needs_input_grad[2:])]
+        cotangents = [g.expand(loss.rows(tensors), 1) if k == loss.summed else g for k, g in enumerate(grads)]
+        is_plain = all(map(loss.forward.accepts, grads, loss.outputs))
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            if torch.is_grad_enabled() or not is_plain:
+                return None, None, *_unchunked(loss, numbers, tensors, cotangents)
+            ctx.ready = None
+            found = ready or loss.run(loss.backward, numbers, tensors, cotangents)[1]
+            scale = grads[loss.summed] if ready else None
+            return None, None, *(blas.scaled(found.pop(k), scale, x.dtype) if k in found else None for k, x in enumerate(tensors))
+
+
+def _unchunked(
+    loss: ChunkedLoss, numbers: Sequence[int], tensors: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """For `create_graph`, and for batched cotangents."""
+    is_tracked = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One tensor may be given twice, or be computed from another. Each view gets only its own share.
+        own = [x.view_as(x) for x in tensors]
+        pairs = [(y, g) for y, g in zip(loss.whole(numbers, own), cotangents) if y.requires_grad]
+    wanted = [x for x in own if x.requires_grad]
+    outputs, given = zip(*pairs)
+    found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=is_tracked, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in own]
+
+
+def call(loss: ChunkedLoss, numbers: tuple[int, ...], turned: Sequence[int], *tensors: Tensor) -> Any:
+    """Those at `turned` are weights with a column, and not a row, for each logit."""
+    shaped = list(tensors)
+    for node, (first, *others) in loss.inputs:
+        width = tensors[first].shape[-1] if others or node.shape[1] != 1 else 1
+        shaped[first] = tensors[first].reshape(-1, width)
+    for position in turned:
+        shaped[position] = tensors[position].t()
+    return Chunked.apply(loss, numbers, *shaped)  # type: ignore[no-untyped-call]
