@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fuselet.integrations.patching import patch, unpatch
     from fuselet.ops.clip import clip_grad_norm_
     from fuselet.ops.embedding import embedding, embedding_backward
+    from fuselet.ops.linear_cross_entropy import linear_cross_entropy
     from fuselet.ops.linear_scan import linear_scan
     from fuselet.ops.lora import lora
     from fuselet.ops.matmul import linear, matmul
@@ -36,6 +37,7 @@ __all__ = [
     "foreach",
     "fuse",
     "linear",
+    "linear_cross_entropy",
     "linear_scan",
     "lora",
     "matmul",
@@ -56,6 +58,7 @@ _HOMES = {
     "foreach": "api.foreach",
     "fuse": "api.fuse",
     "linear": "ops.matmul",
+    "linear_cross_entropy": "ops.linear_cross_entropy",
     "linear_scan": "ops.linear_scan",
     "lora": "ops.lora",
     "matmul": "ops.matmul",

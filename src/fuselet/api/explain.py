@@ -90,8 +90,9 @@ def _fill(report: Report, log: Log, target: str | None) -> None:
             report.steps.append(
                 ("torch", f"{step.name}: {step.why}", _span([step.line] if step.line else []))
             )
-    for listing in reversed(log.backward):
-        add("backward", report.backward_kernels, listing())
+    for listings in reversed(log.backward):
+        for region in listings():
+            add("backward", report.backward_kernels, region)
 
 
 def _span(lines: Sequence[str]) -> str:

@@ -24,13 +24,13 @@ SHAPE = {
 ADAPTERS = ("plain", "lora", "dora")
 
 
-def build(adapter: str, dtype: torch.dtype, device: torch.device) -> Any:
+def build(adapter: str, dtype: torch.dtype, device: torch.device, shape: dict[str, Any] = SHAPE) -> Any:
     """Adapters are of rank 8, on every linear layer of the blocks, and in PEFT's default of float32."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
     with device:
-        model = LlamaForCausalLM(LlamaConfig(**SHAPE)).to(dtype)
+        model = LlamaForCausalLM(LlamaConfig(**shape)).to(dtype)
         if adapter != "plain":
             from peft import LoraConfig, get_peft_model
 

@@ -139,7 +139,7 @@ class Log:
     """What `explain` asks a trace to keep."""
 
     forward: list[Launches | TorchCall] = field(default_factory=list)
-    backward: list[Callable[[], Launches]] = field(default_factory=list)
+    backward: list[Callable[[], list[Launches]]] = field(default_factory=list)
     lines: dict[Node, str] = field(default_factory=dict)
 
     def lines_of(self, roots: Sequence[Node]) -> list[str]:

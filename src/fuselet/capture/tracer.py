@@ -20,6 +20,7 @@ from fuselet.capture.calls.eager import EagerCall
 from fuselet.capture.calls.effects import Behaviour
 from fuselet.capture.calls.lazy import LazyCalls
 from fuselet.capture.history import History
+from fuselet.capture.losses import deferral
 from fuselet.capture.python import calls, concretize, frames, stores
 from fuselet.capture.python.models import attributes
 from fuselet.capture.python.recorder import Recorder
@@ -146,10 +147,8 @@ class Tracer(KnowsSymbols):
         return self._call_torch(func, args, kwargs, why)
 
     def _defer(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
-        from fuselet.capture.losses import deferral  # Few functions need it.
-
         with private.without_function_modes():
-            if not (tensors := deferral.looks_like_logits(func, args, kwargs)):
+            if not (tensors := deferral.operands_of(func, args, kwargs)):
                 return None
             call = deferral.Deferred(func, Modes.current(), tensors[0].device, frames.location(self._python))
             return deferral.Products(self.trace, self._note_late_call).defer(call, tensors)
@@ -159,7 +158,9 @@ class Tracer(KnowsSymbols):
         if log := self.trace.tape.log:
             log.forward.append(call)
         if self.strict:
-            self._refusal = self._refusal or NotFusable(f"{call.line}: {call.name} would run in torch: {call.why}")
+            self._refusal = self._refusal or NotFusable(
+                f"{call.line}: {call.name} would run in torch: {call.why}"
+            )
 
     def _pass_on(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call that is not recorded may still overwrite what a region has saved for backward."""

@@ -183,6 +183,8 @@ _FLOAT: dict[str, Emitter] = {
     "div": rounded.div,
     "sqrt": rounded.sqrt,
     "signbit": floats.signbit,
+    "float_bits": lambda x: x.bitcast(int32),
+    "double_bits": lambda x: x.bitcast(int64),
     "maximum": lambda a, b: _extremum("maximum", a, b),
     "minimum": lambda a, b: _extremum("minimum", a, b),
     "nextafter": _nextafter,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fuselet.integrations import helpers, layers, peft
+from fuselet.integrations import helpers, layers, losses, peft
 from fuselet.integrations.helpers import Helped
 from fuselet.integrations.layers import Replacement
 from fuselet.integrations.methods import Patch, has_foreign_forward, patch_of
@@ -26,10 +27,14 @@ _WORTH_FUSING = (nn.Sequential, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.GELU,
 _patchers: weakref.WeakKeyDictionary[nn.Module, _Patcher] = weakref.WeakKeyDictionary()
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """Makes this one instance use fuselet's kernels. The report fills in as the model is first called."""
+def patch(model: nn.Module, *, keep_logits: bool = True) -> PatchReport:
+    """Makes this one instance use fuselet's kernels. The report fills in as the model is first called.
+
+    Without `keep_logits`, a language model that trains on `labels` never holds its logits, and gives None.
+    """
     _check("patch", model)
     patcher = _patchers.setdefault(model, _Patcher())
+    patcher.keeps_logits = bool(keep_logits)
     patcher.install(model)
     return PatchReport(type(model).__name__, lambda: list(patcher.entries(model)))
 
@@ -62,17 +67,25 @@ class _Patcher:
         self._candidates: dict[Hashable, Candidate] = {}
         self._helped: dict[Callable[..., Any], Helped | None] = {}
         self._patches: dict[tuple[Callable[..., Any], Callable[..., Any]], Patch] = {}
+        self._with_loss = functools.cache(losses.with_fused_loss)
+        self.keeps_logits = True
 
     def install(self, root: nn.Module) -> None:
         for _, module, route, _ in self._walk(root):
             layers.route_hooks(module, on=True)
-            if route and route.forward:
-                key = route.forward, type(module).forward
+            forward = route.forward if route else None
+            if self._fuses_loss(module):
+                forward = self._with_loss(forward or type(module).forward, self.keeps_logits)
+            if forward:
+                key = forward, type(module).forward
                 if key not in self._patches:
                     self._patches[key] = Patch(*key, self._reinstall)
                 modules.set_forward(module, self._patches[key])
             elif patch_of(module):
                 modules.reset_forward(module)
+
+    def _fuses_loss(self, module: nn.Module) -> bool:
+        return losses.has_loss(module) and not _why_untouched(module)
 
     def _reinstall(self, module: nn.Module) -> Callable[..., Any]:
         """Gives the function behind the module's new `forward`."""
@@ -93,6 +106,9 @@ class _Patcher:
                 for helper, candidate in helped.candidates.items():
                     if candidate.is_decided and candidate.refusal != NOTHING_TO_FUSE:
                         yield Entry(f"{name}:{helper}", f"{helper} in {kind}", *_verdict(candidate))
+            if self._fuses_loss(module):
+                note = "its own code" if self.keeps_logits else "with the head, in chunks of rows"
+                yield Entry(f"{name}:loss_function", f"loss of {kind}", Status.FUSED, note)
             for hook in layers.weight_norm_hooks(module):
                 yield Entry(
                     f"{name}:{hook.name}", f"weight norm of {kind}", Status.ROUTED, "weight norm kernels"
@@ -117,16 +133,10 @@ class _Patcher:
     def _decide(self, module: nn.Module, cover: Status | None) -> tuple[Replacement | None, Status]:
         """`cover` is the status of a parent that is traced as a whole, this module with it."""
         forward, parts = modules.class_forward(module), _parts(module)
-        if has_foreign_forward(module) or (modules.override_of(module) and not patch_of(module)):
-            return Replacement(
-                None, "it has a forward of its own, as offloading and `fuse` give"
-            ), Status.LEFT
+        if why := _why_untouched(module):
+            return Replacement(None, why), Status.LEFT
         if not isinstance(forward, types.FunctionType) or forward is nn.Module.forward:
             return None, Status.LEFT
-        if hasattr(type(module), "__copy__"):
-            return Replacement(
-                None, "its class has a `__copy__`, whose copies would share the patch"
-            ), Status.LEFT
         if route := peft.route(module) if peft.is_adapter_layer(module) else layers.route(module):
             return route, Status.ROUTED if route.forward else Status.LEFT
         if forward.__module__.startswith(("torch.", "fuselet.")) and not isinstance(module, _WORTH_FUSING):
@@ -156,6 +166,14 @@ class _Patcher:
             self._helped[forward] = helpers.with_helpers(forward, lambda fn: self._candidate(fn, fn))
         helped = self._helped[forward]
         return None if helped is None else helped.forward
+
+
+def _why_untouched(module: nn.Module) -> str | None:
+    if has_foreign_forward(module) or (modules.override_of(module) and not patch_of(module)):
+        return "it has a forward of its own, as offloading and `fuse` give"
+    if hasattr(type(module), "__copy__"):
+        return "its class has a `__copy__`, whose copies would share the patch"
+    return None
 
 
 def _verdict(candidate: Candidate) -> tuple[Status, str]:

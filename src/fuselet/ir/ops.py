@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from fuselet.ir.dtypes import DType, bool_, float32, float64
+from fuselet.ir.dtypes import DType, bool_, float32, float64, int32, int64
 from fuselet.ir.zeta import Expr, polygamma
 
 Derivative = Callable[..., Sequence[Any]]
@@ -330,6 +330,8 @@ OpDef("le", 2, None, _SIMPLE, result=bool_)
 OpDef("gt", 2, None, _SIMPLE, result=bool_)
 GE = OpDef("ge", 2, None, _SIMPLE, result=bool_)
 OpDef("signbit", 1, None, _SIMPLE, result=bool_)
+OpDef("float_bits", 1, None, _SIMPLE, result=int32)
+OpDef("double_bits", 1, None, _SIMPLE, result=int64)
 WHERE = OpDef("where", 3, lambda g, y, c, a, b: [None, c.select(g, 0), c.select(0, g)], _SIMPLE, conditions=1)
 NOT = OpDef("not", 1, None, _SIMPLE, torch_name="bitwise_not")
 AND = OpDef("and", 2, None, _SIMPLE, torch_name="bitwise_and")

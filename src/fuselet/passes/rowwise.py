@@ -16,7 +16,7 @@ from fuselet.ir.sizes import Shape, Size, product
 
 Axis = int | None
 RowViews = tuple[tuple[Shape, ops.OpDef, tuple[Size, ...]], ...]
-"""Slices and permutations of the rows, the first to apply first: the rows' shape, the op, and its arguments."""
+"""Slices and permutations of the rows, in order: the rows' shape, the op, and its arguments."""
 
 _POINTWISE = (ops.CAST, ops.COPY, ops.DETACH, ops.EXPAND, ops.ACCUMULATE, ops.CHECK)
 _DEEPEST = 200
@@ -89,7 +89,9 @@ class Analysis:
                 for operand in node.args:
                     is_known = operand in self.axes or operand.ndim <= widest.ndim
                     pairs = zip(operand.shape[::-1], widest.shape[::-1])
-                    require(is_known and (operand in self.axes or all(self._fits(*p) for p in pairs)), "no fit")
+                    require(
+                        is_known and (operand in self.axes or all(self._fits(*p) for p in pairs)), "no fit"
+                    )
             case ops.REDUCE:
                 require(node.attr[1] == (axis,), "it sums across rows")
                 return None
@@ -231,7 +233,9 @@ class Chunk:
             if x in axes:
                 args.append(_placed(self.rewrite(x, views), x.shape, axes[x]))
             else:
-                whole = _placed(self._operand(x, widest.shape, axes[widest], views), widest.shape, axes[widest])
+                whole = _placed(
+                    self._operand(x, widest.shape, axes[widest], views), widest.shape, axes[widest]
+                )
                 require(all(size == 1 for size in whole.shape[: whole.ndim - x.ndim]), "it has too few dims")
                 args.append(whole.reshape(whole.shape[whole.ndim - x.ndim :]))
         return _matrix(Node(node.op, args, node.dtype, args[0].shape, node.attr), axis, ())
@@ -279,7 +283,9 @@ def _placed(matrix: Node, like: Shape, axis: Axis) -> Node:
     """Undoes `_matrix`, with all the rows in the first of the dims that number them."""
     sizes = {row_dims(like, axis)[0]: matrix.shape[0], axis: matrix.shape[1]}
     is_turned = axis is not None and axis < row_dims(like, axis)[0]
-    return (matrix.permute([1, 0]) if is_turned else matrix).reshape(sizes.get(d, 1) for d in range(len(like)))
+    return (matrix.permute([1, 0]) if is_turned else matrix).reshape(
+        sizes.get(d, 1) for d in range(len(like))
+    )
 
 
 def restored(matrix: Node, like: Shape, axis: Axis) -> Node:

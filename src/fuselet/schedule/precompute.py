@@ -81,9 +81,13 @@ def reused_values(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int
                 enough = _LEAST_REUSE * sizes.product(arg.shape)
                 if shapes.at_least(count, least_elements) and shapes.at_least(count, enough):
                     yield arg
-        cost += node.op.cost * (2 if node.dtype.bits == 64 else 1)
+        cost += (
+            _WORTH_STORING if node.op is ops.GATHER else node.op.cost * (2 if node.dtype.bits == 64 else 1)
+        )
         # What is made of a reduction is computed once for each row, or for each tile of columns.
-        is_reduced = node.op in (ops.REDUCE, ops.SCAN) or any(costs[arg] < 0 for arg in node.args)
+        is_reduced = node.op in (ops.REDUCE, ops.SCAN) or (
+            node.op is not ops.GATHER and any(costs[arg] < 0 for arg in node.args)
+        )
         costs[node] = 0 if node in annotated.stored else -1 if is_reduced else cost
 
 

@@ -122,14 +122,14 @@ class Differentiable:
         results = self._forward.call(args, NO_KEYWORDS)
         return attach(*self.arguments(numbers, inputs, results))  # type: ignore[no-any-return]
 
-    def listing(self, numbers: Sequence[int], lines: Sequence[str]) -> Launches:
+    def listings(self, numbers: Sequence[int], lines: Sequence[str]) -> list[Launches]:
         """The backward pass, for dense tensors and a cotangent of every output."""
         cotangents = _cotangents(self._values, [False] * self.count)
         found = self._gradients(self._values, cotangents, self._edges)
         layouts = dict(zip(self._inputs, self._layouts))
         layouts |= {x: steps for x, (_, steps) in zip(cotangents, self._outputs) if x is not None}
         formula = self._formula(cotangents, [(x, self._layouts[k]) for k, x in found.items()])
-        return formula.listing(numbers, lines, layouts)
+        return [formula.listing(numbers, lines, layouts)]
 
     def arguments(self, numbers: Shape, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         """What `attach` takes. Given a trace's slots in place of tensors, it is what a replay builds."""

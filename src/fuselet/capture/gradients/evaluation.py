@@ -20,6 +20,8 @@ _FORMULAS: dict[str, Callable[..., torch.Tensor]] = {
     "trunc_div": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "fma": lambda a, b, c: torch.addcmul(c, a, b),
     "copy": lambda x: x,
+    "float_bits": lambda x: x.view(torch.int32),
+    "double_bits": lambda x: x.view(torch.int64),
 }
 _REDUCTIONS: dict[str, Any] = {
     "add": torch.sum,

@@ -11,8 +11,8 @@ from torch.autograd import forward_ad
 from fuselet import compiler
 from fuselet.capture.gradients import blas
 from fuselet.capture.tape import Launches
-from fuselet.capture.values.strides import contiguous
 from fuselet.capture.values.real import is_readable, match_strides, why_foreign
+from fuselet.capture.values.strides import contiguous
 from fuselet.capture.values.traced import to_torch
 from fuselet.ir import graph, rewrite, sizes
 from fuselet.ir.graph import Buffer, Graph, Node
@@ -72,7 +72,12 @@ class Formula:
         """For `explain`. Inputs are contiguous, unless they have `layouts`."""
         shapes = Shapes(dict(zip(self.symbols, numbers, strict=True)))
         buffers = {
-            position: Buffer(x.dtype, x.shape, (layouts or {}).get(x, contiguous(x.shape)), shapes.symbol("p", position << 44).size)
+            position: Buffer(
+                x.dtype,
+                x.shape,
+                (layouts or {}).get(x, contiguous(x.shape)),
+                shapes.symbol("p", position << 44).size,
+            )
             for position, x in self.inputs.items()
         }
         return Launches(self._reading(buffers), shapes.hints, self.device, lines)
@@ -142,7 +147,9 @@ class Formula:
         computed = self._computed()
         copies = rewrite.rebuild(computed, reads)
         places = {x: reads[old].attr for x, old in self._overwrites.items()}
-        return Graph([(copies[x], places.get(x) or Buffer(x.dtype, x.shape, steps)) for x, steps in computed.items()])
+        return Graph(
+            [(copies[x], places.get(x) or Buffer(x.dtype, x.shape, steps)) for x, steps in computed.items()]
+        )
 
     def _computed(self) -> dict[Node, Shape]:
         """Outputs that are the same node share a tensor, and one that is an input is that tensor."""

@@ -30,7 +30,7 @@ def accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
     if total.dtype is a.dtype:
         total.addmm_(a, b)
     elif total.is_cuda and _HAS_OUT_DTYPE:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)  # type: ignore[call-overload]
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
         step, b = max(_BLOCK // max(b.shape), 1), b.to(total.dtype)
         for part, rows in zip(total.split(step), a.split(step), strict=True):

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fuselet.capture.gradients.autograd import Differentiable
-from fuselet.capture.gradients.formula import Formula
+from fuselet.capture.gradients.formula import Formula, Output
 from fuselet.capture.losses import blas
 from fuselet.capture.tape import Launches
 from fuselet.capture.values.strides import contiguous
-from fuselet.ir import graph
+from fuselet.ir import graph, ops
 from fuselet.ir.dtypes import float16
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.sizes import Symbol
@@ -42,6 +42,26 @@ class Input(NamedTuple):
         return self.node.shape[0] == 1
 
 
+class _Pass(NamedTuple):
+    """The kernels of a chunk. `writing` puts each product's gradient in that product's place.
+
+    `reading` comes first. It gives the `outputs`, the other inputs' gradients, and the rows' statistics.
+    """
+
+    reading: Formula
+    writing: Formula | None
+    outputs: int
+    overwritten: list[int]
+
+
+def _reads_a_row(node: Node) -> bool:
+    return node.op in (ops.REDUCE, ops.GATHER)
+
+
+def _as_output(node: Node | None) -> Output | None:
+    return None if node is None else (node, contiguous(node.shape))
+
+
 class ChunkedLoss:
     """`outputs` have a row for each row of the products. The first of `symbols` is the rows of a chunk.
 
@@ -64,41 +84,52 @@ class ChunkedLoss:
         self._results = [(node.copy(), contiguous(node.shape)) for node in outputs]
         # Without the loss scale, float16 gradients would underflow.
         self.is_eager = summed is not None and all(node.dtype is not float16 for node in self._nodes)
-        self.forward = (
-            self._with_gradients(self._results, [], [x.like(1, x.shape) for x in outputs])
-            if self.is_eager
-            else Formula(self._nodes, self._results, *self._common)
-        )
+        ones = [x.like(1, x.shape) if self.is_eager else None for x in outputs]
+        self.forward = self._pass(self._results, [], ones)
 
     @functools.cached_property
-    def backward(self) -> Formula:
+    def backward(self) -> _Pass:
         cotangents = [graph.read(Buffer(node.dtype, node.shape, ())) for node in self.outputs]
-        return self._with_gradients([], cotangents, cotangents)
+        return self._pass([], cotangents, cotangents)
 
-    def listing(self, formula: str, numbers: Sequence[int], lines: Sequence[str]) -> Launches:
-        return getattr(self, formula).listing([_MOST_ROWS["cpu"], *numbers], lines)  # type: ignore[no-any-return]
+    def listings(self, name: str, numbers: Sequence[int], lines: Sequence[str]) -> list[Launches]:
+        """Of the pass with that name."""
+        formulas = filter(None, getattr(self, name)[:2])
+        return [formula.listing([_MOST_ROWS["cpu"], *numbers], lines) for formula in formulas]
 
-    def _with_gradients(self, results: list[Any], given: list[Node], cotangents: list[Node]) -> Formula:
-        """The gradient of a product takes its place in memory."""
-        found = [None if x is None else x.copy() for x in autodiff.gradients(self.outputs, cotangents, self._nodes)]
-        outputs = [None if x is None else (x, contiguous(x.shape)) for x in found]
+    def _pass(self, results: list[Any], given: list[Node], cotangents: Sequence[Node | None]) -> _Pass:
+        found = [
+            x if x is None else x.copy() for x in autodiff.gradients(self.outputs, cotangents, self._nodes)
+        ]
         reused = {x: each.node for x, each in zip(found, self.inputs) if x is not None and each.is_product}
-        return Formula([*self._nodes, *given], [*results, *outputs], *self._common, overwrites=reused)
+        statistics = list(filter(_reads_a_row, graph.in_order(reused, _reads_a_row)))
+        first = [*(None if x in reused else x for x in found), *statistics]
+        inputs = [*self._nodes, *given]
+        return _Pass(
+            Formula(inputs, [*results, *map(_as_output, first)], *self._common),
+            Formula([*inputs, *statistics], list(map(_as_output, reused)), *self._common, reused)
+            if reused
+            else None,
+            len(results),
+            [k for k, x in enumerate(found) if x in reused],
+        )
 
     def run(
-        self, formula: Formula, numbers: Sequence[int], tensors: Sequence[Tensor], cotangents: Sequence[Tensor]
+        self, chosen: _Pass, numbers: Sequence[int], tensors: Sequence[Tensor], cotangents: Sequence[Tensor]
     ) -> tuple[list[Tensor], dict[int, Tensor]]:
-        """The outputs that `formula` has, and the gradients by position. Sums over rows are left wide."""
-        count = len(self.outputs) if formula is self.forward else 0
+        """The outputs that the pass has, and the gradients by position. Sums over rows are left wide."""
+        count, end = chosen.outputs, chosen.outputs + len(self.inputs)
         pieces: list[Sequence[Tensor]] = []
         gradients: dict[int, Tensor] = {}
         for rows, operands in self._chunks(tensors):
-            sizes = rows.stop - rows.start, *numbers
-            found = formula.call((sizes, *operands, *(g[rows] for g in cotangents)))
+            args = (rows.stop - rows.start, *numbers), *operands, *(g[rows] for g in cotangents)
+            found = chosen.reading.call(args)
             pieces.append(found[:count])
-            for each, gradient in zip(self.inputs, found[count:]):
-                if gradient is not None:
-                    _pass_back(each, gradient, rows, tensors, gradients)
+            if chosen.writing:
+                chosen.writing.call((*args, *found[end:]))
+            for k, (each, gradient) in enumerate(zip(self.inputs, found[count:end], strict=True)):
+                if gradient is not None or k in chosen.overwritten:
+                    _pass_back(each, operands[k] if gradient is None else gradient, rows, tensors, gradients)
         return [torch.cat(column) for column in zip(*pieces)], gradients
 
     def whole(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -111,7 +142,9 @@ class ChunkedLoss:
 
     @functools.cached_property
     def _differentiable(self) -> Differentiable:
-        return Differentiable(self._nodes, [contiguous(x.shape) for x in self._nodes], self._results, *self._common)
+        return Differentiable(
+            self._nodes, [contiguous(x.shape) for x in self._nodes], self._results, *self._common
+        )
 
     def rows(self, tensors: Sequence[Tensor]) -> int:
         return next(len(tensors[each.tensors[0]]) for each in self.inputs if each.is_product)
@@ -176,16 +209,26 @@ class Chunked(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         (loss, numbers), tensors, ready = ctx.state, ctx.saved_tensors, ctx.ready
         # Hooks on saved tensors give them back detached.
-        tensors = [x if x.requires_grad or not n else x.detach().requires_grad_() for x, n in zip(tensors, ctx.needs_input_grad[2:])]
+        tensors = [
+            x if x.requires_grad or not n else x.detach().requires_grad_()
+            for x, n in zip(tensors, ctx.needs_input_grad[2:])
+        ]
         cotangents = [g.expand(loss.rows(tensors), 1) if k == loss.summed else g for k, g in enumerate(grads)]
-        is_plain = all(map(loss.forward.accepts, grads, loss.outputs))
+        is_plain = all(map(loss.forward.reading.accepts, grads, loss.outputs))
         with torch.autocast(tensors[0].device.type, enabled=False):
             if torch.is_grad_enabled() or not is_plain:
                 return None, None, *_unchunked(loss, numbers, tensors, cotangents)
             ctx.ready = None
             found = ready or loss.run(loss.backward, numbers, tensors, cotangents)[1]
             scale = grads[loss.summed] if ready else None
-            return None, None, *(blas.scaled(found.pop(k), scale, x.dtype) if k in found else None for k, x in enumerate(tensors))
+            return (
+                None,
+                None,
+                *(
+                    blas.scaled(found.pop(k), scale, x.dtype) if k in found else None
+                    for k, x in enumerate(tensors)
+                ),
+            )
 
 
 def _unchunked(

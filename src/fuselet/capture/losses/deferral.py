@@ -13,7 +13,6 @@ from fuselet.capture.gradients.formula import Renaming
 from fuselet.capture.losses import chunks
 from fuselet.capture.tape import CallStep, Modes, TorchCall
 from fuselet.capture.trace import Trace
-from fuselet.capture.values import proxy
 from fuselet.capture.values.real import AliasSet, Memory, is_readable, memory_of
 from fuselet.capture.values.strides import contiguous
 from fuselet.capture.values.traced import Storage, Traced, to_ir
@@ -24,7 +23,7 @@ from fuselet.ir.sizes import Shape, Symbol
 from fuselet.passes import rowwise
 
 FEWEST_LOGITS = 1 << 22
-_FEWEST_ROWS = 128
+_FEWEST_ROWS, _FEWEST_CLASSES = 128, 256
 # A layer inside a model is narrower than this, and than so many times its input.
 _VOCABULARY, _WIDENING = 1 << 14, 4
 # What is left of a row must be so many times smaller, or chunks save nothing.
@@ -49,18 +48,26 @@ class Products:
         self._trace, self._shapes, self._report = trace, trace.tape.shapes, report
 
     def defer(self, call: Deferred, args: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        """A proxy for the result of a call that `looks_like_logits`."""
-        trace, equal = self._trace, self._shapes.equal
+        """A proxy for the result, if it looks like logits. A replay checks that they still do, or do not."""
+        trace, shapes, is_linear = self._trace, self._shapes, call.function is F.linear
         trace.materializer.flush(args)
-        if not all(map(is_readable, args)):
+        is_large = args[0].shape[:-1].numel() * args[1].shape[not is_linear] >= FEWEST_LOGITS
+        # To ask for the sizes of what torch has computed might pin them.
+        are_known = all(x.shape is not None or not x.predict for x in map(trace.tensors.find, args))
+        if not ((is_large or are_known) and all(map(is_readable, args))):
+            return None
+        width, depth = trace.storages.traced(args[1]).shape[:: 1 if is_linear else -1]
+        if not shapes.at_least(width, _FEWEST_CLASSES):
+            return None
+        if shapes.at_least(_VOCABULARY, width) and shapes.at_least(_WIDENING * depth, width):
             return None
         operands = [trace.storages.traced(x).storage.value for x in args]
-        x, weight, *bias = operands
-        width, depth = weight.shape if call.function is F.linear else weight.shape[::-1]
+        x, rows = operands[0], sizes.product(operands[0].shape[:-1])
+        if not (shapes.at_least(rows, _FEWEST_ROWS) and shapes.at_least(rows * width, FEWEST_LOGITS)):
+            return None
         # The example passes these, and a call that does not must leave its error to torch.
-        equal(x.shape[-1], depth)
-        all(equal(each.shape[0], width) for each in bias)
-        self._shapes.at_least(sizes.product(x.shape[:-1]), _FEWEST_ROWS)
+        shapes.equal(x.shape[-1], depth)
+        all(shapes.equal(bias.shape[0], width) for bias in operands[2:])
         cast = getattr(call.modes, f"{call.device.type}_autocast")
         dtype = to_ir(cast) if cast and args[0].dtype is not torch.float64 else x.dtype
         given = operands if call.modes.tracks else [each.detach() for each in operands]
@@ -89,10 +96,14 @@ class Products:
         operands = [_memory_under(arg) for arg in node.args]
         assert all(operands)
         tensor = modes.call(function, *(x.tensor for x in operands if x))
-        memory = trace.tensors.add_computed(tensor, AliasSet(private=True), node.shape, contiguous(node.shape))
+        memory = trace.tensors.add_computed(
+            tensor, AliasSet(private=True), node.shape, contiguous(node.shape)
+        )
         trace.tape.add(CallStep(function, [x.known for x in operands if x], {}, memory.known, modes))
         _become(node, memory.read(self._shapes))
-        self._report(TorchCall(function.__name__.strip("_"), "it has many rows, and all its values are used", line))
+        self._report(
+            TorchCall(function.__name__.strip("_"), "it has many rows, and all its values are used", line)
+        )
         return memory
 
     def _try_chunks(
@@ -103,9 +114,15 @@ class Products:
         rows = Symbol("rows", 2)
         try:
             analysis = rowwise.Analysis(self._shapes, pending, roots, set(stops))
-            results = next(group for group in _connected(list(analysis.results), _products_in) if product in _products_in(group))
+            results = next(
+                group
+                for group in _connected(list(analysis.results), _products_in)
+                if product in _products_in(group)
+            )
             narrowest = min(self._shapes.hint(node.shape[-1]) for node in _products_in(results))
-            require(all(self._shapes.hint(analysis.width(x)) * _NARROWING <= narrowest for x in results), "wide")
+            require(
+                all(self._shapes.hint(analysis.width(x)) * _NARROWING <= narrowest for x in results), "wide"
+            )
             chunk = rowwise.Chunk(analysis, rows.size, lambda node: node.op is ops.BLAS)
             rewritten = {node: chunk.rewrite(node) for node in results}
         except Unsupported:
@@ -114,19 +131,30 @@ class Products:
         def leaves(nodes: Sequence[Node]) -> list[Node]:
             return [x for x in graph.in_order(rewritten[node] for node in nodes) if x in chunk.leaves]
 
-        groups = _connected(results, lambda nodes: [x for x in leaves(nodes) if chunk.leaves[x].product is not None])
+        groups = _connected(
+            results, lambda nodes: [x for x in leaves(nodes) if chunk.leaves[x].product is not None]
+        )
         for group in groups:
-            self._run_chunks(analysis, {x: rewritten[x] for x in group}, [chunk.leaves[x] for x in leaves(group)], rows)
+            self._run_chunks(
+                analysis, {x: rewritten[x] for x in group}, [chunk.leaves[x] for x in leaves(group)], rows
+            )
 
     def _run_chunks(
-        self, analysis: rowwise.Analysis, results: Mapping[Node, Node], leaves: Sequence[rowwise.Leaf], rows: Symbol
+        self,
+        analysis: rowwise.Analysis,
+        results: Mapping[Node, Node],
+        leaves: Sequence[rowwise.Leaf],
+        rows: Symbol,
     ) -> None:
         trace = self._trace
         call, count = next((x.product.attr, x.matrix.shape[0]) for x in leaves if x.product is not None)
         self._shapes.at_least(count, 2)
-        operands, places, turned = [], [], []
-        for placeholder, matrix, product in leaves:
-            own = [matrix] if product is None else [x.cast(product.dtype) for x in (matrix, *product.args[1:])]
+        operands: list[Node] = []
+        places, turned = [], []
+        for _, matrix, product in leaves:
+            own = (
+                [matrix] if product is None else [x.cast(product.dtype) for x in (matrix, *product.args[1:])]
+            )
             places.append(tuple(range(len(operands), len(operands) + len(own))))
             turned += [len(operands) + 1] * (product is not None and product.attr.function is not F.linear)
             operands += own
@@ -139,9 +167,13 @@ class Products:
         summed = None if total is None else list(results).index(total[0])
         inputs = list(map(chunks.Input, reads.values(), places))
         outputs = [copies[node] for node in results.values()]
-        loss = chunks.ChunkedLoss(inputs, outputs, summed, [rows, *rename.symbols], call.device, trace.tape.name)
+        loss = chunks.ChunkedLoss(
+            inputs, outputs, summed, [rows, *rename.symbols], call.device, trace.tape.name
+        )
 
-        modes = trace.tape.modes._replace(grad=any(x.needs_grad for x in results), cpu_autocast=None, cuda_autocast=None)
+        modes = trace.tape.modes._replace(
+            grad=any(x.needs_grad for x in results), cpu_autocast=None, cuda_autocast=None
+        )
         numbers = tuple(self._shapes.hint_all(rename.sizes))
         tensors = modes.call(chunks.call, loss, numbers, tuple(turned), *(x.tensor for x in memories))
         made = []
@@ -162,14 +194,16 @@ class Products:
         if log := trace.tape.log:
             lines = [call.line] if call.line else []
             log.forward.append(TorchCall("linear", "BLAS runs it in chunks of rows", call.line))
-            log.forward.append(loss.listing("forward", numbers, lines))
+            log.forward += loss.listings("forward", numbers, lines)
             if modes.grad and not loss.is_eager:
-                log.backward.append(functools.partial(loss.listing, "backward", numbers, lines))
+                log.backward.append(functools.partial(loss.listings, "backward", numbers, lines))
 
     def _computed(self, nodes: Sequence[Node], device: torch.device) -> list[Memory]:
         trace = self._trace
         found = {node: _memory_under(node) for node in nodes}
-        fresh = {node: Traced.fresh(node, contiguous(node.shape), device) for node, x in found.items() if not x}
+        fresh = {
+            node: Traced.fresh(node, contiguous(node.shape), device) for node, x in found.items() if not x
+        }
         for value in fresh.values():
             value.storage.keeper = trace.storages
         trace.materializer.flush([trace.proxies.make(value) for value in fresh.values()])
@@ -177,25 +211,30 @@ class Products:
         return [memory for node in nodes if (memory := found[node])]
 
 
-def looks_like_logits(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The tensors of a valid product with many long rows. Empty for any other call."""
+def operands_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors of a valid product with a matrix. Empty for any other call."""
     if function is not F.linear and not any(function == each for each in _MATMULS):
         return []
     names = ("input", "weight", "bias") if function is F.linear else ("input", "other")
     given = {**dict(zip(names, args)), **kwargs}
-    tensors = [given.get(name) for name in names if name != "bias" or given.get(name) is not None]
-    if len(args) + len(kwargs) != len(given) or given.keys() - names or not all(isinstance(x, torch.Tensor) for x in tensors):
+    tensors: list[Any] = [given.get(name) for name in names if name != "bias" or given.get(name) is not None]
+    if (
+        len(args) + len(kwargs) != len(given)
+        or given.keys() - names
+        or not all(isinstance(x, torch.Tensor) for x in tensors)
+    ):
         return []
     x, weight, *bias = tensors
     if x.ndim < 2 or weight.ndim != 2 or (x.ndim > 2 and function.__name__ == "mm"):
         return []
-    (width, depth), rows = weight.shape if function is F.linear else weight.shape[::-1], x.shape[:-1].numel()
+    width, depth = weight.shape if function is F.linear else weight.shape[::-1]
     dtypes = {each.dtype for each in tensors}
     is_cast = torch.is_autocast_enabled(x.device.type) and torch.float64 not in dtypes
     is_valid = x.shape[-1] == depth > 1 and all(each.shape == (width,) for each in bias)
-    is_alike = (is_cast or len(dtypes) == 1) and dtypes.issubset(_FLOATS) and len({t.device for t in tensors}) == 1
-    is_large = rows >= _FEWEST_ROWS and rows * width >= FEWEST_LOGITS
-    return tensors if is_valid and is_alike and is_large and width > min(_VOCABULARY, _WIDENING * depth) else []
+    is_alike = (
+        (is_cast or len(dtypes) == 1) and dtypes.issubset(_FLOATS) and len({t.device for t in tensors}) == 1
+    )
+    return tensors if is_valid and is_alike else []
 
 
 def _products_in(roots: Sequence[Node]) -> list[Node]:
@@ -206,7 +245,7 @@ def _memory_under(node: Node) -> Memory | None:
     """The tensor that `node` is, but for its shape and for dims of size 1."""
     while node.op is ops.RESHAPE or node.op is ops.DETACH:
         source = node.args[0]
-        if node.op is ops.RESHAPE and node.shape[-1] not in (1, *source.shape[-1:]):
+        if node.op is ops.RESHAPE and node.shape[-1:] not in ((1,), source.shape[-1:]):
             return None
         node = source
     return node.attr.memory if node.op is ops.INPUT else None
@@ -217,7 +256,9 @@ def _become(node: Node, value: Node) -> None:
     node.op, node.args, node.attr = ops.COPY, (value,), None
 
 
-def _connected(nodes: Sequence[Node], sources: Callable[[Sequence[Node]], Sequence[Node]]) -> list[list[Node]]:
+def _connected(
+    nodes: Sequence[Node], sources: Callable[[Sequence[Node]], Sequence[Node]]
+) -> list[list[Node]]:
     """Groups of `nodes` that share no source with each other."""
     groups: list[list[Node]] = []
     for node in nodes:
@@ -231,7 +272,11 @@ def _connected(nodes: Sequence[Node], sources: Callable[[Sequence[Node]], Sequen
 def _only_sum(analysis: rowwise.Analysis, results: Sequence[Node]) -> tuple[Node, Node] | None:
     """The one result that needs a gradient, if all that uses it is one sum of it all; and that sum."""
     tracked = [node for node in results if node.needs_grad]
-    if len(tracked) != 1 or analysis.axes[tracked[0]] is not None or len(users := analysis.results[tracked[0]]) > 1:
+    if (
+        len(tracked) != 1
+        or analysis.axes[tracked[0]] is not None
+        or len(users := analysis.results[tracked[0]]) > 1
+    ):
         return None
     total = users[0]
     if total is None or total.op is not ops.REDUCE or total.attr[0] != "add" or set(total.shape) != {1}:

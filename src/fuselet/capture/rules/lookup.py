@@ -15,8 +15,8 @@ _FAMILIES = (
     "pointwise.arithmetic pointwise.functions pointwise.activations creating.conversions shaping.views "
     "shaping.reshapes shaping.indexing reducing.reductions reducing.normalization shaping.joins "
     "pointwise.selection pointwise.comparisons creating.creation creating.random reducing.moments products "
-    "reducing.channel_norms reducing.scans indexing.gathers indexing.scatters reducing.losses "
-    "reducing.class_losses indexing.searches pointwise.special"
+    "reducing.channel_norms reducing.scans indexing.topk indexing.gathers indexing.scatters reducing.losses "
+    "reducing.class_losses indexing.searches indexing.resampling pointwise.special"
 )
 
 # The mode reports `x &= y` and `x **= y` under these names, whatever they go on to call.

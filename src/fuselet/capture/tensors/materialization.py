@@ -73,7 +73,9 @@ class Materializer:
         holders = self._holders(alive)
         tracked = [value for value in map(proxy.traced, alive) if value.views and value.requires_grad]
         views = {view.seen_in(view.storage.value): view for view in tracked}
-        needed = self._choose(holders, {proxy.traced(x).storage for x in chosen if x in self._proxies}, writes, views)
+        needed = self._choose(
+            holders, {proxy.traced(x).storage for x in chosen if x in self._proxies}, writes, views
+        )
         for node, view in views.items():
             if view.storage.is_real:
                 self._links.show(node, view)
@@ -106,7 +108,9 @@ class Materializer:
         whole = self.resolve([*wanted, *filter(stale.__contains__, held), *(x.node for x in writes)], held)
         for storage, proxies in holders.items():
             if storage.value in whole:
-                self._make_real(storage, whole[storage.value], {storage: [x for x in proxies if x in self._proxies]})
+                self._make_real(
+                    storage, whole[storage.value], {storage: [x for x in proxies if x in self._proxies]}
+                )
         return self._proxies.alive()
 
     def _stale(self, holders: Holders, writes: Sequence[PendingWrite]) -> set[Node]:

@@ -18,9 +18,9 @@ from fuselet.capture.tensors.table import TensorTable
 from fuselet.capture.values.real import AliasSet, Memory, RealTensor, dense_like, memory_of
 from fuselet.capture.values.strides import contiguous
 from fuselet.capture.values.traced import Traced
-from fuselet.ir import graph, ops, rewrite, sizes
+from fuselet.ir import graph, ops, rewrite
 from fuselet.ir.graph import Buffer, Graph, Node
-from fuselet.ir.sizes import Shape, Size, Symbol
+from fuselet.ir.sizes import Shape
 from fuselet.runtime.private import tensors as private
 from fuselet.runtime.region import Region
 
@@ -137,7 +137,7 @@ class Regions:
             if log := self._tape.log:
                 lines = log.lines_of([values[k] for k in group])
                 log.backward.append(
-                    functools.partial(function.listing, self._shapes.hint_all(symbols), lines)
+                    functools.partial(function.listings, self._shapes.hint_all(symbols), lines)
                 )
         return attached
 
@@ -234,7 +234,9 @@ class Regions:
         copies = rewrite.rebuild((node for node, _ in outputs), reads, rename)
         results = [(copies[node], rewrite.map_sizes(rename, strides)) for node, strides in outputs]
         passed = [(copies[x], rewrite.map_sizes(rename, steps)) if x in copies else None for x, steps in cuts]
-        function = Differentiable(parameters, layouts, results, rename.symbols, device, self._tape.name, passed)
+        function = Differentiable(
+            parameters, layouts, results, rename.symbols, device, self._tape.name, passed
+        )
         originals = {copy: node for node, copy in copies.items()}
         return function, rename.sizes, [originals[x] for x in function.statistics]
 
