@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fuselet
 from checks import assert_call_matches, assert_matches_eager, traces
-from fuselet.capture.losses import blas, deferral
+from fuselet.capture.losses import deferral, matmuls
 
 B, T, H, V = 3, 67, 8, 300
 LOOSE = {"rtol": 2e-4, "atol": 2e-5}
@@ -112,8 +112,8 @@ def test_any_other_use_gets_all_the_logits(name, device):
 
 
 def test_no_product_has_all_the_rows_whatever_came_first(monkeypatch, device):
-    rows, linear, fused = [], blas.linear, fuselet.fuse(plain)
-    monkeypatch.setattr(blas, "linear", lambda out, *args: (rows.append(len(out)), linear(out, *args))[1])
+    rows, linear, fused = [], matmuls.linear, fuselet.fuse(plain)
+    monkeypatch.setattr(matmuls, "linear", lambda out, *args: (rows.append(len(out)), linear(out, *args))[1])
     fused(*operands(length=12, device=device))
     with traces() as count:
         for length in (67, 86, 43, 171, 1500):

@@ -11,7 +11,7 @@ from fuselet.capture.gradients.evaluation import torch_function
 from fuselet.codegen import elementwise
 from fuselet.codegen.builder import Module
 from fuselet.ir import ops
-from fuselet.ir.dtypes import bool_, float32, float64, int64
+from fuselet.ir.dtypes import bool_, float32, int64
 from fuselet.ir.graph import const
 
 every_op = pytest.mark.parametrize("op", ops.ELEMENTWISE.values(), ids=repr)
@@ -21,9 +21,7 @@ RANDOM = ("random_bits", "random_uniform")
 def operand_dtypes(op):
     """Those for which there is code."""
     found = []
-    for dtype in (
-        [int64] if op.name in RANDOM else [float64] if op.name == "double_bits" else [float32, int64]
-    ):
+    for dtype in [int64] if op.name in RANDOM else [float32, int64]:
         dtypes, fn = [bool_] * op.conditions + [dtype] * (op.arity - op.conditions), Module().function("f")
         with contextlib.suppress(TypeError):
             assert elementwise.apply(op.name, *map(fn.parameter, dtypes)).dtype is op.result_dtype(dtypes)

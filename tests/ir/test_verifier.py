@@ -10,7 +10,7 @@ from graph_checks import Example, outputs
 FAULTS = {
     "wrong arity": lambda x, y: Node(ops.ADD, [x], x.dtype, x.shape),
     "mixed dtypes": lambda x, y: Node(ops.ADD, [x, x.cast(int32)], x.dtype, x.shape),
-    "half type": lambda x, y: Node(ops.NEG, [x.cast(float16)], float16, x.shape),
+    "narrow type": lambda x, y: Node(ops.NEG, [x.cast(float16)], float16, x.shape),
     "only a literal 1": lambda x, y: x + y,
     "number of elements": lambda x, y: x.reshape(y.shape),
     "inside its source": lambda x, y: x.slice(1, 1, x.shape[1]),

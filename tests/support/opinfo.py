@@ -36,12 +36,14 @@ NAMED = {
     "broadcast_to broadcast_tensors permute transpose t T mT movedim flip fliplr flipud roll repeat tile "
     "repeat_interleave constant_pad_nd pad clone contiguous to",
     "Indexing": "gather take take_along_dim index_select embedding one_hot searchsorted bucketize index_add "
+    "interpolate.nearest "
     "index_copy index_fill index_put scatter scatter_add scatter_reduce",
+    "Scans": "cumsum cumprod cummax cummin logcumsumexp",
     "Losses": "cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits cosine_similarity pairwise_distance margin_ranking_loss "
     "hinge_embedding_loss soft_margin_loss multilabel_soft_margin_loss cosine_embedding_loss "
     "triplet_margin_loss multi_margin_loss multilabel_margin_loss",
-    "Creation": "arange full full_like new_full ones ones_like new_ones zeros zeros_like new_zeros zero_ "
+    "Creation": "arange full full_like new_full ones ones_like new_ones zeros zeros_like new_zeros zero_ eye "
     + UNDEFINED,
     "Random": RANDOM,
 }
@@ -148,6 +150,8 @@ def check_op(op, device="cpu", *, most=None, seed=0, dtypes=DTYPES, references=F
     if op.name.startswith("masked."):
         most = min(most or MOST_MASKED, MOST_MASKED)
     checker = Checker(_standard(op, device), order=2 if op.supports_gradgrad else 1)
+    if op.name == "logcumsumexp":  # Eager's second gradient is NaN wherever a cotangent is 0.
+        checker.order = 1
     chooser = random.Random(f"{seed} {op.full_name}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

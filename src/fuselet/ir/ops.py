@@ -370,7 +370,8 @@ CHECK = OpDef("check", 2, lambda g, y, x, valid: [g])
 PRODUCT = OpDef("product", 2, _matrix_product)
 # Nothing: the same with any number of rows, in the operands' dtype. Only gradients have it; torch runs it.
 BLAS_PRODUCT = OpDef("blas_product", 2, _matrix_product)
-BLAS = OpDef("blas", None)  # a product that capture runs in torch before any pass sees it
+# How capture will run this large product, which it does before any kernel is planned.
+DEFERRED = OpDef("deferred", None)
 CAT = OpDef("cat", None, _cat)  # the dim
 RESHAPE = OpDef("reshape", 1, lambda g, y, x: [g.reshape(x.shape)], is_view=True)
 EXPAND = OpDef("expand", 1, COPY.derivative, is_view=True)

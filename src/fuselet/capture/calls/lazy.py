@@ -110,7 +110,7 @@ class LazyCalls:
         trace = self._trace
         if 0 in condition.shape:
             return
-        if trace.materializer.resolve and any(x.op is ops.BLAS for x in graph.in_order([condition])):
+        if trace.materializer.resolve and any(x.op is ops.DEFERRED for x in graph.in_order([condition])):
             raise NeedsFlush
         gpus = (x.device for x in trace.storages.operands if x.device.type != "cpu")
         anywhere = condition.reduce("maximum", range(condition.ndim)).reshape(())

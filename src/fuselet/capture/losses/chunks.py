@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fuselet.capture.gradients.autograd import Differentiable
 from fuselet.capture.gradients.formula import Formula, Output
-from fuselet.capture.losses import blas
+from fuselet.capture.losses import matmuls
 from fuselet.capture.tape import Launches
 from fuselet.capture.values.strides import contiguous
 from fuselet.ir import graph, ops
@@ -164,7 +164,7 @@ class ChunkedLoss:
             for each in self.inputs:
                 x, *others = (tensors[k] for k in each.tensors)
                 if others:
-                    operands.append(blas.linear(buffers[each][: rows.stop - rows.start], x[rows], *others))
+                    operands.append(matmuls.linear(buffers[each][: rows.stop - rows.start], x[rows], *others))
                 else:
                     operands.append(x if each.is_shared else x[rows])
             yield rows, operands
@@ -176,7 +176,7 @@ def _pass_back(
     def add(position: int, update: Callable[[Tensor], object]) -> None:
         if tensors[position].requires_grad:
             if position not in found:
-                found[position] = torch.zeros_like(tensors[position], dtype=blas.wide(tensors[position]))
+                found[position] = torch.zeros_like(tensors[position], dtype=matmuls.wide(tensors[position]))
             update(found[position])
 
     first, *others = each.tensors
@@ -184,9 +184,9 @@ def _pass_back(
         return add(first, lambda total: total.add_(gradient))
     if (x := tensors[first]).requires_grad:
         part = (found[first] if first in found else found.setdefault(first, x.new_empty(x.shape)))[rows]
-        blas.linear(part, gradient, tensors[others[0]].t()) if others else part.copy_(gradient)
+        matmuls.linear(part, gradient, tensors[others[0]].t()) if others else part.copy_(gradient)
     if others:
-        add(others[0], lambda total: blas.accumulate(total, gradient.t(), x[rows]))
+        add(others[0], lambda total: matmuls.accumulate(total, gradient.t(), x[rows]))
     for bias in others[1:]:
         add(bias, lambda total: total.add_(gradient.sum(0, dtype=total.dtype)))
     return None
@@ -225,7 +225,7 @@ class Chunked(torch.autograd.Function):
                 None,
                 None,
                 *(
-                    blas.scaled(found.pop(k), scale, x.dtype) if k in found else None
+                    matmuls.scaled(found.pop(k), scale, x.dtype) if k in found else None
                     for k, x in enumerate(tensors)
                 ),
             )

@@ -71,7 +71,7 @@ class Products:
         cast = getattr(call.modes, f"{call.device.type}_autocast")
         dtype = to_ir(cast) if cast and args[0].dtype is not torch.float64 else x.dtype
         given = operands if call.modes.tracks else [each.detach() for each in operands]
-        node = Node(ops.BLAS, given, dtype, (*x.shape[:-1], width), call)
+        node = Node(ops.DEFERRED, given, dtype, (*x.shape[:-1], width), call)
         storage = Storage(node, contiguous(node.shape), call.device)
         storage.keeper, trace.materializer.resolve = trace.storages, self._resolve
         return trace.proxies.make(Traced(storage, node.shape, storage.base_strides))
@@ -110,7 +110,7 @@ class Products:
         self, product: Node, products: Sequence[Node], roots: Sequence[Node], stops: Collection[Node]
     ) -> None:
         """With every product that shares a loss with it, as a teacher's does."""
-        pending = [node for node in products if node.op is ops.BLAS]
+        pending = [node for node in products if node.op is ops.DEFERRED]
         rows = Symbol("rows", 2)
         try:
             analysis = rowwise.Analysis(self._shapes, pending, roots, set(stops))
@@ -123,7 +123,7 @@ class Products:
             require(
                 all(self._shapes.hint(analysis.width(x)) * _NARROWING <= narrowest for x in results), "wide"
             )
-            chunk = rowwise.Chunk(analysis, rows.size, lambda node: node.op is ops.BLAS)
+            chunk = rowwise.Chunk(analysis, rows.size, lambda node: node.op is ops.DEFERRED)
             rewritten = {node: chunk.rewrite(node) for node in results}
         except Unsupported:
             return
@@ -238,7 +238,7 @@ def operands_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappi
 
 
 def _products_in(roots: Sequence[Node]) -> list[Node]:
-    return [node for node in graph.in_order(roots) if node.op is ops.BLAS]
+    return [node for node in graph.in_order(roots) if node.op is ops.DEFERRED]
 
 
 def _memory_under(node: Node) -> Memory | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -129,11 +130,15 @@ def addmm_in_place(
 def einsum(call: Call, equation: Any, *operands: Any) -> Traced:
     """Of two tensors, each of whose dims is in the other or in the result. The fewer rows are taken as x."""
     tensors = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
-    require(len(tensors) == 2 and isinstance(equation, str), "an einsum that is not one product")
+    require(len(tensors) >= 2 and isinstance(equation, str), "an einsum that is not one product")
     require(not torch.is_autocast_enabled(call.device.type), "an einsum under autocast")
+    *terms, result = _subscripts(equation, [x.ndim for x in tensors])
+    if all(len(set(term)) == len(term) and set(term) <= set(result) for term in terms):
+        _einsum_order(equation, tuple((1,) * x.ndim for x in tensors))  # for torch's check of the equation
+        return _outer_product(call, tensors, terms, result)
+    require(len(tensors) == 2, "an einsum that is not one product")
     _set_dtype(call)
     order = _einsum_order(equation, tuple(tuple(1 if size == 1 else 2 for size in x.shape) for x in tensors))
-    *terms, result = _subscripts(equation, [x.ndim for x in tensors])
     lengths: dict[str, sizes.Size] = {}
     for term, tensor in zip(terms, tensors):
         require(len(set(term)) == len(term), "an einsum of a diagonal")
@@ -158,6 +163,16 @@ def einsum(call: Call, equation: Any, *operands: Any) -> Traced:
     sums = _sums(call, matrices(first), matrices(1 - first)).reshape(lengths[name] for name in names)
     value = sums.permute(map(names.index, result)).cast(call.dtype)
     return call.fresh(value, strides.dense(value.shape, order))
+
+
+def _outer_product(call: Call, tensors: Sequence[Traced], terms: list[str], result: str) -> Traced:
+    """An einsum that sums nothing. As in torch, its operands are lined up and multiplied in turn."""
+    factors = []
+    for x, term in zip(tensors, terms, strict=True):
+        for name in (name for name in result if name not in term):
+            x, term = call.run(torch.unsqueeze, x, -1), term + name
+        factors.append(x.permute([term.index(name) for name in result]))
+    return functools.reduce(functools.partial(call.run, torch.mul), factors)
 
 
 def _subscripts(equation: str, ranks: list[int]) -> list[str]:

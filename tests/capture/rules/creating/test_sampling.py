@@ -32,7 +32,7 @@ def test_a_distribution_that_does_not_validate_fuses_whole(name, device):
 
 def test_the_warning_for_one_that_validates_names_the_cure():
     with pytest.warns(fuselet.FallbackWarning, match="validate_args=False"):
-        fuselet.fuse(lambda x: d.Normal(x, x.exp()).entropy())(torch.randn(3))
+        fuselet.fuse(lambda x: d.Normal(x, x.exp(), validate_args=True).entropy())(torch.randn(3))
 
 
 @pytest.mark.parametrize("name", DRAWS)

@@ -16,6 +16,10 @@ from fuselet.ir.dtypes import bool_, int32
 from fuselet.ir.graph import Node, where
 
 
+def _vector(node: Node) -> Node:
+    return node.reshape(node.shape or (1,))
+
+
 def _accumulate(kind: str, call: Call, x: Traced, dim: Any, dtype: Any = None) -> Traced:
     require(call.dtype is not bool_, "a running total of bools")
     node = call.load(x)
@@ -43,23 +47,24 @@ def _in_place(call: Call, x: Traced, dim: Any, dtype: Any = None) -> Traced:
 @rule("cummax cummin", writable=False)
 def _extreme(call: Call, x: Traced, dim: Any) -> Any:
     name = call.func.__name__
-    require(x.ndim > 0, "a tensor with no dims")
-    node, at = call.load(x) if x.dtype is not bool_ else x.node.cast(int32), call.dim(dim, x.ndim)
+    node, at = _vector(call.load(x) if x.dtype is not bool_ else x.node.cast(int32)), call.dim(dim, x.ndim)
     values = node.scan("maximum" if name == "cummax" else "minimum", at)
     # Of equal values torch takes the last, and so of NaNs.
-    places = where(node.eq(values) | node.is_nan(), graph.iota(x.shape, at), 0).scan("maximum", at)
-    return getattr(torch.return_types, name)([call.fresh(values.cast(x.dtype)), call.fresh(places)])
+    places = where(node.eq(values) | node.is_nan(), graph.iota(node.shape, at), 0).scan("maximum", at)
+    return getattr(torch.return_types, name)(
+        [call.fresh(y.reshape(x.shape)) for y in (values.cast(x.dtype), places)]
+    )
 
 
 @rule("logcumsumexp", writable=False)
 def logcumsumexp(call: Call, x: Traced, dim: Any) -> Traced:
     """As an online softmax does, it rescales the sum whenever the maximum grows."""
-    require(x.ndim > 0, "a tensor with no dims")
-    node, at = call.load(x), call.dim(dim, x.ndim)
+    node, at = _vector(call.load(x)), call.dim(dim, x.ndim)
     top, before = (node.detach().scan("maximum", at, False, exclusive) for exclusive in (False, True))
     rescale = where(before.eq(top), 0, before - top).apply("exp")
     term = where(abs(top) < math.inf, node - top, 0).apply("exp")
-    return call.fresh((top + rescale.scan("linear", at, False, False, term).apply("log")).cast(call.dtype))
+    total = rescale.scan("linear", at, False, False, term)
+    return call.fresh((top + total.apply("log")).cast(call.dtype).reshape(x.shape))
 
 
 @bare_rule("fuselet.linear_recurrence")
