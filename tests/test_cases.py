@@ -16,7 +16,7 @@ EXACT = ("round_", "div_", "int_", "bool_", "zero_", "rng_")
 NO_KERNEL = {"empty_broadcast_with_one"}
 
 # A tensor whose sign lives in a flag may be left to torch, and so may a sort.
-MAY_USE_TORCH = {"stride_lazy_negation_flag", "sample_top_p_on_boundary", "sample_top_k_ties"}
+MAY_USE_TORCH = {"stride_lazy_negation_flag", "sample_top_p_on_boundary"}
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore::fuselet.errors.FallbackWarning")
