@@ -157,7 +157,10 @@ def test_gradients(device, name):
     def gradients(run, dtype):
         leaves = [x.requires_grad_() for x in copies(args, dtype)]
         result = run(*leaves)
-        loss = sum((y / 8).sin().sum() for y in (result if isinstance(result, tuple) else [result]))
+        loss = sum(
+            (y * torch.arange(y.numel(), device=device).view(y.shape).remainder(3)).square().sum()
+            for y in (result if isinstance(result, tuple) else [result])
+        )
         return torch.autograd.grad(loss, leaves)
 
     for ours, wanted in zip(gradients(fuselet.fuse(fn, strict=True), None), gradients(fn, torch.float64)):

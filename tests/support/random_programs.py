@@ -57,7 +57,6 @@ EXACT = """
 ({a} > {b}).any({d}, True) ; {a}.bool().all() ; {a}.argmax({d}) ; {a}.min({d})[1]
 ({a} > 0).float().sum(({d}, {e}), True) ; torch.bucketize({a}, torch.arange(9, device={a}.device))
 ({a} > 0).int().scatter_add_({d}, picks({b}, {a}.size({d})), ({b} < 0).int())
-({a} > 0).float().sum(({d}, {e}), True)
 ({a} > 0).to({floating}) @ ({b} < 1).to({floating}).mT + 0 ; ({a} > 0).float() @ ({b} < 1).float() + 0
 F.linear(({a} > 0).half(), ({b} < 1).half().flatten(0, -2)) + 0 ; ({a} < 1).float() @ ({a} > 0).float().mT + 0
 torch.einsum("...k,...k->...", ({a} > 0).bfloat16(), ({a} < 2).bfloat16()) + 0

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fuselet import config
-from fuselet.capture import rules, trees
+from fuselet.capture import blas, rules, trees
 from fuselet.capture.calls import effects, queries
 from fuselet.capture.calls.eager import EagerCall
 from fuselet.capture.calls.effects import Behaviour
@@ -193,6 +193,7 @@ class Tracer(KnowsSymbols):
         with private.without_function_modes():
             behaviour = effects.classify(func, args, kwargs)
             call = EagerCall(self.trace, behaviour, args, kwargs)
+            func = blas.in_place_of(func, call.args, call.kwargs)
         if frames.may_catch(self._python):
             self._forbid_replay(f"it may catch an error from {behaviour.name}")
         if self.strict and behaviour.computes and behaviour.effect is Effect.WRITE:

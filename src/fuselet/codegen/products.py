@@ -124,7 +124,7 @@ class OperandEvaluator(Evaluator):
             loaded = pointer.to(int32).load(count * dtype.itemsize // 4, align=alignment).bitcast(dtype)
         else:
             loaded = pointer.load(count, align=alignment)
-        return loaded if offsets == tuple(range(count)) else loaded.shuffle(offsets)
+        return loaded if count == 1 or offsets == tuple(range(count)) else loaded.shuffle(offsets)
 
     def _step(self, step: Step, args: list[Value], read: Reader) -> Value:
         match step.op:

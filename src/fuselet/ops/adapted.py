@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselet.capture.row_limit import most_rows
+from fuselet.capture.blas import most_rows
 from fuselet.ops import adapted_in_place as in_place
 from fuselet.ops.adapted_in_place import Adapter as Adapter
 from fuselet.ops.lora import wide_terms

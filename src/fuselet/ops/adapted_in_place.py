@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselet.api.fuse import is_tracing
+from fuselet.capture import blas
 from fuselet.ops import split_products
 from fuselet.ops.products import is_autocast
 
@@ -30,7 +31,7 @@ def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *adapters: Ad
     if not torch.compiler.is_compiling() and is_tracing():
         return torch.overrides.handle_torch_function(adapted_linear, (x,), x, weight, bias, *adapters)
     matrix = x.flatten(0, -2)
-    base = F.linear(matrix, weight, bias)
+    base = blas.linear(matrix, weight, bias)
     result = _for_sums(base, adapters)
     for a, b, scale, dropped, rows in adapters:
         source, out = matrix if dropped is None else dropped.flatten(0, -2), result

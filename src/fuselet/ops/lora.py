@@ -62,7 +62,7 @@ def _factors(scale: Any, x: Tensor, dtype: torch.dtype) -> Any:
         return scale.to(dtype)
     if isinstance(scale, (list, tuple)):
         return torch.stack([x.new_full((), number, dtype=dtype) for number in scale]) if scale else 1.0
-    return scale if isinstance(scale, (int, float)) else float(scale)
+    return scale * 1.0 if isinstance(scale, (int, float)) else float(scale)
 
 
 def _terms(x: Tensor, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> Tensor:

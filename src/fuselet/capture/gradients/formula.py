@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fuselet import compiler
-from fuselet.capture.gradients import blas
+from fuselet.capture.gradients import large_products
 from fuselet.capture.tape import Launches
 from fuselet.capture.values.real import is_readable, match_strides, why_foreign
 from fuselet.capture.values.strides import contiguous
@@ -70,6 +70,10 @@ class Formula:
         self, numbers: Sequence[int], lines: Sequence[str], layouts: Mapping[Node, Shape] | None = None
     ) -> Launches:
         """For `explain`. Inputs are contiguous, unless they have `layouts`."""
+        products, outputs = large_products.kernels_only(list(self.inputs.values()), self._computed())
+        if products:
+            rest = Formula([*self.inputs.values(), *products], [*outputs.items()], self.symbols, self.device, self.name)
+            return rest.listing(numbers, lines, layouts)
         shapes = Shapes(dict(zip(self.symbols, numbers, strict=True)))
         buffers = {
             position: Buffer(
@@ -110,8 +114,10 @@ class Formula:
             else:
                 (b.check_is if arg is None else b.check_is_not)(handle, b.constant(None))
         b.end_guards()
-        if blas.first_products(list(handles), list(self._computed())):
-            function = blas.around_products(list(handles), list(self._computed().items()), self._compiled)
+        if large_products.first_products(list(handles), list(self._computed())):
+            function = large_products.around_products(
+                list(handles), list(self._computed().items()), self._compiled
+            )
             results = b.call(b.constant(function), [b.tuple([numbers, *handles.values()])])
             handles.update((node, b.item(results, k)) for k, node in enumerate(self._computed()))
         elif whole.outputs:
@@ -121,10 +127,8 @@ class Formula:
         items = [handles[output[0]] if output else b.constant(None) for output in self.outputs]
         return b.finish(b.tuple(items))
 
-    def _compiled(self, inputs: Sequence[Node], outputs: Sequence[Output]) -> blas.Function:
-        formula = Formula(inputs, outputs, self.symbols, self.device, self.name)
-        launcher: Launcher = Launcher(lambda args, _: formula.run(args, launcher))
-        return lambda args: launcher.call(args, NO_KEYWORDS)
+    def _compiled(self, inputs: Sequence[Node], outputs: Sequence[Output]) -> large_products.Function:
+        return Formula(inputs, outputs, self.symbols, self.device, self.name).call
 
     def _graph(self, args: tuple[Any, ...]) -> tuple[Graph, dict[int, Buffer]]:
         """The graph for these arguments' strides, and the buffer of each argument."""

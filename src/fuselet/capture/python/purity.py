@@ -40,13 +40,14 @@ _BY_MODULE = {
         "torch._tensor torch._ops torch.functional torch.nn.functional".split(), Purity.TENSOR_OP
     ),
     **dict.fromkeys((*_OPS, "fuselet.capture.primitives"), Purity.TENSOR_OP),
-    **dict.fromkeys(("re", "fuselet.config", "fuselet.capture.row_limit"), Purity.PURE),
+    **dict.fromkeys(("re", "fuselet.config"), Purity.PURE),
     **dict.fromkeys(("fuselet", "fuselet.api.fuse", "fuselet.api.foreach"), Purity.OWN),
     "fuselet.capture.python.hooks": Purity.OWN,
     **dict.fromkeys(("torch._compile", "torch.random", "torch.utils.checkpoint"), Purity.UNSEEN),
     **dict.fromkeys("importlib linecache random threading traceback warnings".split(), Purity.FOREIGN),
 }
 _BY_NAME = {
+    "fuselet.capture.blas": {"most_rows": Purity.PURE},
     "json": {"dumps": Purity.PURE},
     "torch._jit_internal": {"fn": Purity.TENSOR_OP, "is_scripting": Purity.PURE},
     "torch.amp.autocast_mode": {"is_autocast_available": Purity.PURE},

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuselet.capture import row_limit
+from fuselet.capture import blas
 from fuselet.capture.rules.arguments import broadcast, compare, same_shape
 from fuselet.capture.rules.call import Call, store
 from fuselet.capture.rules.registry import bare_rule
@@ -34,7 +34,7 @@ def _sums(call: Call, x: Node, w: Node) -> Node:
     is_batched = any(size != 1 for size in w.shape[:-2])
     batch = (sizes.product(leading),) if is_batched else ()
     rows = x.shape[-2] if is_batched else sizes.product(x.shape[:-1])
-    most = row_limit.most_rows(call.device, to_torch(x.dtype))
+    most = blas.most_rows(call.device, to_torch(x.dtype))
     require(shapes.at_least(most, rows), f"it has more than {most} rows")
     require(shapes.equal(depth, w.shape[-1]), "sizes that do not match")
     require(shapes.less(depth + sizes.product(batch) * columns, _LARGEST), "a very large product")

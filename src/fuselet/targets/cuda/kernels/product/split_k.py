@@ -42,15 +42,14 @@ from fuselet.targets.cuda.kernels.product.tiles import (
 _SPLITS = CLUSTER
 _CLUSTER_WARPS = (4, 8, 16)
 
-# A block asks for this many lines of weights before it waits. More only hold up its loads, unless it has
-# rows to reduce first.
-EARLY_LINES, LINES_BEFORE_REDUCING, _LINE_BYTES = 128, 512, 128
+# A block asks for this many lines of weights before it waits. More only hold up its loads.
+_EARLY_LINES, _LINE_BYTES = 128, 128
 
 # A large card has about 132 multiprocessors, with room for 256 warps of clustered blocks, 8 times over.
 _FEW_TILES, _MOST_CLUSTER_WARPS = 132, 256
 
 # For more than 8 rows on tensor cores: a tile's height, its quads' columns, and the steps that it holds.
-TALL_TILES = {16: (16, 4, 2), 32: (32, 4, 2)}
+_TALL_TILES = {16: (16, 2, 4), 32: (32, 4, 1)}
 
 # Every driver takes 4 KB of parameters.
 _MOST_PARAMS = 512
@@ -102,7 +101,7 @@ def _launch(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> Laun
     products = list(dict.fromkeys(dot.product for task in tasks for dot in task.dots))
     description = describe(products, (), [step for task in tasks for step in task.epilogue.nest.steps])
     emit = functools.partial(_emit, passes, block, form, features)
-    kernel = Kernel("matmul", (passes, block, form, EARLY_LINES, LINES_BEFORE_REDUCING), emit, description)
+    kernel = Kernel("matmul", (passes, block, form, _EARLY_LINES), emit, description)
     return Launch(kernel, params, count * block.cluster, block.warps * WARP)
 
 
@@ -112,7 +111,7 @@ def _passes(plan: Plan, task: Task, features: frozenset[str]) -> list[_Pass]:
     tilings = [blocks.tiling_for(plan, product, features) for product in products]
     lines, height, unrolled = max(tiling.quad_columns for tiling in tilings), ROWS, 4
     if all(tiling.tensor_cores for tiling in tilings) and shapes.less(ROWS, products[0].rows):
-        height, wide, unrolled = TALL_TILES[16 if shapes.at_least(16, products[0].rows) else 32]
+        height, wide, unrolled = _TALL_TILES[16 if shapes.at_least(16, products[0].rows) else 32]
         lines = max(lines, wide)
     alike: dict[object, list[int]] = {}
     for number, (dot, tiling) in enumerate(zip(task.dots, tilings)):
@@ -220,11 +219,9 @@ def _emit_task(work: _Work, passes: Sequence[_Pass], block: blocks.Block, number
     are_real = [(place < shape.places) & (m < rows) & (n < columns) for place, (m, n) in zip(places, spots)]
 
     for each in passes if "early_start" in fn.module.features and block.cluster == 1 else ():
-        x = products[each.source].x
-        lines = LINES_BEFORE_REDUCING if isinstance(x, Computed) and x.expression.reductions else EARLY_LINES
         for dot in each.dots:
             _prefetch_weights(
-                each.tiling, weights[dot], tiles[dot], lines // len(each.dots), block.warps * WARP
+                each.tiling, weights[dot], tiles[dot], _EARLY_LINES // len(each.dots), block.warps * WARP
             )
     Element(task, member, row, column).prefetch(thread.eq(0))
     threads.wait_for_last_kernel(fn)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fuselet.capture import blas
 from fuselet.capture.values import strides
 from fuselet.ir import graph, ops
 from fuselet.ir.graph import Node
@@ -46,10 +47,19 @@ def around_products(
     def run(args: tuple[Any, ...]) -> tuple[Any, ...]:
         tensors = [x.mT if flips else x for x, (_, flips) in zip(before(args), factors, strict=True)]
         with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-            results = [a @ b.mT for a, b in zip(tensors[::2], tensors[1::2], strict=True)]
+            results = [blas.matmul(a, b.mT) for a, b in zip(tensors[::2], tensors[1::2], strict=True)]
         return after((*args, *results))
 
     return run
+
+
+def kernels_only(inputs: Sequence[Node], outputs: dict[Node, Shape]) -> tuple[list[Node], dict[Node, Shape]]:
+    """For `explain`: the products that BLAS makes, and all the values that kernels make."""
+    given = set(inputs)
+    outputs = {_as_product(node, given): steps for node, steps in outputs.items()}
+    products = [node for node in graph.in_order(outputs, given.__contains__) if node.op is ops.BLAS_PRODUCT]
+    factors = (_untransposed(arg, given)[0] for node in products for arg in node.args)
+    return products, {node: strides.contiguous(node.shape) for node in factors} | outputs
 
 
 def _untransposed(node: Node, given: set[Node]) -> tuple[Node, bool]:

@@ -1,0 +1,121 @@
+"""What torch's BLAS is good at on this machine, and a way around its half kernels where they are slow."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fuselet import config
+from fuselet.runtime.modes import ThreadModes
+
+# LLVM's names for the instructions that multiply each half type.
+_HALF_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512bf16", "amx-bf16", "bf16"),
+    torch.float16: ("avx512fp16", "amx-fp16", "fullfp16"),
+}
+# In elements. A tile of weights stays in the cache, and is wide enough for BLAS to reach its speed.
+_TILE, _LEAST_COLUMNS = 1 << 21, 256
+_MOST_ROWS_AT_ONCE = 2048
+
+
+def most_rows(device: torch.device, dtype: torch.dtype) -> int:
+    """Up to so many rows, fuselet's kernels are no slower than BLAS."""
+    if (chosen := config.matmul_rows()) is not None:
+        return chosen
+    if device.type == "cuda":
+        return 16 if dtype in _HALF_INSTRUCTIONS else 8
+    return 8 if _has_instructions(dtype) else 32
+
+
+@functools.cache
+def _has_instructions(dtype: torch.dtype) -> bool:
+    return any(map(llvm.get_host_cpu_features().get, _HALF_INSTRUCTIONS.get(dtype, ())))
+
+
+def in_place_of(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """The function to call, which is right for any sizes: `func` itself, unless it is a slow product."""
+    is_product = func is F.linear or func in (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+    if is_product and not kwargs and len(args) > 1 and _is_slow(args[0]):
+        return linear if func is F.linear else matmul
+    return func
+
+
+def _is_slow(x: Any) -> bool:
+    return (
+        isinstance(x, Tensor)
+        and x.is_cpu
+        and x.dtype in _HALF_INSTRUCTIONS
+        and not _has_instructions(x.dtype)
+    )
+
+
+def _is_usual(x: Tensor, weight: Any, bias: Any) -> bool:
+    """Any other call is torch's to run or to refuse."""
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    if not all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors) or not _is_slow(x):
+        return False
+    is_converted = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != x.dtype
+    return (
+        not is_converted
+        and all(each.is_cpu and each.dtype == x.dtype and each.layout == torch.strided for each in tensors)
+        and (weight.dim(), x.shape[-1:]) == (2, weight.shape[1:])
+        and (bias is None or bias.shape == weight.shape[:1])
+        and x.numel() * weight.numel() > 0
+        and not ThreadModes.current().intercepted
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.compiler.is_compiling() or not _is_usual(x, weight, bias):
+        return F.linear(x, weight, bias)
+    result: Tensor = _InFloat32.apply(x, weight, bias)
+    return result
+
+
+def matmul(x: Tensor, other: Tensor) -> Tensor:
+    is_matrix = isinstance(other, Tensor) and other.dim() == 2
+    return linear(x, other.T) if is_matrix and _is_usual(x, other.T, None) else x @ other
+
+
+class _InFloat32(torch.autograd.Function):
+    """`F.linear` by float32 BLAS, a tile at a time. Autograd would keep every converted tile."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        for_x, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
+        ctx.set_materialize_grads(False)
+        (columns, depth), result = weight.shape, x.new_empty(*x.shape[:-1], len(weight))
+        width = min(max(_TILE // depth, _LEAST_COLUMNS), columns)
+        tile = torch.empty_like(weight[:width], dtype=torch.float32)
+        pairs = zip(
+            x.reshape(-1, depth).split(_MOST_ROWS_AT_ONCE), result.view(-1, columns).split(_MOST_ROWS_AT_ONCE)
+        )
+        with torch.autocast("cpu", enabled=False):
+            for rows, results in pairs:
+                wide = rows.float()
+                for first in range(0, columns, width):
+                    part = slice(first, first + width)
+                    weights = tile[: columns - first].copy_(weight[part])
+                    results[:, part] = F.linear(wide, weights, None if bias is None else bias[part].float())
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.reshape(-1, grad.shape[-1])
+        return (
+            linear(grad, weight.T) if for_x else None,
+            linear(rows.T, x.reshape(len(rows), -1).T) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
