@@ -68,6 +68,11 @@ def round_to(x: Value, dtype: DType, *, clean_nans: bool = False) -> Value:
     return Half((carried & _UPPER).bitcast(float32), _upper_half(carried), dtype)
 
 
+def exactly(x: Value, dtype: DType) -> Value:
+    """A float32 that is known to be a value of `dtype`."""
+    return Half(x, _convert(x, dtype) if dtype is float16 else _upper_half(x.unsigned_bits()), dtype)
+
+
 def arithmetic(operation: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     """A float add, subtract or multiply, done on packed pairs of halves if its result is only rounded.
 

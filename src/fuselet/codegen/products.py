@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
+from fuselet.codegen import halves, intervals
 from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.codegen.steps import Evaluator, Reader, decode, storage
 from fuselet.ir import ops
@@ -58,6 +59,7 @@ class OperandEvaluator(Evaluator):
 
     def __init__(self, fn: Function, operand: Computed) -> None:
         super().__init__(fn, operand.expression.nest)
+        self.intervals = intervals.intervals(self.nest.steps)
         self._params, self.lanes, self.result = (
             operand.params,
             operand.expression.lanes,
@@ -134,9 +136,15 @@ class OperandEvaluator(Evaluator):
                 return self._shuffle(step, args)
             case ops.LOOKUP:
                 return self._lookup(args[0].splat(step.attr), args[1].cast(int32))
+            case ops.CAST if step.dtype.is_half and self._is_exact(step, args[0]):
+                return halves.exactly(args[0].cast(float32), step.dtype)
             case ops.CHECK:  # On the CPU, an earlier kernel has looked for bad indices.
                 return args[0]
         return super()._step(step, args, read)
+
+    def _is_exact(self, cast: Step, value: Value) -> bool:
+        is_packed = isinstance(value, halves.Half) and "cuda" in self.fn.module.features
+        return not is_packed and intervals.fits(self.intervals[cast.args[0]], cast.dtype)
 
     def _shuffle(self, step: Step, args: list[Value]) -> Value:
         counts, picks = step.attr

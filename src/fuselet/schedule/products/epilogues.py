@@ -33,10 +33,11 @@ def join(stage: Stage, shapes: Shapes) -> tuple[Levels, list[Task], Levels]:
         (number,) = reading
         found = [_task(part, stage.products, shapes) for part in stage.after[number] if reads_sums(part)]
         tasks = [task for task in found if task]
-        taken = [dot.product for task in tasks for dot in task.dots]
+        pitches = {dot.product.sums.line_stride for task in tasks for dot in task.dots}
+        taken = [product for product in stage.products if product.sums.line_stride in pitches]
         kept = [product for product, is_kept in zip(stage.products, stage.kept) if is_kept]
         work = sizes.total(task.columns * len(task.dots) for task in tasks)
-        repeats = shapes.less(sizes.total(p.columns for p in stage.products if p in taken), work)
+        repeats = shapes.less(sizes.total(product.columns for product in taken), work)
         if len(tasks) == len(found) and not repeats and not any(product in taken for product in kept):
             others = [part for part in stage.after[number] if not reads_sums(part)]
             left = [level for level in (others, *stage.after[number + 1 :]) if level]
@@ -46,12 +47,24 @@ def join(stage: Stage, shapes: Shapes) -> tuple[Levels, list[Task], Levels]:
 
 def _storing_sums(product: Product) -> Task:
     sums, extents = product.sums, tuple(map(Param, range(3)))
-    access = Access(float32, Param(3), (Param(4), Param(5), 1))
-    nest = Nest(
-        "map", extents, (), (Step(ops.LOAD, float32, (), access, 7, 0),), (Store(access, 0),), (), None, 6
+    source, target = (Access(float32, Param(slot), (Param(3), Param(4), 1)) for slot in (5, 6))
+    steps = (Step(ops.LOAD, float32, (), source, 0b111, 0),)
+    nest = Nest("map", extents, (), steps, (Store(target, 0),), (), None, 7)
+    params = (
+        product.batch,
+        product.rows,
+        product.columns,
+        sums.stack_stride,
+        sums.line_stride,
+        0,
+        sums.address,
     )
-    params = product.batch, product.rows, product.columns, sums.address, sums.stack_stride, sums.line_stride
-    return Task(Epilogue(nest, (0,), (1,), (2,), (0,)), params, (Dot(product, 0, (1,)),), product.columns)
+    return Task(Epilogue(nest, (0,), (1,), (2,), (0,)), params, (_dot(product, 0, (1,)),), product.columns)
+
+
+def _dot(product: Product, first: Size, strides: tuple[Size, ...]) -> Dot:
+    """The sums get no memory if no launch is given their address."""
+    return Dot(product._replace(sums=product.sums._replace(address=0)), first, strides)
 
 
 def _task(part: Part | ScatterPart, products: Sequence[Product], shapes: Shapes) -> Task | None:
@@ -77,13 +90,12 @@ def _task(part: Part | ScatterPart, products: Sequence[Product], shapes: Shapes)
         if any(sizes.symbols(pitch) <= sizes.symbols(size) for pitch in pitches for size in (first, *along)):
             return None
         roles.add((batch, rows, columns))
-        dots[number] = Dot(product, first, along)
+        dots[number] = _dot(product, first, along)
     if len(roles) != 1 or len(dots) > _MOST_DOTS:
         return None
     ((batch, rows, columns),) = roles
-    # The sums get no memory if no launch is given their address.
-    unused = dict.fromkeys((s for dot in dots.values() for s in sizes.symbols(dot.product.sums.address)), 0)
-    params = tuple(p if unused.keys().isdisjoint(reals.symbols(p)) else 0 for p in part.params)
+    unused = frozenset().union(*(sizes.symbols(product.sums.address) for product in products))
+    params = tuple(p if unused.isdisjoint(reals.symbols(p)) else 0 for p in part.params)
     count = sizes.product(extents[axis] for axis in columns)
     return Task(Epilogue(nest, batch, rows, columns, tuple(dots)), params, tuple(dots.values()), count)
 

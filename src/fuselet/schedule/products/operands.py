@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from fuselet.ir import ops, ranges, sizes
-from fuselet.ir.dtypes import DType, int64
+from fuselet.ir.dtypes import DType, float32, int8, int64, uint8
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Atom, Monomial, Polynomial, Size, Symbol
@@ -220,9 +220,21 @@ class _Lowering:
                 return self._look_up(node, index)
         if node.op.is_elementwise or node.op in (ops.CAST, ops.CHECK):
             args = [self._value(arg, _broadcast(arg, index)) for arg in node.args]
+            if node.op is ops.CAST:
+                return self._cast(args[0], node.dtype)
             return self._step(node.op, node.dtype, *args)
         source_index = self._source_index(node, index)
         return self._value(node.args[0], source_index)
+
+    def _cast(self, number: int, dtype: DType) -> int:
+        """Small constants are folded, and bytes go straight to a half type."""
+        source = self._steps[number]
+        is_plain = dtype.bits > 1 and dtype.compute is dtype
+        if source.op is ops.CONST and is_plain and source.attr.isdecimal() and int(source.attr) < 128:
+            return self._constant(int(source.attr), dtype)
+        if source.op is ops.CAST and source.dtype is float32 and dtype.is_half:
+            number = source.args[0] if self._steps[source.args[0]].dtype in (int8, uint8) else number
+        return self._step(ops.CAST, dtype, number)
 
     def _source_index(self, node: Node, index: Index) -> Index:
         """Of a view."""

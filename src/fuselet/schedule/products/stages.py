@@ -62,8 +62,11 @@ class _Stages:
                 if (node, buffer) in self._pending and self._may_write(node, buffer):
                     self._pending.remove((node, buffer))
                     writes.append((node, self._placed(buffer)))
+                    if node in self._running:
+                        self._stored[node] = graph.read(writes[-1][1])
         self._running = set()
-        kept = [node in results or any(node is value for value, _ in self._pending) for node in nodes]
+        waiting = {*results, *(node for node, _ in self._pending)}
+        kept = [node in waiting and self._stored[node] is earlier[node] for node in nodes]
         feeds_next = not writes and all(self._only_feeds(node, level + 1) for node in nodes)
         stage = Stage(before, products, [], kept, feeds_next)
         return self._with_stores(stage, writes, earlier) or stage._replace(after=self._nests(writes, earlier))

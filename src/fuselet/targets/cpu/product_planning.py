@@ -13,8 +13,9 @@ from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops.descriptions import describe
 from fuselet.loops.nest import Part, Step
 from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.loops.product import Levels, Product, Slots
+from fuselet.loops.product import Levels, Product, Slots, Task
 from fuselet.loops.scatter import ScatterPart
+from fuselet.schedule.products.epilogues import join
 from fuselet.schedule.products.stages import schedule_stages
 from fuselet.targets.cpu import planning, variants
 from fuselet.targets.cpu.kernels.product import phases, split_k
@@ -27,9 +28,15 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
     *stages, last = schedule_stages(graph, result, planning.LIMITS, _SLOTS)
     kernel = _KernelBuilder(result, features)
     for stage in stages:
-        kernel.add_nests(stage.before)
-        kernel.add_products(stage.products)
-        kernel.add_nests(stage.after)
+        before, tasks, after = join(stage, result.shapes)
+        if all(split_k.can_finish(result.shapes, task) for task in tasks):
+            kernel.add_nests(before)
+            kernel.add_products([(task.dots[0].product, task) for task in tasks])
+            kernel.add_nests(after)
+        else:
+            kernel.add_nests(stage.before)
+            kernel.add_products([(product, None) for product in stage.products])
+            kernel.add_nests(stage.after)
         if not stage.feeds_next:
             kernel.finish()
     planning.add_launches(result, last.before, features)
@@ -62,8 +69,10 @@ class _KernelBuilder:
         self._work += planning.divisible_work(part)
         return variants.choose(part, self._plan.shapes, self._features, variants.LARGE), part.params
 
-    def add_products(self, products: list[Product]) -> None:
-        bodies = (split_k.bodies(self._plan, product, self._features) for product in products)
+    def add_products(self, work: list[tuple[Product, Task | None]]) -> None:
+        products = [product for product, _ in work]
+        bodies = (split_k.bodies(self._plan, product, task, self._features) for product, task in work)
+        self._steps[1].extend(step for _, task in work if task for step in task.epilogue.nest.steps)
         self._phases.extend([*filter(None, step)] for step in itertools.zip_longest(*bodies))
         self._work += sizes.total(p.batch * (p.rows + 1) * p.depth * p.columns for p in products)
         self._products.append(products)

@@ -18,12 +18,13 @@ from fuselet.ir import sizes
 from fuselet.ir.dtypes import float32
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number
+from fuselet.ir.shapes import Shapes
 from fuselet.loops import summation
 from fuselet.loops.plan import Plan
-from fuselet.loops.product import ROWS, Computed, Matrix, Product
+from fuselet.loops.product import ROWS, Computed, Matrix, Product, Task
 from fuselet.targets.cpu.emit.iteration import divide
 from fuselet.targets.cpu.emit.vectors import vector_width
-from fuselet.targets.cpu.kernels.product import tiles
+from fuselet.targets.cpu.kernels.product import epilogue, tiles
 
 
 class _Work(NamedTuple):
@@ -32,6 +33,8 @@ class _Work(NamedTuple):
     product: Product
     pieces: Word
     partials: Matrix
+    task: Task | None = None
+    """The epilogue, if the sums go straight to it."""
 
 
 class ProductBody(NamedTuple):
@@ -48,14 +51,26 @@ class ProductBody(NamedTuple):
             _multiply(fn, self, work, _Threads(thread, threads))
 
 
-def bodies(plan: Plan, product: Product, features: frozenset[str]) -> list[tuple[ProductBody, list[Number]]]:
+def _layout(shapes: Shapes, product: Product) -> tuple[bool, int]:
+    """Whether each column's weights lie along K, and the length of a piece."""
+    along_depth = isinstance(product.w, Computed) or shapes.equal(product.w.depth_stride, 1)
+    return along_depth, summation.DOT_PIECE if along_depth else summation.SLICED_DOT_PIECE
+
+
+def can_finish(shapes: Shapes, task: Task) -> bool:
+    product = task.dots[0].product
+    return epilogue.is_in_order(task) and shapes.at_least(_layout(shapes, product)[1], product.depth)
+
+
+def bodies(
+    plan: Plan, product: Product, task: Task | None, features: frozenset[str]
+) -> list[tuple[ProductBody, list[Number]]]:
     """The product, and then the addition of its pieces if it has several."""
-    shapes, w = plan.shapes, product.w
-    along_depth = isinstance(w, Computed) or shapes.equal(w.depth_stride, 1)
-    piece = summation.DOT_PIECE if along_depth else summation.SLICED_DOT_PIECE
+    shapes = plan.shapes
+    along_depth, piece = _layout(shapes, product)
     heights = tiles.heights(features, along_depth)
     height = next((h for h in heights[:-1] if shapes.at_least(h, product.rows)), heights[-1])
-    work, is_whole = _Work(product, 1, product.sums), shapes.at_least(piece, product.depth)
+    work, is_whole = _Work(product, 1, product.sums, task), shapes.at_least(piece, product.depth)
     if not is_whole:
         pieces, count = sizes.ceil_div(product.depth, piece), product.batch * product.rows * product.columns
         address = plan.allocations[Buffer(float32, (pieces * count,), (1,))] = shapes.symbol("partials", 0)
@@ -87,7 +102,7 @@ class _Threads(NamedTuple):
 
 
 def _multiply(fn: Function, body: ProductBody, work: _Work, team: _Threads) -> None:
-    product, pieces, partials = work
+    product, pieces, partials, *_ = work
     x, w = product.x, product.w
     assert isinstance(x, Matrix)
     schedule = tiles.AlongDepth if body.kind == "along_depth" else tiles.AlongColumns
@@ -115,14 +130,16 @@ def _multiply(fn: Function, body: ProductBody, work: _Work, team: _Threads) -> N
             assert isinstance(tiler, tiles.AlongDepth)
             tiler.multiply_computed((member, column, start), rows, depth, columns)
         with fn.loop(0, rows) as row:
-            sums = element(partials, member * product.rows + first_row + row, column, piece)
-            _vector_loop(
-                columns, None, lambda n, lanes: (sums + n).store((tiler.sums_row(row) + n).load(lanes))
-            )
+            own = tiler.sums_row(row)
+            if work.task:
+                epilogue.finish(work.task, member, first_row + row, column, own, columns)
+            else:
+                sums = element(partials, member * product.rows + first_row + row, column, piece)
+                _vector_loop(columns, None, lambda n, lanes: (sums + n).store((own + n).load(lanes)))
 
 
 def _add_pieces(work: _Work, team: _Threads) -> None:
-    product, pieces, partials = work
+    product, pieces, partials, *_ = work
     fn = pieces.fn
     with team.share(product.batch * product.rows, product.columns, 32, 1 << 20) as (row, column, columns):
 

@@ -94,7 +94,11 @@ def launch(plan: Plan, down: Product, task: Task, features: frozenset[str]) -> L
     count = shapes.min(sizes.ceil_div(task.columns, cluster * shape.columns) * cluster, most * CLUSTER)
     task = task._replace(dots=(dot._replace(product=up._replace(x=Matrix(float32, 0))),))
     work = _LoraWork(
-        down, task, None if one_group else count, None if up.batch == 1 else per_member, count * shape.columns
+        down._replace(sums=Matrix(float32, 0)),
+        task,
+        None if one_group else count,
+        None if up.batch == 1 else per_member,
+        count * shape.columns,
     )
     form, params = arguments.split(work)
     description = describe([down, up], (), task.epilogue.nest.steps)
