@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fuselet
+from fuselet.capture import blas
 from marks import needs_cuda
 from product_checks import (
     CANARY,
@@ -146,6 +147,27 @@ def test_the_inputs_gradient_uses_the_kernels(device, fn):
         fn(x, w).sum().backward()
     assert found == ["matmul", "matmul"]
     assert_rounded_once(x.grad, exactly(w).sum(int(fn is fuselet.matmul)).expand(3, 16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_many_half_rows_use_float32_blas_where_the_cpu_lacks_the_instructions(
+    fresh_programs, monkeypatch, dtype
+):
+    monkeypatch.setattr(blas, "_has_any", lambda features: False)
+    monkeypatch.setattr(blas, "_TILE", 1)
+    monkeypatch.setattr(blas, "_MOST_ROWS_AT_ONCE", 32)
+    leaves = [integers(*s, dtype=dtype, most=2).requires_grad_() for s in [(5, 9, 20), (600, 20), (600,)]]
+    wide, grad = [exactly(x).requires_grad_() for x in leaves], integers(5, 9, 600, dtype=dtype, most=1)
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        results = fuselet.linear(*leaves), fuselet.matmul(leaves[0], leaves[1].T)
+        gradients = torch.autograd.grad(results[0], leaves, grad)
+    products = [
+        event for event in profile.kineto_results.events() if event.name() in ("aten::mm", "aten::addmm")
+    ]
+    assert {event.dtypes()[0] for event in products} == {"float"}
+    wanted = F.linear(*wide), F.linear(*wide[:2]), *torch.autograd.grad(F.linear(*wide), wide, grad.double())
+    for result, exact in zip((*results, *gradients), wanted, strict=True):
+        assert_rounded_once(result, exact)
 
 
 class Tagged(torch.Tensor):

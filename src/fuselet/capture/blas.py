@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fuselet import config
 from fuselet.runtime.modes import ThreadModes
+from fuselet.runtime.private.tensors import direct_apply
 
 # LLVM's names for the instructions that multiply each half type.
 _HALF_INSTRUCTIONS = {
@@ -24,18 +25,22 @@ _TILE, _LEAST_COLUMNS = 1 << 21, 256
 _MOST_ROWS_AT_ONCE = 2048
 
 
-def most_rows(device: torch.device, dtype: torch.dtype) -> int:
-    """Up to so many rows, fuselet's kernels are no slower than BLAS."""
+def most_rows(device: torch.device, dtype: torch.dtype, is_stored: bool = True) -> int:
+    """Up to so many rows, fuselet's kernels are no slower than BLAS, which needs its weights stored."""
     if (chosen := config.matmul_rows()) is not None:
         return chosen
+    if not is_stored:
+        return 32
     if device.type == "cuda":
         return 16 if dtype in _HALF_INSTRUCTIONS else 8
-    return 8 if _has_instructions(dtype) else 32
+    if dtype in _HALF_INSTRUCTIONS:
+        return 8 if _has_any(_HALF_INSTRUCTIONS[dtype]) else 32
+    return 8 if _has_any(("avx512f", "neon")) else 32
 
 
 @functools.cache
-def _has_instructions(dtype: torch.dtype) -> bool:
-    return any(map(llvm.get_host_cpu_features().get, _HALF_INSTRUCTIONS.get(dtype, ())))
+def _has_any(features: tuple[str, ...]) -> bool:
+    return any(map(llvm.get_host_cpu_features().get, features))
 
 
 def in_place_of(
@@ -53,7 +58,7 @@ def _is_slow(x: Any) -> bool:
         isinstance(x, Tensor)
         and x.is_cpu
         and x.dtype in _HALF_INSTRUCTIONS
-        and not _has_instructions(x.dtype)
+        and not _has_any(_HALF_INSTRUCTIONS[x.dtype])
     )
 
 
@@ -76,7 +81,7 @@ def _is_usual(x: Tensor, weight: Any, bias: Any) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or not _is_usual(x, weight, bias):
         return F.linear(x, weight, bias)
-    result: Tensor = _InFloat32.apply(x, weight, bias)
+    result: Tensor = _apply(x, weight, bias)
     return result
 
 
@@ -119,3 +124,6 @@ class _InFloat32(torch.autograd.Function):
             linear(rows.T, x.reshape(len(rows), -1).T) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
+
+
+_apply = direct_apply(_InFloat32)

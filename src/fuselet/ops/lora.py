@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -49,11 +48,11 @@ def lora(
 
 def wide_terms(x: Tensor, a: Tensor, b: Tensor, scale: Scale, adapter_ids: Tensor | None = None) -> Tensor:
     """The result in float32 or wider, before its one rounding."""
+    if products.is_autocast(x):
+        with torch.autocast(x.device.type, enabled=False):
+            return wide_terms(x, a, b, scale, adapter_ids)
     wide = torch.promote_types(x.dtype, torch.float32)
-    with (
-        torch.autocast(x.device.type, enabled=False) if products.is_autocast(x) else contextlib.nullcontext()
-    ):
-        return _terms(x.to(wide), a, b, _factors(scale, x, wide), adapter_ids)
+    return _terms(x.to(wide), a, b, _factors(scale, x, wide), adapter_ids)
 
 
 def _factors(scale: Any, x: Tensor, dtype: torch.dtype) -> Any:
@@ -67,7 +66,8 @@ def _factors(scale: Any, x: Tensor, dtype: torch.dtype) -> Any:
 
 def _terms(x: Tensor, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> Tensor:
     if ids is None:
-        return F.linear(F.linear(x, a.to(x.dtype)), b.to(x.dtype)) * scale
+        scaled: Tensor = F.linear(F.linear(x, a.to(x.dtype)), b.to(x.dtype)) * scale
+        return scaled
     rows, ids, count = products.as_rows(x), ids.reshape(-1).long(), a.shape[0]
     # Looking each id up has torch refuse a bad one, without the host reading it.
     places = (ids + 1).masked_fill(ids < -1, count + 1)
@@ -130,6 +130,8 @@ def _check_stacks(x: Tensor, a: Tensor, b: Tensor, ids: Tensor) -> None:
 
 
 def _check_scale(scale: Any, a: Tensor) -> None:
+    if isinstance(scale, (float, int)):
+        return
     if isinstance(scale, Tensor):
         if scale.dtype not in FLOATS:
             raise TypeError(f"lora: scale is {scale.dtype} but must hold floats")

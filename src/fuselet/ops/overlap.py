@@ -41,7 +41,7 @@ def check_memory(op: str, out: Tensor | None, inputs: dict[str, Tensor]) -> None
     if torch.compiler.is_compiling():
         return
     if is_traced() and torch.overrides.has_torch_function(tensors := [*inputs.values()]):
-        return torch.overrides.handle_torch_function(check_memory, tensors, op, out, inputs)  # type: ignore[no-any-return]
+        return torch.overrides.handle_torch_function(check_memory, tensors, op, out, inputs)
     for name, x in {**inputs, "out": out}.items():
         require_memory(op, name, x)
     refuse_if_visible(op, out, inputs)

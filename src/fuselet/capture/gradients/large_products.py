@@ -20,7 +20,7 @@ Function = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 def first_products(inputs: Sequence[Node], roots: Sequence[Node]) -> list[Node]:
     """The products for BLAS that depend on no other."""
-    given, later, found = set(inputs), set(), []
+    given, later, found = set(inputs), set[Node](), []
     for node in graph.in_order(roots, given.__contains__):
         if node not in given and not later.isdisjoint(node.args):
             later.add(node)

@@ -15,7 +15,7 @@ from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.values import strides
 from fuselet.capture.values.traced import Traced, to_ir, to_torch
 from fuselet.errors import Unsupported, require
-from fuselet.ir import sizes
+from fuselet.ir import ops, sizes
 from fuselet.ir.dtypes import float32
 from fuselet.ir.graph import Node
 from fuselet.passes.autodiff import with_zero_gradient
@@ -34,16 +34,24 @@ def _sums(call: Call, x: Node, w: Node) -> Node:
     is_batched = any(size != 1 for size in w.shape[:-2])
     batch = (sizes.product(leading),) if is_batched else ()
     rows = x.shape[-2] if is_batched else sizes.product(x.shape[:-1])
-    most = blas.most_rows(call.device, to_torch(x.dtype))
+    most = blas.most_rows(call.device, to_torch(x.dtype), _is_stored(w))
     require(shapes.at_least(most, rows), f"it has more than {most} rows")
     require(shapes.equal(depth, w.shape[-1]), "sizes that do not match")
     require(shapes.less(depth + sizes.product(batch) * columns, _LARGEST), "a very large product")
     shape = (*leading, x.shape[-2], columns)
     if is_batched:
-        is_worth = shapes.at_least(_LARGE_BATCH, batch[0]) or shapes.at_least(depth * columns, _SMALL_MATRIX)
+        is_worth = shapes.at_least(_LARGE_BATCH, sizes.product(batch)) or shapes.at_least(
+            depth * columns, _SMALL_MATRIX
+        )
         require(is_worth, "a large batch of small matrices")
         x, w = (call.expand(each, (*leading, *each.shape[-2:])) for each in (x, w))
     return x.reshape((*batch, rows, depth)).product(w.reshape((*batch, columns, depth))).reshape(shape)
+
+
+def _is_stored(w: Node) -> bool:
+    while w.op.is_view or w.op.is_alias:
+        w = w.args[0]
+    return w.op is ops.INPUT
 
 
 def _matrix_product(call: Call, x: Traced, w: Traced, *, is_transposed: bool = False) -> Node:
@@ -155,7 +163,7 @@ def einsum(call: Call, equation: Any, *operands: Any) -> Traced:
         return sizes.product(lengths[name] for name in names)
 
     def matrices(side: int) -> Node:
-        ordered = tensors[side].node.permute(map(terms[side].index, [*batch, *own[side], *summed]))
+        ordered: Node = tensors[side].node.permute(map(terms[side].index, [*batch, *own[side], *summed]))
         return ordered.reshape(map(count, (batch, own[side], summed)))
 
     first = int(call.shapes.less(count(own[1]), count(own[0])))

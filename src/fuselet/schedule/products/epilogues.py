@@ -82,7 +82,7 @@ def _task(part: Part | ScatterPart, products: Sequence[Product], shapes: Shapes)
         pitches = product.sums.stack_stride, product.sums.line_stride
         first, rest = sizes.divide_out(base - product.sums.address, float32.itemsize)
         strides = [*map(part.size, step.attr.strides)]
-        batch, rows = (_axes(strides, pitch, extents, n, shapes) for pitch, n in zip(pitches, product))
+        batch, rows = (_axes(strides, pitch, extents, n, shapes) for pitch, n in zip(pitches, product[:2]))
         if nest.kind != "map" or step.op is not ops.LOAD or rest != 0 or batch is None or rows is None:
             return None
         columns = tuple(axis for axis in range(len(extents)) if axis not in batch + rows)

@@ -151,9 +151,10 @@ class _Lowering:
         terms = [self._param(parts.pop(()))] if () in parts else []
         for atoms, factor in parts.items():
             term = self._monomial(atoms)
-            is_code = isinstance(factor, int) and abs(factor) <= _SMALL and self._steps[term].axes >> RUN
-            if factor != 1:
-                term = self._apply("mul", term, self._constant(factor) if is_code else self._param(factor))  # type: ignore[arg-type]
+            if isinstance(factor, int) and abs(factor) <= _SMALL and self._steps[term].axes >> RUN:
+                term = self._apply("mul", term, self._constant(factor))
+            elif factor != 1:
+                term = self._apply("mul", term, self._param(factor))
             terms.append(term)
         total, *others = sorted(terms, key=lambda term: self._steps[term].axes) or [self._constant(0)]
         for term in others:
@@ -318,8 +319,8 @@ class _Lowering:
         return self._step(ops.SHUFFLE, dtype, *map(part, groups), attr=attr)
 
     def _read(self, buffer: Buffer, index: Index) -> int:
-        assert buffer.address is not None
-        itemsize = buffer.dtype.itemsize
+        base, itemsize = buffer.address, buffer.dtype.itemsize
+        assert base is not None
         moving = [(p.offsets, stride) for p, stride in zip(index, buffer.strides, strict=True) if p.offsets]
         strides = [self._shapes.pin(s) if self._is_within_block(s) else s for _, s in moving]
         lanes = zip(*(offsets for offsets, _ in moving))
@@ -331,7 +332,7 @@ class _Lowering:
 
         def part(chosen: list[int]) -> int:
             first = min(chosen, key=hints.__getitem__)
-            address = buffer.address + (start + offsets[first]) * itemsize  # type: ignore[operator]
+            address = base + (start + offsets[first]) * itemsize
             spread = tuple(hints[lane] - hints[first] for lane in chosen)
             self.widest_read = max(self.widest_read, len(chosen) * itemsize)
             alignment = self._alignment(address, itemsize, (max(spread) + 1) * itemsize)

@@ -139,7 +139,7 @@ class _Stages:
         x = self._operand(node.args[0], writes, min(lanes, _MOST_LANES_OF_X))
         # With strides of their own, the batch, the rows and the columns can be told apart in any nest.
         strides = [shapes.symbol("pitch", shapes.hint(n), 1, n).size for n in (rows * columns, columns)]
-        sums = self._placed(Buffer(float32, node.shape, (*strides, 1)[-node.ndim :]))
+        sums = self._placed(Buffer(float32, node.shape, (*strides[3 - node.ndim :], 1)))
         self._stored[node] = graph.read(sums)
         matrix = Matrix(float32, sums.address, strides[1], 1, strides[0])
         return Product(batch, rows, node.args[0].shape[-1], columns, x, w, matrix)

@@ -82,7 +82,8 @@ class Element:
         if step.op is ops.CHECK:
             return checked(*args)
         if step.op is ops.INDEX:
-            return self._offset(step.attr) + self._params[step.attr.base.slot]
+            first: Value = self._params[step.attr.base.slot]
+            return first + self._offset(step.attr)
         pointer = self._pointer(step.attr)
         if not args:
             return pointer.load()

@@ -101,7 +101,7 @@ def _launch(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> Laun
     products = list(dict.fromkeys(dot.product for task in tasks for dot in task.dots))
     description = describe(products, (), [step for task in tasks for step in task.epilogue.nest.steps])
     emit = functools.partial(_emit, passes, block, form, features)
-    kernel = Kernel("matmul", (passes, block, form, _EARLY_LINES), emit, description)
+    kernel = Kernel("matmul", (passes, block, form), emit, description)
     return Launch(kernel, params, count * block.cluster, block.warps * WARP)
 
 
