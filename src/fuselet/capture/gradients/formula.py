@@ -72,7 +72,9 @@ class Formula:
         """For `explain`. Inputs are contiguous, unless they have `layouts`."""
         products, outputs = large_products.kernels_only(list(self.inputs.values()), self._computed())
         if products:
-            rest = Formula([*self.inputs.values(), *products], [*outputs.items()], self.symbols, self.device, self.name)
+            rest = Formula(
+                [*self.inputs.values(), *products], [*outputs.items()], self.symbols, self.device, self.name
+            )
             return rest.listing(numbers, lines, layouts)
         shapes = Shapes(dict(zip(self.symbols, numbers, strict=True)))
         buffers = {

@@ -42,7 +42,7 @@ class OperandEvaluator(products.OperandEvaluator):
             low, high = self.intervals[step.args[0]] or (0, 1 << 32)
             if step.dtype.is_half and self._has_packed_form(args[0], low, high, step.dtype):
                 return _bytes_as_halves(args[0], step.dtype)
-            if -(1 << 22) <= low and high < 1 << 22:
+            if low >= -(1 << 22) and high < 1 << 22:
                 # A GPU converts integers at an eighth of the rate at which it adds.
                 magic = self.fn.constant(_MAGIC, float32)
                 args = [(args[0].cast(int32) + magic.signed_bits()).bitcast(float32) - magic]
