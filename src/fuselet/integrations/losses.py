@@ -128,14 +128,16 @@ def _loss(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     is_named = "logits" in kwargs
     logits, rest = (kwargs.pop("logits"), args) if is_named else (args[0], args[1:])
     # Backward reads the labels again, and a loader may have refilled them by then.
-    rest, kwargs = trees.map_leaves(_own_copy, _computed((rest, kwargs)))
+    rest, kwargs = trees.map_leaves(functools.partial(_own_copy, logits.device), _computed((rest, kwargs)))
     if isinstance(logits, _Logits) and logits.computed is None:
         return _head_and_loss(function, logits.operands, logits.steps, is_named, rest, kwargs)
     return _loss_alone(function, _computed(logits), is_named, rest, kwargs)
 
 
-def _own_copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) and not value.is_floating_point() else value
+def _own_copy(device: torch.device, value: Any) -> Any:
+    return (
+        value.to(device, copy=True) if isinstance(value, Tensor) and not value.is_floating_point() else value
+    )
 
 
 @fuse_quietly

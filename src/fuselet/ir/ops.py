@@ -186,11 +186,8 @@ def _scan(g: Expr, y: Expr, x: Expr, *terms: Expr) -> list[Expr]:
     factor = (~is_taken).cast(g.dtype) if is_extreme else x
     state = factor.scan("linear", dim, not reverse, True, g if exclusive else factor * g)
     state = state if exclusive else g + state
-    return (
-        [is_taken.select(state, 0)]
-        if is_extreme
-        else [state * x.scan(kind, dim, reverse, True, *terms), state]
-    )
+    before = y if exclusive else x.scan(kind, dim, reverse, True, *terms)
+    return [is_taken.select(state, 0)] if is_extreme else [state * before, state]
 
 
 def _gather(g: Expr, y: Expr, source: Expr, *indices: Expr) -> list[Expr]:

@@ -66,7 +66,7 @@ class Differentiable:
         starts = [node for node in dict.fromkeys([*self._values, *self._stops]) if node.needs_grad]
         found = self._gradients(starts, [_placeholder(node, False) for node in starts], self._sources)
         roots = list(found.values())
-        reductions = {node for node in graph.in_order(self._values) if node.op in (ops.REDUCE, ops.PRODUCT)}
+        reductions = {node for node in graph.in_order(self._values) if _is_saved(node)}
         self.statistics = [n for n in graph.in_order(roots, reductions.__contains__) if n in reductions]
         needed = set(graph.in_order(roots))
         self.saved = [position for position, node in enumerate(inputs) if node in needed]
@@ -258,6 +258,13 @@ def _cotangents(values: Sequence[Node], pattern: Sequence[bool | None]) -> list[
         None if needs_grad is None or not node.needs_grad else _placeholder(node, needs_grad)
         for node, needs_grad in zip(values, pattern, strict=True)
     ]
+
+
+def _is_saved(node: Node) -> bool:
+    """Whether computing it again would cost a pass over memory of its own."""
+    return node.op in (ops.REDUCE, ops.PRODUCT) or (
+        node.op is ops.SCAN and node.attr.kind == "linear" and node.attr.exclusive
+    )
 
 
 def _unchanged(g: Node, *_: Node) -> list[Node]:

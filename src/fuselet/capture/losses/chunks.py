@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -173,23 +173,19 @@ class ChunkedLoss:
 def _pass_back(
     each: Input, gradient: Tensor, rows: slice, tensors: Sequence[Tensor], found: dict[int, Tensor]
 ) -> None:
-    def add(position: int, update: Callable[[Tensor], object]) -> None:
-        if tensors[position].requires_grad:
-            if position not in found:
-                found[position] = torch.zeros_like(tensors[position], dtype=matmuls.wide(tensors[position]))
-            update(found[position])
-
     first, *others = each.tensors
+    x = tensors[first]
     if each.is_shared:
-        return add(first, lambda total: total.add_(gradient))
-    if (x := tensors[first]).requires_grad:
+        found[first] = gradient.to(matmuls.wide(x)) + found.get(first, 0)
+    elif x.requires_grad:
         part = (found[first] if first in found else found.setdefault(first, x.new_empty(x.shape)))[rows]
         matmuls.linear(part, gradient, tensors[others[0]].t()) if others else part.copy_(gradient)
-    if others:
-        add(others[0], lambda total: matmuls.accumulate(total, gradient.t(), x[rows]))
-    for bias in others[1:]:
-        add(bias, lambda total: total.add_(gradient.sum(0, dtype=total.dtype)))
-    return None
+    for weight in (k for k in others[:1] if tensors[k].requires_grad):
+        if not rows.start:
+            found[weight] = torch.empty_like(tensors[weight], dtype=matmuls.wide(x))
+        matmuls.accumulate(found[weight], gradient.t(), x[rows], beta=min(rows.start, 1))
+    for bias in (k for k in others[1:] if tensors[k].requires_grad):
+        found[bias] = gradient.sum(0, dtype=matmuls.wide(x)) + found.get(bias, 0)
 
 
 class Chunked(torch.autograd.Function):

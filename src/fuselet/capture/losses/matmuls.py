@@ -25,16 +25,16 @@ def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return torch.mm(x, weight.t(), out=out) if bias is None else torch.addmm(bias, x, weight.t(), out=out)
 
 
-def accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """`total += a @ b`. A half-precision total would lose a little more with every chunk."""
+def accumulate(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
+    """`total = beta * total + a @ b`. A half-precision total would lose a little more with every chunk."""
     if total.dtype is a.dtype:
-        total.addmm_(a, b)
+        total.addmm_(a, b, beta=beta)
     elif total.is_cuda and _HAS_OUT_DTYPE:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     else:
         step, b = max(_BLOCK // max(b.shape), 1), b.to(total.dtype)
         for part, rows in zip(total.split(step), a.split(step), strict=True):
-            part.addmm_(rows.to(total.dtype), b)
+            part.addmm_(rows.to(total.dtype), b, beta=beta)
 
 
 def scaled(total: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:

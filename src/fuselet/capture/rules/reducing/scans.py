@@ -71,6 +71,6 @@ def logcumsumexp(call: Call, x: Traced, dim: Any) -> Traced:
 def linear_recurrence(call: Call, a: Traced, b: Traced, dim: Any, reverse: bool) -> Traced:
     """`a` and `b` have one shape and one dtype."""
     factors: Node = call.expand(a.node.widen(), b.shape)
-    return call.fresh(
-        factors.scan("linear", call.dim(dim, b.ndim), reverse, False, b.node.widen()).cast(b.dtype)
-    )
+    # By way of the state before each step, which backward needs and so saves.
+    before = factors.scan("linear", call.dim(dim, b.ndim), reverse, True, terms := b.node.widen())
+    return call.fresh((factors * before + terms).cast(b.dtype))
