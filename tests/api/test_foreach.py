@@ -342,7 +342,7 @@ LOOPS = {
     "all items share": lambda x, s: s.add_(x.sum()) * 1,
     "through a view": lambda x, s: x.t().copy_(x * 2) * 1,
     "would run in torch": lambda x, s: x.inverse(),
-    "not one region": lambda x, s: x @ x,
+    "not one region": lambda x, s: x + torch.rand_like(x) * 0,
     "returns something other": lambda x, s: (x * 2, x.numel()),
 }
 

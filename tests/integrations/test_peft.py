@@ -49,7 +49,7 @@ def test_decoding_leaves_no_product_to_torch(device):
     assert sum("LoRA kernels" in text for text in report.replaced.values()) == 14
     with torch.no_grad():
         names = kernels_of(lambda: other(input_ids=tokens(1, device)))
-    assert "aten::linear" not in names and any("lora" in name for name in names)
+    assert "aten::linear" not in names and any(name.startswith(("lora[", "matmul[")) for name in names)
 
 
 def test_live_state(device):

@@ -57,7 +57,8 @@ def kernels_only(inputs: Sequence[Node], outputs: dict[Node, Shape]) -> tuple[li
     """For `explain`: the products that BLAS makes, and all the values that kernels make."""
     given = set(inputs)
     outputs = {_as_product(node, given): steps for node, steps in outputs.items()}
-    products = [node for node in graph.in_order(outputs, given.__contains__) if node.op is ops.BLAS_PRODUCT]
+    nodes = graph.in_order(outputs, given.__contains__)
+    products = [node for node in nodes if node.op is ops.BLAS_PRODUCT and node not in given]
     factors = (_untransposed(arg, given)[0] for node in products for arg in node.args)
     return products, {node: strides.contiguous(node.shape) for node in factors} | outputs
 

@@ -20,7 +20,7 @@ from fuselet.targets.cuda.kernels.product.tiles import QUAD, Tiling
 # For each layout, a quad's columns and a chunk's steps. A warp then reads runs of 64 bytes or more.
 _ALONG_DEPTH, _ALONG_COLUMNS = (2, 4), (4, 2)
 # The weights that a thread computes of one column in a chunk, unless one run is longer.
-_COMPUTED_IN_CHUNK = 128
+_COMPUTED_IN_CHUNK = 32
 
 
 class Block(NamedTuple):

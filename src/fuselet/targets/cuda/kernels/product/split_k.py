@@ -51,6 +51,9 @@ _FEW_TILES, _MOST_CLUSTER_WARPS = 132, 256
 # For more than 8 rows on tensor cores: a tile's height, its quads' columns, and the steps that it holds.
 _TALL_TILES = {16: (16, 2, 4), 32: (32, 4, 1)}
 
+# Weights that take no more steps than this are computed within 64 registers.
+_FEW_STEPS = 64
+
 # Every driver takes 4 KB of parameters.
 _MOST_PARAMS = 512
 
@@ -173,11 +176,14 @@ def _block(
         return block
     if shapes.less(1, chunks) and shapes.at_least(_FEW_TILES, tiles):
         return block._replace(warps=2 * _SPLITS)
+    (product, tiling), *others = every
+    if others or tiling.height > ROWS or isinstance(product.x, Computed) or not tiling.tensor_cores:
+        return block._replace(resident=2)
+    if isinstance(product.w, Computed):  # More warps hide the time that unpacking takes.
+        is_light = tiling.vector <= 32 and len(product.w.expression.steps) <= _FEW_STEPS
+        return block._replace(resident=4 if is_light else 2)
     # Tiles along the columns are fewer and longer, so it matters more that all of them run at once.
-    is_light = len(every) == 1 and tilings[0].height == ROWS and not isinstance(products[0].x, Computed)
-    return block._replace(
-        resident=3 if is_light and tilings[0].tensor_cores and not tilings[0].along_depth else 2
-    )
+    return block._replace(resident=2 if tiling.along_depth else 3)
 
 
 def _emit(
