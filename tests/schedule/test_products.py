@@ -230,6 +230,14 @@ def test_experts_are_read_where_they_lie(target):
     assert "weights: pick" in str(fuselet.explain(experts)(x, stack, chosen.to(target)))
 
 
+@pytest.mark.parametrize("kind", [torch.int8, torch.uint8, torch.int16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_every_code_is_converted_as_in_eager(device, kind, dtype):
+    codes = (torch.arange(256, device=device) * 37).to(kind).view(8, 32)
+    x = torch.eye(32, dtype=dtype, device=device)
+    check(lambda x, codes: F.linear(x, codes.to(x.dtype) - 3), x, codes, exact=True)
+
+
 def test_scales_are_gathered_by_a_group_index(target):
     def fn(x, codes, scales, groups):
         return F.linear(x, codes.half() * scales[:, groups])

@@ -38,6 +38,7 @@ NAMED = {
     "Indexing": "gather take take_along_dim index_select embedding one_hot searchsorted bucketize index_add "
     "interpolate.nearest "
     "index_copy index_fill index_put scatter scatter_add scatter_reduce",
+    "Products": "matmul mm bmm addmm linear einsum",
     "Scans": "cumsum cumprod cummax cummin logcumsumexp",
     "Losses": "cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits cosine_similarity pairwise_distance margin_ranking_loss "

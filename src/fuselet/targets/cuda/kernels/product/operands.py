@@ -6,13 +6,15 @@ from fuselet.codegen import halves, products
 from fuselet.codegen.builder import Value
 from fuselet.codegen.steps import Reader
 from fuselet.ir import ops
-from fuselet.ir.dtypes import DType, float16, float32, int32, uint8, uint16, uint32
+from fuselet.ir.dtypes import UNSIGNED, DType, bfloat16, float16, float32, int32, uint8, uint16, uint32
 from fuselet.loops.nest import Step
 from fuselet.loops.product import Matrix
 from fuselet.targets.cuda.emit import assertions
 
 _MAGIC = 1.5 * 2**23  # Its last place is 1, and it has room for a 22-bit integer on either side.
 _EACH_BYTE = 0x01010101
+# Of the power of two whose last place is 1.
+_TOP_BYTES = {float16: 0x64, bfloat16: 0x43, float32: 0x4B}
 
 
 def checked(index: Value, is_valid: Value) -> Value:
@@ -39,32 +41,28 @@ class OperandEvaluator(products.OperandEvaluator):
             if number is not None and 0 <= number < 8:
                 return (words >> number & (0xFF >> int(number)) * _EACH_BYTE).bitcast(uint8)
         if step.op is ops.CAST and step.dtype.compute is float32 and not args[0].dtype.is_float:
-            low, high = self.intervals[step.args[0]] or (0, 1 << 32)
-            if step.dtype.is_half and self._has_packed_form(args[0], low, high, step.dtype):
-                return _bytes_as_halves(args[0], step.dtype)
-            if low >= -(1 << 22) and high < 1 << 22:
-                # A GPU converts integers at an eighth of the rate at which it adds.
+            # A GPU converts integers at an eighth of the rate at which it adds.
+            (value,), (low, high) = args, self.intervals[step.args[0]] or (0, 1 << 32)
+            if value.dtype.bits == 8 and value.lanes % 4 == 0 and "sm_80" in self.fn.module.features:
+                is_small = step.dtype is float16 or (step.dtype is bfloat16 and low >= 0 and high < 128)
+                if is_small:
+                    return halves.widen(_from_bytes(value, step.dtype, low < 0).bitcast(uint16), step.dtype)
+                args = [_from_bytes(value, float32, low < 0)]
+            elif low >= -(1 << 22) and high < 1 << 22:
                 magic = self.fn.constant(_MAGIC, float32)
-                args = [(args[0].cast(int32) + magic.signed_bits()).bitcast(float32) - magic]
+                args = [(value.cast(int32) + magic.signed_bits()).bitcast(float32) - magic]
         return super()._step(step, args, read)
 
-    def _has_packed_form(self, value: Value, low: int, high: int, dtype: DType) -> bool:
-        fits = dtype is float16 or (low >= 0 and high < 1 << dtype.mantissa_bits)
-        return fits and value.dtype.bits == 8 and value.lanes % 4 == 0 and "sm_80" in self.fn.module.features
 
-
-def _bytes_as_halves(value: Value, dtype: DType) -> Value:
-    """Each byte becomes the mantissa of a half whose last place is 1. The leading one is then taken away."""
-    fn, words, offset = (
-        value.fn,
-        value.bitcast(uint32),
-        128 * (value.dtype.kind == "signed" and dtype is float16),
-    )
-    upper = fn.constant(0x64 if dtype is float16 else 0x43, uint32)
-    pairs = [
-        fn.call("llvm.nvvm.prmt", [words.lane(n) ^ offset * _EACH_BYTE, upper, upper.like(picks)], uint32)
-        for n in range(words.lanes)
-        for picks in (0x4140, 0x4342)
+def _from_bytes(value: Value, dtype: DType, is_signed: bool) -> Value:
+    """Each byte becomes the mantissa of a float whose last place is 1. The leading one is then taken away."""
+    fn, words, offset = value.fn, value.bitcast(uint32), 128 * is_signed
+    top, picks = _TOP_BYTES[dtype], (0x4140, 0x4342) if dtype.is_half else (0x4550, 0x4551, 0x4552, 0x4553)
+    flipped = [words.lane(n) ^ offset * _EACH_BYTE for n in range(words.lanes)]
+    placed = [
+        fn.call("llvm.nvvm.prmt", [word, word.like(top), word.like(pick)], uint32)
+        for word in flipped
+        for pick in picks
     ]
-    leading = fn.constant((int(upper.number or 0) << 8) + offset, uint16, value.lanes)
-    return halves.widen((fn.pack(pairs).bitcast(dtype) - leading.bitcast(dtype)).bitcast(uint16), dtype)
+    leading = fn.constant((top << dtype.bits - 8) + offset, UNSIGNED[dtype.bits], value.lanes)
+    return fn.pack(placed).bitcast(dtype) - leading.bitcast(dtype)
