@@ -111,6 +111,12 @@ def test_any_other_use_gets_all_the_logits(name, device):
         fuselet.fuse(WHOLE[name], strict=True)(*operands(device=device))
 
 
+def test_a_batch_whose_labels_are_all_ignored_has_zero_gradients(device):
+    h, w, ids, k = operands(device=device)
+    loss = fuselet.fuse(plain)(h, w, ids, k * 0)
+    assert loss.isnan() and not any(g.any() for g in torch.autograd.grad(loss, (h, w)))
+
+
 def test_no_product_has_all_the_rows_whatever_came_first(monkeypatch, device):
     rows, linear, fused = [], matmuls.linear, fuselet.fuse(plain)
     monkeypatch.setattr(matmuls, "linear", lambda out, *args: (rows.append(len(out)), linear(out, *args))[1])

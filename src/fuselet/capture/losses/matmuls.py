@@ -38,11 +38,12 @@ def accumulate(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
 
 
 def scaled(total: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`total` is dense, and may be overwritten."""
+    """`total` is dense, and may be overwritten.
+
+    Zeros stay zero: the mean over a batch whose labels are all ignored has an infinite factor.
+    """
     if factor is None or total.numel() < 2:
-        return (total if factor is None else total * factor).to(dtype)
-    if total.dtype is dtype is factor.dtype:
-        return total.mul_(factor)
+        return (total if factor is None else total.where(total == 0, total * factor)).to(dtype)
     formula = _scaling(total.dtype, factor.dtype, dtype, total.device)
     (flat,) = formula.call(((total.numel(),), total.as_strided([total.numel()], [1]), factor))
     return flat.as_strided(total.shape, total.stride())  # type: ignore[no-any-return]
@@ -52,5 +53,8 @@ def scaled(total: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
 def _scaling(source: torch.dtype, factor: torch.dtype, result: torch.dtype, device: torch.device) -> Formula:
     count, compute = Symbol("n", 2), to_ir(source).compute
     x, k = graph.read(Buffer(to_ir(source), (count.size,), ())), graph.read(Buffer(to_ir(factor), (), ()))
-    y = (x.cast(compute) * k.cast(compute)).cast(to_ir(result))
-    return Formula([x, k], [(y, (1,))], [count], device, "scaled gradient")
+    term = x.cast(compute)
+    y = graph.where(term.eq(0), term, term * k.cast(compute)).cast(to_ir(result))
+    return Formula(
+        [x, k], [(y, (1,))], [count], device, "scaled gradient", {y: x} if source is result else {}
+    )
