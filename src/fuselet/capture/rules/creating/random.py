@@ -155,6 +155,20 @@ def multinomial(
     return call.run(torch.argmax, call.fresh(scores), last, True)  # type: ignore[no-any-return]
 
 
+@bare_rule("F.gumbel_softmax")
+def gumbel_softmax(
+    call: Call, x: Traced, tau: Any = 1, hard: bool = False, eps: Any = 1e-10, dim: Any = -1
+) -> Any:
+    require(x.ndim > 0 and call.compare("eq", eps, 1e-10), "no dims, or an argument that eager warns of")
+    noise = call.fresh(exponential(call, x.shape, x.dtype, x.device).apply("log").cast(x.dtype))
+    soft = call.run(torch.softmax, call.run(torch.div, call.run(torch.sub, x, noise), tau), dim)
+    if not hard:
+        return soft
+    is_best = graph.iota(x.shape, call.dim(dim, x.ndim)).eq(call.run(torch.argmax, soft, dim, True).node)
+    value = soft.node.widen()
+    return call.fresh((is_best.cast(value.dtype) + (value - value.detach())).cast(soft.dtype))
+
+
 @rule("rrelu", probed=False)
 def rrelu(call: Call, x: Traced, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool = False) -> Traced:
     require(call.compare("le", lower, upper), "bounds out of order")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuselet.capture.rules import arguments
-from fuselet.capture.rules.call import Call
+from fuselet.capture.rules.call import Call, store
 from fuselet.capture.rules.indexing.gathers import (
     ALONG_DIM_DTYPES,
     along_one_dim,
@@ -180,6 +180,16 @@ def index_add(call: Call, x: Traced, dim: Any, index: Traced, source: Traced, *,
     return call.fresh(put(call, x.node, "add", axes, values, picked))
 
 
+@rule("index_reduce", probed=False)
+def index_reduce(
+    call: Call, x: Traced, dim: Any, index: Traced, source: Traced, reduce: str, *, include_self: bool = True
+) -> Traced:
+    require(reduce in _KINDS and reduce != "sum" and x.dtype.is_float, "unusual arguments")
+    return call.fresh(
+        _reduced(call, x, reduce, include_self, *_slices(call, x, dim, index, source, IndexError))
+    )
+
+
 @rule("index_copy", probed=False)
 @also_without_dims
 def index_copy(call: Call, x: Traced, dim: Any, index: Traced, source: Traced) -> Traced:
@@ -206,6 +216,16 @@ def assigned(call: Call, x: Traced, picks: dict[int, Traced], value: Any, kind: 
     return put(call, x.node, kind, axes, call.expand(node, shape), *indices)
 
 
+def masked(call: Call, x: Traced, picks: dict[int, Traced], value: Any) -> Node:
+    """What `x` holds after `x[mask] = value`. With a single value, no shape depends on the mask."""
+    require(len(picks) == 1 and not (isinstance(value, Traced) and value.ndim), "indexing by a mask")
+    ((dim, mask),) = picks.items()
+    fits = arguments.same_shape(call.shapes, mask.shape, x.shape[dim : dim + mask.ndim])
+    require(fits and mask.device == x.device, "a mask of another shape or device")
+    node = _values(call, x, value) if isinstance(value, Traced) else call.parameter(value, x.dtype)
+    return graph.where(*call.align(placed(mask.node, dim, x.ndim), node, x.node))
+
+
 @rule("index_put", probed=False)
 def index_put(
     call: Call, x: Traced, indices: Sequence[Traced], values: Traced, accumulate: bool = False
@@ -213,6 +233,13 @@ def index_put(
     require(isinstance(indices, tuple | list) and 0 < len(indices) <= x.ndim, "the wrong number of indices")
     require(isinstance(values, Traced) and isinstance(accumulate, bool), "unusual arguments")
     return call.like(assigned(call, x, dict(enumerate(indices)), values, "add" if accumulate else "set"), x)
+
+
+@bare_rule("fill_diagonal_")
+def fill_diagonal_(call: Call, x: Traced, fill_value: Any, wrap: bool = False) -> Traced:
+    require(x.ndim == 2 and not wrap and not isinstance(fill_value, Traced), "more than a matrix's diagonal")
+    is_on = graph.iota(x.shape, 0).eq(graph.iota(x.shape, 1))
+    return store(call, x, graph.where(is_on, call.parameter(fill_value, x.dtype), x.node))
 
 
 @bare_rule("fuselet.add_rows")

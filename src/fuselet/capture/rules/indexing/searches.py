@@ -18,6 +18,9 @@ from fuselet.ir.sizes import product
 # The number of steps is a multiple of this, so that lengths within a factor of 16 share a kernel.
 _STEPS_AT_ONCE = 4
 
+# `isin` compares every pair.
+_MOST_COMPARED = 64
+
 
 def search(call: Call, ordered: Node, values: Node, right: bool, order: Node | None = None) -> Node:
     """Where each value would go in the last dim of `ordered`. The steps are eager's, so NaNs fare alike."""
@@ -69,6 +72,19 @@ def bucketize(
 ) -> Traced:
     require(boundaries.ndim == 1, "boundaries that are no vector")
     return searchsorted(call, boundaries, x, out_int32=out_int32, right=right)
+
+
+@bare_rule("isin")
+def isin(call: Call, elements: Traced, test_elements: Traced, *, invert: bool = False) -> Traced:
+    require(len(call.tensors) == 2, "a number as an operand")
+    count = product(test_elements.shape)
+    require(count != 0 and call.shapes.at_least(_MOST_COMPARED, count), "so many values that sorting pays")
+    require(bool_ not in (elements.dtype, test_elements.dtype), "a dtype that torch refuses")
+    require(not any(x.dtype.is_float for x in call.tensors), "floats, which eager compares in several ways")
+    values, wanted = (x.node.cast(int64) for x in (elements, test_elements))
+    matches = values.reshape((*elements.shape, 1)).eq(wanted.reshape([count])).cast(int32)
+    found = matches.sum([elements.ndim]).reshape(elements.shape)
+    return call.fresh(found.eq(0) if invert else found.ne(0))
 
 
 def repeat_each(call: Call, source: Node, dim: int, repeats: Traced, output_size: Any) -> Node:

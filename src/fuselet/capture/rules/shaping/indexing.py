@@ -14,6 +14,7 @@ from fuselet.capture.rules.shaping.views import squeeze, unsqueeze
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
 from fuselet.ir import graph
+from fuselet.ir.dtypes import bool_
 from fuselet.ir.graph import resized
 from fuselet.ir.sizes import Size, ceil_div, total
 
@@ -84,14 +85,19 @@ def narrow(call: Call, x: Traced, dim: Any, start: Any, length: Any) -> Traced:
 @bare_rule("__getitem__")
 def getitem(call: Call, x: Traced, index: Any) -> Traced:
     view, picks = _basic_part(call, x, index)
+    require(not any(map(_is_mask, picks.values())), "indexing by a mask")
     return gathers.index(call, view, picks) if picks else view
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Traced) and item.dtype is bool_
 
 
 def _basic_part(call: Call, x: Traced, index: Any) -> tuple[Traced, dict[int, Traced]]:
     """The view that the numbers and slices give, and the index tensors by its dims."""
     picks: dict[int, Traced] = {}
     items = index if isinstance(index, tuple) else (index,)
-    taken = sum(item is not None and item is not Ellipsis for item in items)
+    taken = sum(item.ndim if _is_mask(item) else item is not None and item is not Ellipsis for item in items)
     require(taken <= x.ndim and sum(item is Ellipsis for item in items) <= 1, "too many indices")
     result, dim = x, 0
     for item in items:
@@ -102,9 +108,9 @@ def _basic_part(call: Call, x: Traced, index: Any) -> tuple[Traced, dict[int, Tr
         elif isinstance(item, slice):
             result, dim = result if item == slice(None) else _sliced(call, result, dim, item), dim + 1
         elif isinstance(item, Traced):
-            require(item.dtype.kind == "signed", "indexing by a mask")
+            require(item.dtype.kind == "signed" or _is_mask(item), "indexing by a mask")
             require(item.ndim > 0, "indexing by a tensor with no dims gives a view")
-            picks[dim], dim = item, dim + 1
+            picks[dim], dim = item, dim + (item.ndim if _is_mask(item) else 1)
         elif isinstance(item, list) and 0 < len(item) <= _LONGEST_LIST:
             numbers = graph.cat([graph.scalar(integer(number)).reshape([1]) for number in item], 0)
             picks[dim], dim = call.fresh(numbers, device=x.device), dim + 1
@@ -121,7 +127,8 @@ def setitem(call: Call, x: Traced, index: Any, value: Any) -> None:
         call.tensors, call.writes = [target, *call.tensors[1:]], True
         while isinstance(value, Traced) and value.ndim > 0 and value.shape[0] == 1:
             value = squeeze(call, value, 0)
-        store(call, target, scatters.assigned(call, target, picks, value))
+        assign = scatters.masked if any(map(_is_mask, picks.values())) else scatters.assigned
+        store(call, target, assign(call, target, picks, value))
         return
     if not isinstance(value, Traced):
         call.tensors = [target]

@@ -17,6 +17,7 @@ from fuselet.capture.values import strides
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
 from fuselet.ir import graph
+from fuselet.ir.dtypes import bool_
 from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Size, product
 from fuselet.passes.autodiff import with_zero_gradient
@@ -223,3 +224,30 @@ def repeat_interleave(
 @rule("outer ger")
 def outer(call: Call, x: Traced, vec2: Traced) -> Any:
     return call.run(torch.mul, unsqueeze(call, x, 1), vec2)
+
+
+@rule("diff", probed=False, writable=False)
+def diff(call: Call, x: Traced, n: Any = 1, dim: Any = -1, prepend: Any = None, append: Any = None) -> Any:
+    require(x.ndim > 0, "a tensor with no dims")
+    at, order = call.dim(dim, x.ndim), call.shapes.pin(integer(n))
+    pieces = [piece for piece in (prepend, x, append) if piece is not None]
+    require(all(piece.ndim == x.ndim for piece in pieces), "sizes that do not match")
+    x = cat(call, pieces, at) if len(pieces) > 1 else x
+    require(order > 0 and call.shapes.less(order, x.shape[at]), "no differences")
+    subtract = torch.logical_xor if x.dtype is bool_ else torch.sub
+    for _ in range(order):
+        x = call.run(subtract, *(part(call, x, at, start, x.shape[at] - 1) for start in (1, 0)))
+    return x
+
+
+@bare_rule("cross linalg_cross")
+def cross(call: Call, x: Traced, other: Traced, dim: Any = None) -> Traced:
+    require(dim is not None or call.func.__name__ == "linalg_cross", "eager looks for a dim of size 3")
+    require(
+        x.ndim == other.ndim > 0 and x.dtype is other.dtype is not bool_, "operands of two ranks or dtypes"
+    )
+    at = call.dim(-1 if dim is None else dim, x.ndim)
+    require(all(call.shapes.equal(each.shape[at], 3) for each in (x, other)), "vectors not of length 3")
+    a, b = ([part(call, each, at, k, 1).node.widen() for k in range(3)] for each in (x, other))
+    terms = (call.align(a[k - 2], b[k - 1], a[k - 1], b[k - 2]) for k in range(3))
+    return call.fresh(graph.cat([p * q - r * s for p, q, r, s in terms], at).cast(x.dtype))
