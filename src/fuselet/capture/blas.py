@@ -25,11 +25,11 @@ _TILE, _LEAST_COLUMNS = 1 << 21, 256
 _MOST_ROWS_AT_ONCE = 2048
 
 
-def most_rows(device: torch.device, dtype: torch.dtype, is_stored: bool = True) -> int:
-    """Up to so many rows, fuselet's kernels are no slower than BLAS, which needs its weights stored."""
+def most_rows(device: torch.device, dtype: torch.dtype, *, suits_blas: bool = True) -> int:
+    """Up to so many rows, the kernels are no slower than BLAS. Thin or computed weights do not suit it."""
     if (chosen := config.matmul_rows()) is not None:
         return chosen
-    if not is_stored:
+    if not suits_blas:
         return 32
     if device.type == "cuda":
         return 16 if dtype in _HALF_INSTRUCTIONS else 8

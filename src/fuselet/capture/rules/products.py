@@ -24,6 +24,8 @@ from fuselet.passes.autodiff import with_zero_gradient
 _LARGEST = 1 << 30
 # A large batch of matrices that are smaller than this would leave most of each tile empty.
 _SMALL_MATRIX, _LARGE_BATCH = 2048, 64
+# With a side this short, as an adapter's factors have, a product takes little more than its launch.
+_THIN = 64
 
 
 def _sums(call: Call, x: Node, w: Node) -> Node:
@@ -34,7 +36,11 @@ def _sums(call: Call, x: Node, w: Node) -> Node:
     is_batched = any(size != 1 for size in w.shape[:-2])
     batch = (sizes.product(leading),) if is_batched else ()
     rows = x.shape[-2] if is_batched else sizes.product(x.shape[:-1])
-    most = blas.most_rows(call.device, to_torch(x.dtype), _is_stored(w))
+    most = blas.most_rows(call.device, to_torch(x.dtype))
+    wider = blas.most_rows(call.device, to_torch(x.dtype), suits_blas=False)
+    if shapes.less(most, rows) and shapes.at_least(wider, rows):
+        is_thin = any(shapes.at_least(_THIN, size) for size in (depth, columns))
+        most = wider if is_thin or not _is_stored(w) else most
     require(shapes.at_least(most, rows), f"it has more than {most} rows")
     require(shapes.equal(depth, w.shape[-1]), "sizes that do not match")
     require(shapes.less(depth + sizes.product(batch) * columns, _LARGEST), "a very large product")
