@@ -262,7 +262,7 @@ def _cotangents(values: Sequence[Node], pattern: Sequence[bool | None]) -> list[
 
 def _is_saved(node: Node) -> bool:
     """Whether computing it again would cost a pass over memory of its own."""
-    return node.op in (ops.REDUCE, ops.PRODUCT) or (
+    return node.op in (ops.REDUCE, ops.PRODUCT, ops.ATTENTION) or (
         node.op is ops.SCAN and node.attr.kind == "linear" and node.attr.exclusive
     )
 

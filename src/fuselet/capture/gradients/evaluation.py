@@ -77,6 +77,11 @@ def _value(node: Node, args: list[torch.Tensor], shapes: Shapes, device: torch.d
             return args[0].to(dtype) @ args[1].to(dtype).mT
         case ops.SCAN:
             return scan(node, args)
+        case ops.ATTENTION:
+            scale, is_causal = node.attr
+            scale = None if scale is None else reals.evaluate(scale, shapes.hints)
+            attend: Any = torch.nn.functional.scaled_dot_product_attention
+            return attend(*args, is_causal=is_causal, scale=scale, enable_gqa=True)  # type: ignore[no-any-return]
         case ops.WITH_GRADIENT:
             if torch.is_grad_enabled() and any(arg.requires_grad for arg in args[1:]):
                 raise RuntimeError("fuse: this derivative cannot be differentiated for a wrapped tensor")

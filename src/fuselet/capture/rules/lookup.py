@@ -16,7 +16,7 @@ _FAMILIES = (
     "shaping.reshapes shaping.indexing reducing.reductions reducing.normalization shaping.joins "
     "pointwise.selection pointwise.comparisons creating.creation creating.random reducing.moments products "
     "reducing.channel_norms reducing.scans indexing.topk indexing.gathers indexing.scatters reducing.losses "
-    "reducing.class_losses indexing.searches indexing.resampling pointwise.special"
+    "reducing.class_losses indexing.searches indexing.resampling attention pointwise.special"
 )
 
 # The mode reports `x &= y` and `x **= y` under these names, whatever they go on to call.

@@ -37,7 +37,7 @@ class _Stages:
         """For each value that is in memory by now, the node that reads it."""
         self._inputs: dict[Symbol, list[Node]] = defaultdict(list)
         for node in self._cuts.levels:
-            for symbol in _memory(node.attr) if node.op is ops.INPUT else ():
+            for symbol in memory_symbols(node.attr) if node.op is ops.INPUT else ():
                 self._inputs[symbol].append(node)
         self._running: set[Node] = set()
         """The products whose epilogues are being scheduled. They may still be reading their operands."""
@@ -117,7 +117,7 @@ class _Stages:
         return node, buffer
 
     def _is_only_reader(self, node: Node, buffer: Buffer) -> bool:
-        inputs = (each for symbol in _memory(buffer) for each in self._inputs[symbol])
+        inputs = (each for symbol in memory_symbols(buffer) for each in self._inputs[symbol])
         return all(self._cuts.users[each] == [node] and each not in self._cuts.outputs for each in inputs)
 
     def _may_write(self, node: Node, buffer: Buffer) -> bool:
@@ -127,7 +127,7 @@ class _Stages:
         roots = [value for value, _ in self._pending if value is not node]
         roots += [arg for product in self._running for arg in product.args]
         reached = set(graph.in_order(roots, lambda each: each is node or each in self._stored))
-        return all(reached.isdisjoint(self._inputs[symbol]) for symbol in _memory(buffer))
+        return all(reached.isdisjoint(self._inputs[symbol]) for symbol in memory_symbols(buffer))
 
     # Products
 
@@ -173,7 +173,7 @@ def _unwidened(node: Node) -> Node:
     return node.args[0] if is_widened else node
 
 
-def _memory(buffer: Buffer) -> frozenset[Symbol]:
+def memory_symbols(buffer: Buffer) -> frozenset[Symbol]:
     """The symbols that stand alone in its address, of which one is its tensor's."""
     terms = sizes.terms_of(0 if buffer.address is None else buffer.address).items()
     return frozenset().union(*(atoms[0].symbols for atoms, factor in terms if len(atoms) == factor == 1))

@@ -8,8 +8,7 @@ import itertools
 from fuselet.ir import sizes
 from fuselet.ir.graph import Graph
 from fuselet.ir.reals import Number
-from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Size, Symbol
+from fuselet.ir.sizes import Size
 from fuselet.loops.descriptions import describe
 from fuselet.loops.nest import Part, Step
 from fuselet.loops.plan import Kernel, Launch, Plan
@@ -23,8 +22,7 @@ from fuselet.targets.cpu.kernels.product import phases, split_k
 _SLOTS = Slots(weight_runs=(32, 64, 128, 256, 16, 8), joins_nests=False)
 
 
-def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
-    result = Plan(Shapes(dict(hints)))
+def add_launches(result: Plan, graph: Graph, features: frozenset[str]) -> None:
     *stages, last = schedule_stages(graph, result, planning.LIMITS, _SLOTS)
     kernel = _KernelBuilder(result, features)
     for stage in stages:
@@ -40,7 +38,6 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
         if not stage.feeds_next:
             kernel.finish()
     planning.add_launches(result, last.before, features)
-    return result
 
 
 class _KernelBuilder:

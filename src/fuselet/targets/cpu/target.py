@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fuselet.ir import ops
 from fuselet.ir.graph import Graph
+from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
 from fuselet.loops.lists import ListPlan, Stage
 from fuselet.loops.plan import Plan
@@ -13,13 +14,22 @@ from fuselet.targets.list_table import ListKernel
 
 class CpuTarget(CpuLoader):
     def plan(self, graph: Graph, hints: dict[Symbol, int]) -> Plan:
-        if any(node.op is ops.PRODUCT for node in graph.nodes()):
-            from fuselet.targets.cpu import product_planning
+        if {node.op for node in graph.nodes()}.isdisjoint((ops.PRODUCT, ops.ATTENTION)):
+            from fuselet.targets.cpu import planning
 
-            return product_planning.plan(graph, hints, self.features)
-        from fuselet.targets.cpu import planning
+            return planning.plan(graph, hints, self.features)
+        from fuselet.schedule.attention import schedule_around
+        from fuselet.targets.cpu import product_planning
+        from fuselet.targets.cpu.kernels import attention
 
-        return planning.plan(graph, hints, self.features)
+        plan = Plan(Shapes(dict(hints)))
+        schedule_around(
+            graph,
+            plan,
+            lambda part: product_planning.add_launches(plan, part, self.features),
+            lambda a, form: attention.add_launches(plan, a, form, self.features),
+        )
+        return plan
 
     def list_kernel(self, plan: ListPlan, stage: Stage) -> ListKernel:
         from fuselet.targets.cpu.kernels import lists

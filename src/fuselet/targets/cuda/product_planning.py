@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from fuselet.ir.graph import Graph
-from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Symbol
 from fuselet.loops.plan import Plan
 from fuselet.loops.product import Slots, Stage
 from fuselet.schedule.products.epilogues import join
@@ -15,8 +13,7 @@ from fuselet.targets.cuda.kernels.product import lora, split_k
 _SLOTS = Slots(weight_runs=(8, 16, 32, 64), joins_nests=True)
 
 
-def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Plan:
-    result = Plan(Shapes(dict(hints)))
+def add_launches(result: Plan, graph: Graph, features: frozenset[str]) -> None:
     waiting: Stage | None = None
     for stage in schedule_stages(graph, result, planning.LIMITS, _SLOTS):
         before, tasks, after = join(stage, result.shapes)
@@ -30,4 +27,3 @@ def plan(graph: Graph, hints: dict[Symbol, int], features: frozenset[str]) -> Pl
         if not waiting:
             result.launches += [both] if both else split_k.launches(result, tasks, features)
             planning.add_launches(result, after, features)
-    return result

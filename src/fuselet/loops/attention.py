@@ -1,0 +1,62 @@
+"""Attention for a few query rows, as the scheduler hands it to a target.
+
+The keys are cut into pieces of a fixed length. A *unit* of work takes one piece of one key head for a tile of
+the query rows that share that head. It gives each row a maximum, a sum of weights and a weighted sum of
+values, and a second kernel merges those *partials* in a fixed order. An empty piece changes no bit, so a
+row's result depends neither on the batch nor on the capacity of the cache.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fuselet.ir.dtypes import DType
+
+Word = Any
+"""A `Size` in a plan, and an int64 `Value` in a kernel."""
+
+PIECE = 256
+MOST_ROWS, WIDEST_HEAD, LARGEST_TILE = 8, 256, 4
+
+
+class Heads(NamedTuple):
+    """A tensor of (batch, head, line, element), whose elements are neighbours. Strides count elements."""
+
+    dtype: DType
+    address: Word
+    batch_stride: Word
+    head_stride: Word
+    line_stride: Word
+
+
+class Attention(NamedTuple):
+    """`group` query heads share each of `key_heads`. With one piece there are no `partials`."""
+
+    q: Heads
+    k: Heads
+    v: Heads
+    mask: Heads | None
+    out: Heads
+    partials: Word | None
+    """Float32 (batch, head, row, piece): the weighted sum, then the maximum and the sum of weights."""
+    batch: Word
+    key_heads: Word
+    group: Word
+    rows: Word
+    keys: Word
+    tiles: Word
+    pieces: Word
+    scale: Word
+
+
+class Form(NamedTuple):
+    """What its code depends on."""
+
+    depth: int
+    value_depth: int
+    tile: int
+    is_causal: bool
+
+    @property
+    def partial(self) -> int:
+        return self.value_depth + 2

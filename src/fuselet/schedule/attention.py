@@ -1,0 +1,197 @@
+"""Cuts a graph at each attention, which reads its operands from memory and writes its result there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from fuselet.ir import graph, ops, rewrite, sizes
+from fuselet.ir.dtypes import DType, float32
+from fuselet.ir.graph import Buffer, Graph, Node, resized
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Shape, Size
+from fuselet.loops.attention import LARGEST_TILE, PIECE, Attention, Form, Heads
+from fuselet.loops.plan import Plan
+from fuselet.schedule.indexing import dense_strides
+from fuselet.schedule.products.stages import memory_symbols
+from fuselet.schedule.scheduler import simplified
+
+Write = tuple[Node, Buffer]
+
+
+def schedule_around(
+    whole: Graph, plan: Plan, add_graph: Callable[[Graph], None], add: Callable[[Attention, Form], None]
+) -> None:
+    """Calls `add_graph` and `add` in the order in which their kernels must run."""
+    pending = simplified(whole, plan.shapes).outputs
+    while found := [x for x in graph.in_order(node for node, _ in pending) if x.op is ops.ATTENTION]:
+        cut = _Cut(found[0], pending, plan)
+        if cut.writes:
+            add_graph(Graph(cut.writes))
+        add(*cut.attention())
+        pending = cut.rest()
+    if pending:
+        add_graph(Graph(pending))
+
+
+class _Cut:
+    def __init__(self, node: Node, pending: Sequence[Write], plan: Plan) -> None:
+        self._node, self._pending, self._plan, self._shapes = node, list(pending), plan, plan.shapes
+        q, k, v, *mask = node.args
+        fewer = _without_repeats(k, plan.shapes), _without_repeats(v, plan.shapes)
+        k, v = fewer if plan.shapes.equal(fewer[0].shape[1], fewer[1].shape[1]) else (k, v)
+        self._key_heads, operands = k.shape[1], [q, k, v, *mask]
+        sources = [_source(x) for x in operands]
+        self._stored = {x: x.attr for x in sources if x.op is ops.INPUT}
+        self.writes: list[Write] = []
+        early = dict.fromkeys([*(x for x in sources if x not in self._stored), *self._used_later(operands)])
+        read = graph.in_order((x for x, _ in pending), lambda x: x in early or x is node)
+        self._still_read = frozenset().union(
+            *(memory_symbols(x.attr) for x in (*read, *sources) if x.op is ops.INPUT)
+        )
+        for x in early:
+            self._store(x)
+        self._operands = list(map(self._placed, operands))
+
+    def _used_later(self, operands: Sequence[Node]) -> list[Node]:
+        """The values on the way that others need too, and that are too dear to compute twice."""
+        dear: set[Node] = set()
+        for x in graph.in_order(operands):
+            if x.op in (ops.PRODUCT, ops.SCATTER) or not dear.isdisjoint(x.args):
+                dear.add(x)
+        dear = {x for x in dear if not x.op.is_view}
+        later = graph.in_order((x for x, _ in self._pending), lambda x: x in dear or x is self._node)
+        return [x for x in later if x in dear]
+
+    def _store(self, node: Node) -> Buffer:
+        """In the output that is to hold it, such as a cache, unless the old contents are still needed."""
+        for write in self._pending:
+            if write[0] is node and self._still_read.isdisjoint(memory_symbols(write[1])):
+                self._pending.remove(write)
+                self._stored[node] = buffer = self._allocated(write[1])
+                break
+        else:
+            self._stored[node] = buffer = self._temporary(node.dtype, node.shape)
+        self.writes.append((node, buffer))
+        return buffer
+
+    def _placed(self, node: Node) -> Buffer:
+        view = _viewed(node, self._stored, self._shapes)
+        if view is None or not (node.shape[3] == 1 or self._shapes.equal(view.strides[3], 1)):
+            self.writes.append((node, view := self._temporary(node.dtype, node.shape)))
+        return view
+
+    def _allocated(self, buffer: Buffer) -> Buffer:
+        if buffer.address is None:
+            address = self._plan.allocations[buffer] = self._shapes.symbol("memory", 0)
+            buffer = Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
+        resolved: Buffer = rewrite.map_sizes(self._shapes.resolve, buffer)
+        return resolved
+
+    def _temporary(self, dtype: DType, shape: Shape) -> Buffer:
+        return self._allocated(Buffer(dtype, shape, dense_strides(shape, [1] * len(shape))))
+
+    def _result(self) -> Buffer:
+        node = self._node
+        for write in self._pending:
+            value, buffer = write
+            if buffer.address is None and (
+                value is node or (value.op is ops.RESHAPE and value.args[0] is node)
+            ):
+                strides = _reshaped(buffer, node.shape, self._shapes)
+                if strides is not None and (node.shape[3] == 1 or strides[3] == 1):
+                    self._pending.remove(write)
+                    return Buffer(node.dtype, node.shape, strides, self._allocated(buffer).address)
+        # With a row's heads side by side, as the next product wants them.
+        batch, heads, rows, depth = node.shape
+        joined = self._temporary(node.dtype, (batch, rows, heads, depth))
+        return Buffer(node.dtype, node.shape, tuple(joined.strides[d] for d in (0, 2, 1, 3)), joined.address)
+
+    def attention(self) -> tuple[Attention, Form]:
+        shapes, (q, k, v, *mask), (scale, is_causal) = self._shapes, self._operands, self._node.attr
+        out = self._stored[self._node] = self._result()
+        batch, heads, rows, _ = q.shape
+        depth, value_depth = shapes.pin(q.shape[3]), shapes.pin(v.shape[3])
+        group, keys = heads // self._key_heads, shapes.min(k.shape[2], rows) if is_causal else k.shape[2]
+        tile = next((n for n in (1, 2) if shapes.at_least(n, group * rows)), LARGEST_TILE)
+        form, partials = Form(depth, value_depth, tile, is_causal), None
+        pieces: Size = 1
+        if shapes.less(PIECE, keys):
+            pieces = sizes.ceil_div(keys, PIECE)
+            partials = self._temporary(float32, (batch * heads * rows * pieces * form.partial,)).address
+        tensors = *map(_heads, (q, k, v)), _heads(mask[0]) if mask else None, _heads(out)
+        counts = batch, self._key_heads, group, rows, keys, sizes.ceil_div(group * rows, tile), pieces
+        return Attention._make((*tensors, partials, *counts, depth**-0.5 if scale is None else scale)), form
+
+    def rest(self) -> list[Write]:
+        reads = {
+            node: graph.read(buffer) for node, buffer in self._stored.items() if node.op is not ops.INPUT
+        }
+        copies = rewrite.rebuild((node for node, _ in self._pending), reads)
+        return [(copies[node], buffer) for node, buffer in self._pending]
+
+
+def _heads(buffer: Buffer) -> Heads:
+    return Heads(
+        buffer.dtype, buffer.address, *(0 if n == 1 else s for n, s in zip(buffer.shape[:3], buffer.strides))
+    )
+
+
+def _source(node: Node) -> Node:
+    while node.op.is_view:
+        node = node.args[0]
+    return node
+
+
+def _without_repeats(node: Node, shapes: Shapes) -> Node:
+    """Undoes `repeat_interleave` along the heads, or an `expand` of a single one."""
+    if node.op is ops.EXPAND and node.args[0].ndim == 4 and node.args[0].shape[1] == 1:
+        return node.args[0].expand(resized(node.shape, 1, 1))
+    if node.op is ops.RESHAPE and (wide := node.args[0]).op is ops.EXPAND and wide.ndim == 5:
+        kept = zip((wide.shape[0], *wide.shape[3:]), (node.shape[0], *node.shape[2:]), strict=True)
+        if wide.args[0].shape == resized(wide.shape, 2, 1) and all(shapes.equal(a, b) for a, b in kept):
+            return wide.args[0].reshape(resized(node.shape, 1, wide.shape[1]))
+    return node
+
+
+def _viewed(node: Node, stored: dict[Node, Buffer], shapes: Shapes) -> Buffer | None:
+    """Where a view of a stored value lies, if it has one stride for each dim."""
+    if node in stored:
+        return stored[node]
+    if (base := _viewed(node.args[0], stored, shapes)) is None:
+        return None
+    assert base.address is not None
+    address = base.address
+    strides: Shape | None
+    match node.op:
+        case ops.PERMUTE:
+            strides = tuple(base.strides[dim] for dim in node.attr)
+        case ops.EXPAND:
+            own = (0 if size == 1 else stride for size, stride in zip(base.shape, base.strides))
+            strides = (*(0,) * (node.ndim - len(base.shape)), *own)
+        case ops.SLICE:
+            dim, start, step = node.attr
+            address += start * base.strides[dim] * node.dtype.itemsize
+            strides = resized(base.strides, dim, base.strides[dim] * step)
+        case _:
+            strides = _reshaped(base, node.shape, shapes)
+    return None if strides is None else Buffer(node.dtype, node.shape, strides, address)
+
+
+def _reshaped(base: Buffer, shape: Shape, shapes: Shapes) -> Shape | None:
+    """The strides of `base` in another shape. A new dim may span old ones only if they have no gaps."""
+    old = [(size, stride) for size, stride in zip(base.shape, base.strides, strict=True) if size != 1]
+    strides: list[Size] = []
+    taken: Size = 1
+    span: Size = 1
+    step: Size = 1
+    for size in reversed(shape):
+        if size != 1 and shapes.equal(taken, span):
+            taken, (span, step) = 1, old.pop()
+        strides.append(taken * step)
+        taken *= size
+        while shapes.less(span, taken):
+            more, stride = old.pop()
+            if not shapes.equal(stride, span * step):
+                return None
+            span *= more
+    return tuple(reversed(strides))
