@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import fuselet
 import gpu_emulator
 from checks import assert_matches_eager, traces
+from cpu_variants import beside_guard_page
 from marks import needs_cuda
 
 attend = F.scaled_dot_product_attention
@@ -79,6 +80,14 @@ def test_a_nan_score_shows_and_many_pieces_merge(place):
     assert_right(result[:, :1], q[:, :1], k[:, :1], v[:, :1])
 
 
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_no_access_leaves_a_tensor(side, place):
+    for sizes in [(2, 1, 1, 17, 24), (3, 1, 1, 259, 13, 5)]:
+        args = [*operands(*sizes, batch=1, dtype=torch.bfloat16), torch.rand(1, sizes[3]) < 0.9]
+        args = [beside_guard_page(side, x.flatten()).view(x.shape).to(place) for x in args]
+        assert_right(fuselet.fuse(grouped, strict=True)(*args), *args)
+
+
 LAYOUTS = {
     "rows first": lambda q, k, v: grouped(
         *(x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v))
@@ -122,7 +131,8 @@ def test_a_llama_layer_is_six_kernels_and_a_longer_cache_needs_no_trace(device):
         return tensors[0].to(device), [w.to(device) for w in weights], *(x.to(device) for x in tensors[1:])
 
     assert_matches_eager(layer, *arguments(128), rtol=1e-4, atol=1e-5)
-    assert len(fuselet.explain(layer, target="sm_90")(*arguments(128)).kernels) <= 6 + (device == "cpu")
+    # On the CPU, each write's index is checked first.
+    assert len(fuselet.explain(layer)(*arguments(128)).kernels) == 6 + 2 * (device == "cpu")
     fused = fuselet.fuse(layer, strict=True)
     with traces() as count:
         for capacity in (100, 300, 900):

@@ -174,6 +174,16 @@ def test_products_use_what_the_card_has(assemble, card):
         assert " 0 bytes spill stores" in assemble(kernel.assembly, card)
 
 
+@pytest.mark.parametrize("card", ["sm_70", "sm_90"])
+@pytest.mark.parametrize("depth", [64, 128, 256])
+def test_attention_moves_whole_vectors_and_stays_in_registers(assemble, card, depth):
+    q, k, mask = half(1, 8, 1, depth), half(1, 2, 600, depth), torch.ones(1, 600, dtype=torch.bool)
+    explain = fuselet.explain(F.scaled_dot_product_attention, target=card)
+    pieces, merge = (kernel.assembly for kernel in explain(q, k, k + 1, mask, enable_gqa=True).kernels)
+    assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", pieces)
+    assert all(" 0 bytes spill stores" in assemble(ptx, card) for ptx in (pieces, merge))
+
+
 @pytest.mark.parametrize("rows", [1, 32])
 def test_what_joins_a_product_stays_in_registers(assemble, monkeypatch, rows):
     monkeypatch.setenv("FUSELET_MATMUL_ROWS", "32")

@@ -126,8 +126,26 @@ def joined_products():
         fuselet.fuse(lambda x, unpack=unpack: x @ unpack(*packed).T)(ones(2, 96)).cpu()
 
 
+def scans():
+    for shape, dim in itertools.product([(3, 17), (2, 2052), (300, 12)], (0, 1)):
+        run(lambda x, dim=dim: fuselet.linear_scan(x / 2, x, dim), ones(*shape, dtype=torch.float32))
+    run(lambda x: x.topk(20).values, ones(2, 3001))
+
+
+def attention():
+    for count, keys, depth in [(1, 40, 64), (3, 601, 128), (2, 257, 13), (1, 300, 256)]:
+        q, k, mask = (
+            ones(2, 4, count, depth),
+            ones(2, 2, keys, depth),
+            (torch.arange(keys)[None] < 270).cuda(),
+        )
+        for extra in ((), (mask,)):
+            run(lambda *args: F.scaled_dot_product_attention(*args, enable_gqa=True), q, k, k.clone(), *extra)
+
+
 FAMILIES = {
-    family.__name__: family for family in (maps, rows, columns, lists, embeddings, products, joined_products)
+    family.__name__: family
+    for family in (maps, rows, columns, lists, embeddings, products, joined_products, scans, attention)
 }
 
 

@@ -31,7 +31,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
         placed = {case: partial(make, device) for case, make in cases.items()}
         return Suite(f"products/{name}", title, meter, placed, targets, [EAGER])
 
-    title = "a layer of the 1B Llama but for its attention"
+    title = "a layer of the 1B Llama, with 128 keys"
     yield suite("layer", title, {"1 row": _layer}, within(1.3 if on_gpu else 1.08, ALONE))
     cases = {f"{rows}×4096 through 14336": partial(_feed_forward, rows) for rows in (1, 8)}
     yield suite("block", "norm, gate and up, SiLU, down, residual", {**cases}, within(1.05, ALONE))
@@ -69,7 +69,8 @@ def layer(
     q, k, v = (F.linear(hidden, w).view(1, 1, -1, _HEAD).transpose(1, 2) for w in weights[:3])
     caches[0].index_copy_(2, at, _rotary(k, *angles))
     caches[1].index_copy_(2, at, v)
-    attended = _rotary(q, *angles).transpose(1, 2).flatten(2)
+    heads = F.scaled_dot_product_attention(_rotary(q, *angles), caches[0], caches[1], enable_gqa=True)
+    attended = heads.transpose(1, 2).flatten(2)
     return feed_forward(x + F.linear(attended, weights[3]), norm, *weights[4:])
 
 

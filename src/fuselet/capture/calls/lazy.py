@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -151,11 +151,17 @@ class LazyCalls:
             with contextlib.suppress(NeedsFlush):
                 return self._apply(*call)
             wanted, self._wanted = self._wanted, []
-            self._trace.materializer.flush(None if everything else wanted)
+            self._trace.materializer.flush(None if everything else [*wanted, *self._sibling_products()])
         try:
             return self._apply(*call)
         except NeedsFlush:
             raise Unsupported("its tensors may overlap") from None
+
+    def _sibling_products(self) -> list[torch.Tensor]:
+        """What is made from the same x as a pending write, as q is beside k and v. They share a launch."""
+        shared = _product_inputs(write.node for write in self._trace.storages.pending)
+        alive = self._trace.proxies.alive() if shared else ()
+        return [x for x in alive if not shared.isdisjoint(_product_inputs([proxy.traced(x).storage.value]))]
 
     def _apply(
         self, rule: rules.Rule, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -225,6 +231,17 @@ class LazyCalls:
             held.storage.keeper = self._trace.storages
             objects[value] = self._trace.proxies.make(held)
         return objects[value]
+
+
+def _product_inputs(roots: Iterable[Node]) -> set[Node]:
+    """The x of each last product before `roots`."""
+    found = set()
+    for node in graph.in_order(roots, lambda node: node.op is ops.PRODUCT):
+        if node.op is ops.PRODUCT:
+            while node.op is ops.PRODUCT or node.op.is_view or node.op is ops.CAST:
+                node = node.args[0]
+            found.add(node)
+    return found
 
 
 def _saved_by_eager(name: str, args: Sequence[Any]) -> list[Traced]:

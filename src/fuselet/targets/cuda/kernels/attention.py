@@ -24,7 +24,7 @@ from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
 
 _RUN, _VECTOR_BYTES, _CACHE_LINE = 8, 16, 128
-_LOADS_IN_FLIGHT = 8
+_LOADS_IN_FLIGHT, _RESIDENT = 8, 2
 _WARPS = PIECE // WARP
 # With so few blocks, memory is kept busy only if each asks for all its keys and values at once.
 _MOST_BLOCKS_TO_PREFETCH = 192
@@ -68,7 +68,7 @@ def _launch(
     tree, params = arguments.split(a)
 
     def emit() -> Module:
-        fn = threads.entry_point(name, features, size, minctasm=2)
+        fn = threads.entry_point(name, features, size, minctasm=_RESIDENT * PIECE // size or 1)
         body(fn, arguments.replace(tree, lambda _: fn.parameter(int64)), code)
         fn.finish()
         return fn.module
@@ -98,7 +98,7 @@ class _Teams:
 
     def widened(self, loaded: Sequence[Value], dtype: DType) -> list[Value]:
         """Zero past the line's end."""
-        values = [decode(x.lane(n), dtype).cast(float32) for x in loaded for n in range(x.lanes)]
+        values = [x.lane(n) for x in (decode(raw, dtype) for raw in loaded) for n in range(x.lanes)]
         if self._depth == self.size * _RUN:
             return values
         return [(self.member * _RUN + n < self._depth).select(x, 0) for n, x in enumerate(values)]
