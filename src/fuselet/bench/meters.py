@@ -96,7 +96,8 @@ def _device_time(call: Call, device: torch.device) -> Sampler:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize(device)
     with capturable_stream(device):
-        call()
+        for _ in range(4):  # One of a process's first calls builds the native launcher.
+            call()
         start.record()
         call()
         end.record()

@@ -24,10 +24,10 @@ from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
 
 _RUN, _VECTOR_BYTES, _CACHE_LINE = 8, 16, 128
-_LOADS_IN_FLIGHT, _RESIDENT = 8, 2
+_LOADS_IN_FLIGHT = 4
 _WARPS = PIECE // WARP
 # With so few blocks, memory is kept busy only if each asks for all its keys and values at once.
-_MOST_BLOCKS_TO_PREFETCH = 192
+_MOST_BLOCKS_TO_PREFETCH = 64
 _MERGE_WARPS, _MERGE_LOADS = 16, 4
 
 
@@ -66,9 +66,10 @@ def _launch(
     features: frozenset[str],
 ) -> Launch:
     tree, params = arguments.split(a)
+    resident = 3 if "sm_90" in features else 2  # Older cards would spill.
 
     def emit() -> Module:
-        fn = threads.entry_point(name, features, size, minctasm=_RESIDENT * PIECE // size or 1)
+        fn = threads.entry_point(name, features, size, minctasm=resident * PIECE // size)
         body(fn, arguments.replace(tree, lambda _: fn.parameter(int64)), code)
         fn.finish()
         return fn.module
