@@ -45,6 +45,12 @@ def test_a_mask_of_another_shape_fails_as_in_eager():
         fuselet.fuse(assigned(lambda x: x[:1] > 0, 0))(torch.randn(3, 4))
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_padding_under_autocast_has_eagers_dtype(mode, device):
+    with torch.autocast(device, torch.bfloat16):
+        assert_matches_eager(lambda x: F.pad(x, (2, 1), mode), torch.randn(3, 5).bfloat16(), device=device)
+
+
 def test_gumbel_softmax_draws_by_the_probabilities_and_passes_the_soft_gradient(device):
     chances = torch.tensor([0.1, 0.0, 0.6, 0.3], device=device)
     logits, draws = chances.log().repeat(4000, 1).requires_grad_(), []

@@ -97,7 +97,7 @@ def pad(call: Call, x: Traced, pad: Any, mode: str = "constant", value: Any = No
         if mode == "circular":  # It alone crops first.
             node, cuts = _cropped(call, node, dim, *cuts), [0, 0]
         node = _cropped(call, _extended(call, node, dim, mode, *added), dim, *cuts)
-    return call.fresh(node.cast(x.dtype))
+    return call.fresh(node.cast(call.dtype))  # The CPU's autocast pads in float32.
 
 
 def _cropped(call: Call, node: Node, dim: int, before: Size, after: Size) -> Node:
