@@ -66,7 +66,16 @@ def total_and_parts(h, w, ids, k):
     return parts.sum(), parts
 
 
+def written_in_part(h, w, ids, k):
+    logits = F.linear(h, w)[:, :-1]
+    logits.div_(0.7)
+    logits[..., 0], logits[..., -3:] = 0, -9
+    return chosen(logits, ids[:, 1:]).mean()
+
+
 CHUNKED = {
+    "written in part": written_in_part,
+    "one more class": lambda h, w, ids, k: chosen(torch.cat([F.linear(h, w), h[..., :1]], -1), ids + 1),
     **{fn.__name__: fn for fn in (plain, shifted, dpo, distilled, with_z_loss, by_arange, total_and_parts)},
     "per token": lambda h, w, ids, k: chosen(F.linear(h, w), ids),
     "soft-capped": lambda h, w, ids, k: (chosen(3 * (F.linear(h, w) / 3).tanh(), ids) * k).sum().exp2(),
@@ -115,6 +124,14 @@ def test_a_batch_whose_labels_are_all_ignored_has_zero_gradients(device):
     h, w, ids, k = operands(device=device)
     loss = fuselet.fuse(plain)(h, w, ids, k * 0)
     assert loss.isnan() and not any(g.any() for g in torch.autograd.grad(loss, (h, w)))
+
+
+def test_labels_picked_by_a_mask_after_the_product_leave_it_in_chunks(device):
+    def supervised(h, w, ids, k):
+        return F.cross_entropy(F.linear(h[k > 0.1], w), ids[k > 0.1])
+
+    assert_matches_eager(supervised, *operands(), device=device, strict=False, **LOOSE)
+    assert "chunks" in fuselet.explain(supervised)(*operands(device=device)).reasons[-1]
 
 
 def test_no_product_has_all_the_rows_whatever_came_first(monkeypatch, device):

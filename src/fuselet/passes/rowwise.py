@@ -20,6 +20,8 @@ RowViews = tuple[tuple[Shape, ops.OpDef, tuple[Size, ...]], ...]
 
 _POINTWISE = (ops.CAST, ops.COPY, ops.DETACH, ops.EXPAND, ops.ACCUMULATE, ops.CHECK)
 _DEEPEST = 200
+# Narrower rows are cheap to hold whole.
+_WIDE = 128
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -43,7 +45,7 @@ class Analysis:
     def __init__(
         self, shapes: Shapes, products: Collection[Node], roots: Sequence[Node], stops: Collection[Node]
     ) -> None:
-        self._shapes = shapes
+        self.shapes = shapes
         self.axes: dict[Node, Axis] = {node: node.ndim - 1 for node in products}
         self.results: dict[Node, list[Node | None]] = {}
         """Each with the nodes that use it. None stands for a root."""
@@ -81,6 +83,10 @@ class Analysis:
         source, axis = node.args[0], self.axes.get(node.args[0])
         if _is_pointwise(node):
             return self._broadcast_axis(node, given)
+        if node.op is ops.CAT:
+            return self._joined_axis(node, given)
+        if node.op is ops.WITH_GRADIENT and source not in self.axes and given[0].shape == node.shape:
+            source, axis = given[0], self.axes[given[0]]  # Other values were written over it.
         require(source in self.axes, "it has no row-wise source")
         match node.op:
             case ops.WITH_GRADIENT:
@@ -102,7 +108,7 @@ class Analysis:
             case ops.RESHAPE if axis is not None:
                 tail = product(source.shape[axis:]), product(source.shape[axis + 1 :])
                 for dim in range(node.ndim):
-                    if all(map(self._shapes.equal, tail, (product(node.shape[k:]) for k in (dim, dim + 1)))):
+                    if all(map(self.shapes.equal, tail, (product(node.shape[k:]) for k in (dim, dim + 1)))):
                         return dim
                 raise Unsupported("it reshapes a row")
             case ops.GATHER:
@@ -114,6 +120,16 @@ class Analysis:
                 require(node.op in (ops.RESHAPE, ops.SLICE), "it has no row-wise form")
         require(bool(row_dims(node.shape, axis)) and 0 not in node.shape, "it has one row")
         return None if axis is None or node.shape[axis] == 1 else axis
+
+    def _joined_axis(self, node: Node, given: Sequence[Node]) -> Axis:
+        """Of a join of parts of the logits, which is what a write to part of them becomes."""
+        widest = max(given, key=lambda x: self.shapes.hint(self.width(x)))
+        axis = self.axes[widest]
+        require(self.shapes.hint(self.width(widest)) >= _WIDE, "it joins results")
+        is_column = [self.axes[x] is None and axis == node.attr and x.shape[node.attr] == 1 for x in given]
+        require(all(self.axes[x] == axis or one for x, one in zip(given, is_column)), "its parts differ")
+        require(axis == node.attr or len(given) == len(node.args), "it adds rows")
+        return axis
 
     def widest(self, nodes: Sequence[Node]) -> Node:
         return max((x for x in nodes if x in self.axes), key=lambda x: (self.axes[x] is not None, x.ndim))
@@ -127,17 +143,17 @@ class Analysis:
         followed = [(dim, picks[dim]) for dim in row_dims(source.shape, axis)]
         kept = [_counted_dim(pick) if isinstance(pick, Node) else pick for _, pick in followed]
         pairs = zip(followed, kept, strict=True)
-        is_kept = all(self._shapes.equal(source.shape[dim], node.shape[at]) for (dim, _), at in pairs)
+        is_kept = all(self.shapes.equal(source.shape[dim], node.shape[at]) for (dim, _), at in pairs)
         rest = [dim for dim in row_dims(node.shape, None) if dim not in kept]
         require(is_kept and kept == sorted(set(kept)) and len(rest) <= 1, "it picks rows")
         return next(iter(rest), None), index
 
     def _fits(self, size: Size, whole: Size) -> bool:
-        return size == 1 or self._shapes.equal(size, whole)
+        return size == 1 or self.shapes.equal(size, whole)
 
     def _have_same_rows(self, a: Node, b: Node) -> bool:
         first, second = ([x.shape[dim] for dim in row_dims(x.shape, self.axes[x])] for x in (a, b))
-        return len(first) == len(second) and all(map(self._shapes.equal, first, second))
+        return len(first) == len(second) and all(map(self.shapes.equal, first, second))
 
     def _broadcast_axis(self, node: Node, given: Sequence[Node]) -> Axis:
         found = set()
@@ -205,6 +221,10 @@ class Chunk:
             args = [self._operand(x, node.shape, axis, views) for x in node.args]
             attr = node.attr._replace(dim=1) if node.op is ops.SCAN else node.attr
             return Node(node.op, args, node.dtype, shape, attr)
+        if node.op is ops.CAT:
+            return self._joined(node, axis, views)
+        if node.op is ops.WITH_GRADIENT:
+            return self._with_gradient(node, axis, views)
         own = analysis.axes[source]
         dims = row_dims(source.shape, own)
         rows = tuple(source.shape[dim] for dim in dims)
@@ -221,9 +241,22 @@ class Chunk:
             case ops.GATHER:
                 index = self._operand(analysis.gathered(node)[1], node.shape, axis, views)
                 return self.rewrite(source, views).gather((0, None), shape, index)
-            case ops.WITH_GRADIENT:
-                return self._with_gradient(node, axis, views)
         return self.rewrite(source, views)
+
+    def _joined(self, node: Node, axis: Axis, views: RowViews) -> Node:
+        if axis == node.attr:
+            parts = [(self._operand(x, x.shape, axis, views), x.shape[node.attr]) for x in node.args]
+            return graph.cat([part.expand((self._rows, width)) for part, width in parts], 1)
+        # Across rows, only a slice that is one of the parts is ever read.
+        dims = row_dims(node.shape, axis)
+        start: Size = 0
+        require(bool(views) and views[0][:2] == (tuple(node.shape[d] for d in dims), ops.SLICE), "no part")
+        for part in node.args:
+            wanted = dims.index(node.attr), start, part.shape[node.attr], 1
+            if all(map(self._analysis.shapes.equal, views[0][2], wanted)):
+                return self.rewrite(part, views[1:])
+            start += part.shape[node.attr]
+        raise Unsupported("it joins rows")
 
     def _with_gradient(self, node: Node, axis: Axis, views: RowViews) -> Node:
         """Its derivative names dims by their numbers, so the operands keep their own."""

@@ -18,7 +18,7 @@ DIFFERENTIATIONS = ("grad", "backward")
 _FRESH = re.compile(
     r"linear|bilinear|(__r?)?matmul(__)?|b?mm|addmm|baddbmm|mv|addmv|dot|outer|conv(_transpose)?[123]d|"
     r"scaled_dot_product_attention|embedding|index_select|gather|cumsum|sort|argsort|topk|tril|triu|"
-    r"(adaptive_)?(max|avg)_pool[123]d|cross_entropy|nll_loss|tensor|new_tensor"
+    r"(adaptive_)?(max|avg)_pool[123]d|cross_entropy|nll_loss|masked_select|tensor|new_tensor"
 )
 _RANDOM = re.compile(
     r"dropout|^rand|bernoulli|multinomial|^normal$|poisson$|gumbel|binomial|standard_gamma|dirichlet|"
@@ -81,7 +81,8 @@ def classify(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     if mutates is not None or module.partition(".")[0] != "torch" or module.startswith(_OWN_CODE_MODULES):
         return Behaviour(name, Effect.HIDDEN, True, runs_python=is_custom)
     effect = Effect.HIDDEN if _RANDOM.search(name) or _drops_out(name, args, kwargs) else Effect.NONE
-    return Behaviour(name, effect, False, bool(_FRESH.fullmatch(name)), computes)
+    picks = name == "__getitem__" and any(index.ndim for index in tensors_in(args[1:]))
+    return Behaviour(name, effect, False, picks or bool(_FRESH.fullmatch(name)), computes)
 
 
 def _is_custom(func: Any, module: str) -> bool:
