@@ -88,7 +88,7 @@ def weight(value: Value, top: Value) -> Value:
     return elementwise.apply("exp_up_to_one", value - top.eq(-math.inf).select(0, top))
 
 
-class Partial(NamedTuple):
+class PartialSoftmax(NamedTuple):
     """A NaN score leaves `top` alone, and shows in the other two."""
 
     top: Value

@@ -19,7 +19,7 @@ class Argument(NamedTuple):
     position: int = 0
 
 
-class Stage(NamedTuple):
+class ListStage(NamedTuple):
     over: Literal["pieces", "items"]
     nest: Nest
     arguments: tuple[Argument, ...]
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 class ListPlan(NamedTuple):
     """Pure structure. The scratch memory has `saved` words for each item and `partials` for each piece."""
 
-    stages: tuple[Stage, ...]
+    stages: tuple[ListStage, ...]
     piece: int
     shared: int
     columns: int

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fuselet.ir import sizes
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number
+from fuselet.ir.rewrite import map_sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, Symbol
 
@@ -50,6 +51,13 @@ class Plan:
     shapes: Shapes
     allocations: dict[Buffer, Symbol] = field(default_factory=dict)
     launches: list[Launch] = field(default_factory=list)
+
+    def placed(self, buffer: Buffer, *, resolves: bool = True) -> Buffer:
+        """`buffer` with an address, which is that of a new allocation if it had none."""
+        if buffer.address is None:
+            address = self.allocations[buffer] = self.shapes.symbol("memory", 0)
+            buffer = Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
+        return map_sizes(self.shapes.resolve, buffer) if resolves else buffer
 
     def is_aligned(self, address: Size, nbytes: int) -> bool:
         fresh: dict[Symbol, Size] = dict.fromkeys(self.allocations.values(), 0)

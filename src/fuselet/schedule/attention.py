@@ -67,7 +67,7 @@ class _Cut:
         for write in self._pending:
             if write[0] is node and self._still_read.isdisjoint(memory_symbols(write[1])):
                 self._pending.remove(write)
-                self._stored[node] = buffer = self._allocated(write[1])
+                self._stored[node] = buffer = self._plan.placed(write[1])
                 break
         else:
             self._stored[node] = buffer = self._temporary(node.dtype, node.shape)
@@ -80,15 +80,8 @@ class _Cut:
             self.writes.append((node, view := self._temporary(node.dtype, node.shape)))
         return view
 
-    def _allocated(self, buffer: Buffer) -> Buffer:
-        if buffer.address is None:
-            address = self._plan.allocations[buffer] = self._shapes.symbol("memory", 0)
-            buffer = Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
-        resolved: Buffer = rewrite.map_sizes(self._shapes.resolve, buffer)
-        return resolved
-
     def _temporary(self, dtype: DType, shape: Shape) -> Buffer:
-        return self._allocated(Buffer(dtype, shape, dense_strides(shape, [1] * len(shape))))
+        return self._plan.placed(Buffer(dtype, shape, dense_strides(shape, [1] * len(shape))))
 
     def _result(self) -> Buffer:
         node = self._node
@@ -100,7 +93,7 @@ class _Cut:
                 strides = _reshaped(buffer, node.shape, self._shapes)
                 if strides is not None and (node.shape[3] == 1 or strides[3] == 1):
                     self._pending.remove(write)
-                    return Buffer(node.dtype, node.shape, strides, self._allocated(buffer).address)
+                    return Buffer(node.dtype, node.shape, strides, self._plan.placed(buffer).address)
         # With a row's heads side by side, as the next product wants them.
         batch, heads, rows, depth = node.shape
         joined = self._temporary(node.dtype, (batch, rows, heads, depth))

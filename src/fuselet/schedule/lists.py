@@ -10,7 +10,7 @@ from fuselet.ir.dtypes import DType, float32, float64
 from fuselet.ir.graph import Buffer, Graph, Node, in_order
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Symbol
-from fuselet.loops.lists import Argument, ListPlan, Stage
+from fuselet.loops.lists import Argument, ListPlan, ListStage
 from fuselet.loops.nest import Access, Kind, Nest, Param, Partial, Step, Store
 from fuselet.loops.summation import total_dtype
 from fuselet.schedule.flattening import LENGTH
@@ -75,7 +75,7 @@ class _Scheduler:
             n for n in wanted if n in own and (n.op is not ops.INPUT or n.attr.address in written)
         ]
 
-    def stages(self) -> Iterable[Stage]:
+    def stages(self) -> Iterable[ListStage]:
         singles = [write for write in self._writes if not write[1].shape]
         elements = [write for write in self._writes if write[1].shape]
         # Elements are overwritten in the last stage that reads them.
@@ -94,14 +94,14 @@ class _Scheduler:
     def _at(self, depth: int, node: Node) -> bool:
         return self._depths[node] == depth
 
-    def _over_items(self, depth: int, writes: list[tuple[Node, Argument]]) -> Stage:
+    def _over_items(self, depth: int, writes: list[tuple[Node, Argument]]) -> ListStage:
         reduces = any(self._at(depth, node) for node in self.reductions)
         earlier = {node: n for node, n in self.saved.items() if self._depths[node] < depth}
         nest = _NestBuilder(self, "row" if reduces else "map", earlier)
         stores = [Store(nest.access(node.dtype, place, False), nest.step(node)) for node, place in writes]
         return nest.finish("items", [Argument("number", 1), Argument("pieces")][: 1 + reduces], stores, [])
 
-    def _over_pieces(self, writes: list[tuple[Node, Argument]], reductions: list[Node]) -> Stage:
+    def _over_pieces(self, writes: list[tuple[Node, Argument]], reductions: list[Node]) -> ListStage:
         nest = _NestBuilder(self, "row_pieces" if reductions else "map", self.saved)
         stores = [Store(nest.access(node.dtype, place, True), nest.step(node)) for node, place in writes]
         partials = []
@@ -158,12 +158,12 @@ class _NestBuilder:
         extents: list[Argument],
         stores: list[Store],
         partials: list[Partial],
-    ) -> Stage:
+    ) -> ListStage:
         kept, *reduced = map(self._param, extents)
         piece = self._param(Argument("number", self._scheduler.piece)) if partials else None
         body = tuple(self._steps), tuple(stores), tuple(partials)
         nest = Nest(self._kind, (kept,), tuple(reduced), *body, piece, len(self._params))
-        return Stage(over, nest, tuple(self._params))
+        return ListStage(over, nest, tuple(self._params))
 
     def _param(self, argument: Argument) -> Param:
         return self._params.setdefault(argument, Param(len(self._params)))

@@ -18,7 +18,6 @@ import functools
 from fuselet import config
 from fuselet.ir import ops
 from fuselet.ir.graph import Buffer, Graph, Node
-from fuselet.ir.rewrite import map_sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
 from fuselet.ir.verifier import verify
@@ -81,9 +80,7 @@ def schedule_in(graph: Graph, shapes: Shapes, limits: Limits) -> tuple[Plan, lis
     homes = in_own_memory(annotated.outputs, [buffer for _, buffer in graph.outputs])
     while True:
         plan = Plan(shapes)
-        outputs = [_placed(buffer, plan) for _, buffer in graph.outputs]
-        if resolve:
-            outputs = [map_sizes(resolve, buffer) for buffer in outputs]
+        outputs = [plan.placed(buffer, resolves=bool(resolve)) for _, buffer in graph.outputs]
         for number in reshaped:
             outputs[number] = viewed(outputs[number], annotated.outputs[number].shape)
         fusion, terms = Fusion(annotated, loops, limits.elements_for_reuse), Terms(loops)
@@ -129,22 +126,15 @@ def _assume_exact_quotients(graph: Graph, shapes: Shapes) -> None:
         shapes.factor(size)
 
 
-def _placed(buffer: Buffer, plan: Plan) -> Buffer:
-    """`buffer` with an address, which is that of a new allocation if it had none."""
-    if buffer.address is not None:
-        return buffer
-    address = plan.allocations[buffer] = plan.shapes.symbol("memory", 0)
-    return Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
-
-
 def _temporaries(
     annotated: AnnotatedGraph, fusion: Fusion, plan: Plan, homes: dict[Node, Buffer]
 ) -> dict[Node, Buffer]:
     """The memory of each stored node. Those that have `homes` need no more."""
     stored = dict.fromkeys(root.node for root in fusion.roots if root.output is None)
     return homes | {
-        node: _placed(
-            Buffer(node.dtype, node.shape, dense_strides(node.shape, annotated.spacings[node])), plan
+        node: plan.placed(
+            Buffer(node.dtype, node.shape, dense_strides(node.shape, annotated.spacings[node])),
+            resolves=False,
         )
         for node in stored
         if node not in homes and node.op is not ops.UPDATES

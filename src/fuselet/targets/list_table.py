@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fuselet.codegen.builder import Pointer, Value, Variable
-from fuselet.loops.lists import Argument, ListPlan, Stage
+from fuselet.loops.lists import Argument, ListPlan, ListStage
 from fuselet.loops.plan import Kernel
 
 WORD = 8
@@ -38,7 +38,7 @@ def table_words(plan: ListPlan, items: int) -> int:
     return len(TableHeader._fields) + plan.shared + (FIXED_COLUMNS + plan.columns) * items
 
 
-def kernel_name(stage: Stage) -> str:
+def kernel_name(stage: ListStage) -> str:
     return f"foreach_{stage.nest.kind}" if stage.over == "pieces" else "foreach_items"
 
 
@@ -70,7 +70,7 @@ class TableReader:
             left.value = left.value - half
         return low.value
 
-    def params(self, stage: Stage, item: Value) -> list[Value]:
+    def params(self, stage: ListStage, item: Value) -> list[Value]:
         return [self._param(argument, item) for argument in stage.arguments]
 
     def _param(self, argument: Argument, item: Value) -> Value:

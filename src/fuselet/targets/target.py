@@ -6,7 +6,7 @@ from typing import Protocol
 
 from fuselet.ir.graph import Graph
 from fuselet.ir.sizes import Symbol
-from fuselet.loops.lists import ListPlan, Stage
+from fuselet.loops.lists import ListPlan, ListStage
 from fuselet.loops.plan import Plan
 from fuselet.targets.list_table import ListKernel
 
@@ -30,6 +30,6 @@ class Target(Loader, Protocol):
     """`runtime.kernels.target_for` chooses one. It imports each kind of kernel when that is first planned."""
 
     def plan(self, graph: Graph, hints: dict[Symbol, int]) -> Plan: ...
-    def list_kernel(self, plan: ListPlan, stage: Stage) -> ListKernel: ...
+    def list_kernel(self, plan: ListPlan, stage: ListStage) -> ListKernel: ...
     def list_limits(self) -> tuple[int, int | None]:
         """The length of a piece, and the number of words that a table must have, if that is fixed."""

@@ -26,7 +26,7 @@ _MOST_BYTES = 1 << 29
 _ALIGNMENT = 64
 
 
-class Input(NamedTuple):
+class ChunkInput(NamedTuple):
     """An input of the chunk's graph, and the positions of its tensors: a matrix, or x, weight and bias."""
 
     node: Node
@@ -42,7 +42,7 @@ class Input(NamedTuple):
         return self.node.shape[0] == 1
 
 
-class _Pass(NamedTuple):
+class _ChunkKernels(NamedTuple):
     """The kernels of a chunk. `writing` puts each product's gradient in that product's place.
 
     `reading` comes first. It gives the `outputs`, the other inputs' gradients, and the rows' statistics.
@@ -71,7 +71,7 @@ class ChunkedLoss:
 
     def __init__(
         self,
-        inputs: Sequence[Input],
+        inputs: Sequence[ChunkInput],
         outputs: Sequence[Node],
         summed: int | None,
         symbols: Sequence[Symbol],
@@ -88,7 +88,7 @@ class ChunkedLoss:
         self.forward = self._pass(self._results, [], ones)
 
     @functools.cached_property
-    def backward(self) -> _Pass:
+    def backward(self) -> _ChunkKernels:
         cotangents = [graph.read(Buffer(node.dtype, node.shape, ())) for node in self.outputs]
         return self._pass([], cotangents, cotangents)
 
@@ -97,7 +97,9 @@ class ChunkedLoss:
         formulas = filter(None, getattr(self, name)[:2])
         return [formula.listing([_MOST_ROWS["cpu"], *numbers], lines) for formula in formulas]
 
-    def _pass(self, results: list[Any], given: list[Node], cotangents: Sequence[Node | None]) -> _Pass:
+    def _pass(
+        self, results: list[Any], given: list[Node], cotangents: Sequence[Node | None]
+    ) -> _ChunkKernels:
         found = [
             x if x is None else x.copy() for x in autodiff.gradients(self.outputs, cotangents, self._nodes)
         ]
@@ -105,7 +107,7 @@ class ChunkedLoss:
         statistics = list(filter(_reads_a_row, graph.in_order(reused, _reads_a_row)))
         first = [*(None if x in reused else x for x in found), *statistics]
         inputs = [*self._nodes, *given]
-        return _Pass(
+        return _ChunkKernels(
             Formula(inputs, [*results, *map(_as_output, first)], *self._common),
             Formula([*inputs, *statistics], list(map(_as_output, reused)), *self._common, reused)
             if reused
@@ -115,7 +117,11 @@ class ChunkedLoss:
         )
 
     def run(
-        self, chosen: _Pass, numbers: Sequence[int], tensors: Sequence[Tensor], cotangents: Sequence[Tensor]
+        self,
+        chosen: _ChunkKernels,
+        numbers: Sequence[int],
+        tensors: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
     ) -> tuple[list[Tensor], dict[int, Tensor]]:
         """The outputs that the pass has, and the gradients by position. Sums over rows are left wide."""
         count, end = chosen.outputs, chosen.outputs + len(self.inputs)
@@ -171,7 +177,7 @@ class ChunkedLoss:
 
 
 def _pass_back(
-    each: Input, gradient: Tensor, rows: slice, tensors: Sequence[Tensor], found: dict[int, Tensor]
+    each: ChunkInput, gradient: Tensor, rows: slice, tensors: Sequence[Tensor], found: dict[int, Tensor]
 ) -> None:
     first, *others = each.tensors
     x = tensors[first]

@@ -165,7 +165,7 @@ class Products:
         copies = rewrite.rebuild(results.values(), reads, rename)
         total = _only_sum(analysis, list(results))
         summed = None if total is None else list(results).index(total[0])
-        inputs = list(map(chunks.Input, reads.values(), places))
+        inputs = list(map(chunks.ChunkInput, reads.values(), places))
         outputs = [copies[node] for node in results.values()]
         loss = chunks.ChunkedLoss(
             inputs, outputs, summed, [rows, *rename.symbols], call.device, trace.tape.name

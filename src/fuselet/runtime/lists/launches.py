@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from fuselet.loops.lists import ListPlan, Stage
+from fuselet.loops.lists import ListPlan, ListStage
 from fuselet.runtime import kernels, launching, private
 from fuselet.runtime.lists.walking import Words
 from fuselet.targets.list_table import ListKernel, table_words
 
 
 class Loaded(NamedTuple):
-    stage: Stage
+    stage: ListStage
     code: ListKernel
     entry: int
 
@@ -23,7 +23,7 @@ class ListWork(NamedTuple):
     pieces: int
     elements: int
 
-    def units(self, stage: Stage) -> int:
+    def units(self, stage: ListStage) -> int:
         return self.pieces if stage.over == "pieces" else self.items
 
 

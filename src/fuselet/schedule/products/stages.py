@@ -61,7 +61,7 @@ class _Stages:
                     writes.append(self._store(node))
                 if (node, buffer) in self._pending and self._may_write(node, buffer):
                     self._pending.remove((node, buffer))
-                    writes.append((node, self._placed(buffer)))
+                    writes.append((node, self._plan.placed(buffer)))
                     if node in self._running:
                         self._stored[node] = graph.read(writes[-1][1])
         self._running = set()
@@ -100,20 +100,13 @@ class _Stages:
 
     # Memory
 
-    def _placed(self, buffer: Buffer) -> Buffer:
-        if buffer.address is None:
-            address = self._plan.allocations[buffer] = self._plan.shapes.symbol("memory", 0)
-            buffer = Buffer(buffer.dtype, buffer.shape, buffer.strides, address.size)
-        resolved: Buffer = rewrite.map_sizes(self._plan.shapes.resolve, buffer)
-        return resolved
-
     def _store(self, node: Node) -> Write:
         """Gives `node` a place: that of an output which is to hold it anyway, or a temporary."""
         write = next((each for each in self._pending if each[0] is node and self._may_write(*each)), None)
         if write is None:
             return self._temporary(node)
         self._pending.remove(write)
-        self._stored[node] = graph.read(buffer := self._placed(write[1]))
+        self._stored[node] = graph.read(buffer := self._plan.placed(write[1]))
         return node, buffer
 
     def _is_only_reader(self, node: Node, buffer: Buffer) -> bool:
@@ -139,7 +132,7 @@ class _Stages:
         x = self._operand(node.args[0], writes, min(lanes, _MOST_LANES_OF_X))
         # With strides of their own, the batch, the rows and the columns can be told apart in any nest.
         strides = [shapes.symbol("pitch", shapes.hint(n), 1, n).size for n in (rows * columns, columns)]
-        sums = self._placed(Buffer(float32, node.shape, (*strides[3 - node.ndim :], 1)))
+        sums = self._plan.placed(Buffer(float32, node.shape, (*strides[3 - node.ndim :], 1)))
         self._stored[node] = graph.read(sums)
         matrix = Matrix(float32, sums.address, strides[1], 1, strides[0])
         return Product(batch, rows, node.args[0].shape[-1], columns, x, w, matrix)
@@ -159,7 +152,7 @@ class _Stages:
         return found
 
     def _temporary(self, node: Node) -> Write:
-        buffer = self._placed(Buffer(node.dtype, node.shape, dense_strides(node.shape, [1] * node.ndim)))
+        buffer = self._plan.placed(Buffer(node.dtype, node.shape, dense_strides(node.shape, [1] * node.ndim)))
         self._stored[node] = graph.read(buffer)
         return node, buffer
 

@@ -46,7 +46,7 @@ class _KernelBuilder:
         self._start()
 
     def _start(self) -> None:
-        self._phases: list[list[tuple[phases.Body, list[Number]]]] = []
+        self._phases: list[list[tuple[phases.PhaseBody, list[Number]]]] = []
         self._products: list[list[Product]] = []
         self._steps: tuple[list[Step], list[Step]] = [], []
         self._work: Size = 0
@@ -59,7 +59,7 @@ class _KernelBuilder:
             else:
                 self._phases.append([*map(self._body, parts)])
 
-    def _body(self, part: Part | ScatterPart) -> tuple[phases.Body, list[Number]]:
+    def _body(self, part: Part | ScatterPart) -> tuple[phases.PhaseBody, list[Number]]:
         self._steps[bool(self._products)].extend((part if isinstance(part, Part) else part.values).nest.steps)
         if isinstance(part, ScatterPart):
             return phases.scatter_body(self._plan, part)

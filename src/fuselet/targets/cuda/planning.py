@@ -17,7 +17,7 @@ from fuselet.loops.product import Levels
 from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.layout import BlockSchedule, BlockSize, NestLayout, Task
+from fuselet.targets.cuda.emit.layout import BlockSchedule, BlockSize, NestLayout, NestTask
 from fuselet.targets.cuda.kernels import column as columns
 from fuselet.targets.cuda.kernels import map as maps
 from fuselet.targets.cuda.kernels import row as rows
@@ -93,8 +93,8 @@ def _launches(
             yield _launch(batch, block_threads, grid, features)
 
 
-def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
-    batches: list[list[Task]] = []
+def _batches(tasks: Sequence[NestTask]) -> list[list[NestTask]]:
+    batches: list[list[NestTask]] = []
     room = 0
     for task in tasks:
         if len(task.params) >= room:
@@ -105,8 +105,8 @@ def _batches(tasks: Sequence[Task]) -> list[list[Task]]:
     return batches
 
 
-def _launch(tasks: Sequence[Task], block_threads: Size, grid: _Grid, features: frozenset[str]) -> Launch:
-    alike: dict[BlockSchedule, list[Task]] = {}
+def _launch(tasks: Sequence[NestTask], block_threads: Size, grid: _Grid, features: frozenset[str]) -> Launch:
+    alike: dict[BlockSchedule, list[NestTask]] = {}
     for task in tasks:
         alike.setdefault(task.work, []).append(task)
     params: list[Number] = []

@@ -6,7 +6,7 @@ from fuselet.ir import ops
 from fuselet.ir.graph import Graph
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
-from fuselet.loops.lists import ListPlan, Stage
+from fuselet.loops.lists import ListPlan, ListStage
 from fuselet.loops.plan import Plan
 from fuselet.targets.cuda.loading import CudaLoader
 from fuselet.targets.list_table import ListKernel
@@ -31,7 +31,7 @@ class CudaTarget(CudaLoader):
         )
         return plan
 
-    def list_kernel(self, plan: ListPlan, stage: Stage) -> ListKernel:
+    def list_kernel(self, plan: ListPlan, stage: ListStage) -> ListKernel:
         from fuselet.targets.cuda.kernels import lists
 
         return lists.list_kernel(plan, stage, self.features)

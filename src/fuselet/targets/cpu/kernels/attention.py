@@ -7,13 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from fuselet.codegen.arguments import Static
-from fuselet.codegen.attention import Partial, QueryRow, Unit, line, multiply_add, score, split, weight
+from fuselet.codegen.attention import PartialSoftmax, QueryRow, Unit, line, multiply_add, score, split, weight
 from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.products import read
 from fuselet.ir.dtypes import DType, float32, int32, int64
 from fuselet.loops.attention import PIECE, Attention, Form
 from fuselet.loops.plan import Plan
-from fuselet.targets.cpu.kernels.scatter.launching import Worker, launch
+from fuselet.targets.cpu.kernels.launching import Worker, launch
 from fuselet.targets.cpu.planning import WORK_PER_THREAD
 
 # The same on every instruction set, and so are the bits.
@@ -33,10 +33,10 @@ def add_launches(plan: Plan, a: Attention, form: Form, features: frozenset[str])
 def _pieces(worker: Worker, args: tuple[Attention, Static[Form]]) -> None:
     a, form = args[0], args[1].value
     with each(worker.number, a.pieces * a.batch * a.key_heads * a.tiles, worker.threads) as index:
-        _Piece(a, form, Unit(a, form, index)).run()
+        _KeyPiece(a, form, Unit(a, form, index)).run()
 
 
-class _Piece:
+class _KeyPiece:
     def __init__(self, a: Attention, form: Form, unit: Unit) -> None:
         self._a, self._form, self._unit, self._fn = a, form, unit, unit.first.fn
         self._biases, self._scores = (
@@ -57,7 +57,7 @@ class _Piece:
         def sum_values(at: Value | int, lanes: int) -> None:
             for row, top, total, values in zip(unit.rows, tops, totals, self._sum(at, lanes, count.value)):
                 if self._a.partials is None:
-                    _store(self._a, row, at, Partial(top.value, total.value, values))
+                    _store(self._a, row, at, PartialSoftmax(top.value, total.value, values))
                 else:
                     (row.partial(self._a, form, unit.piece) + at).store(values)
 
@@ -165,7 +165,7 @@ def _merge(worker: Worker, args: tuple[Attention, Static[Form]]) -> None:
         _for_vectors(
             index,
             form.value_depth,
-            lambda at, n: _store(a, row, at, Partial(top.value, total.value, (sums + at).load(n))),
+            lambda at, n: _store(a, row, at, PartialSoftmax(top.value, total.value, (sums + at).load(n))),
         )
 
 
@@ -178,7 +178,7 @@ def _for_vectors(like: Value, length: int, body: Callable[[Value | int, int], No
         body(whole, length - whole)
 
 
-def _store(a: Attention, row: QueryRow, at: Value | int, partial: Partial) -> None:
+def _store(a: Attention, row: QueryRow, at: Value | int, partial: PartialSoftmax) -> None:
     (line(a.out, *row) + at).store(partial.result(a.out.dtype))
 
 

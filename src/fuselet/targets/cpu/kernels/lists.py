@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from fuselet.codegen.builder import Function, Module, Pointer, Value, Variable
 from fuselet.ir.dtypes import int64
 from fuselet.loops import summation
-from fuselet.loops.lists import ListPlan, Stage
+from fuselet.loops.lists import ListPlan, ListStage
 from fuselet.loops.nest import Access, Nest
 from fuselet.loops.plan import Kernel
 from fuselet.targets.cpu.emit.costs import element_cost
@@ -33,7 +33,7 @@ _BYTES_AHEAD = 4096
 _UNCACHED_ELEMENTS = 1 << 24
 
 
-def list_kernel(plan: ListPlan, stage: Stage, features: frozenset[str]) -> ListKernel:
+def list_kernel(plan: ListPlan, stage: ListStage, features: frozenset[str]) -> ListKernel:
     bare = plan._replace(stages=())
     emit = functools.partial(_emit, bare, stage, features)
     kernel = Kernel(kernel_name(stage), (bare, stage, sorted(features)), emit)
@@ -41,7 +41,7 @@ def list_kernel(plan: ListPlan, stage: Stage, features: frozenset[str]) -> ListK
     return ListKernel(kernel, grain=elements if stage.over == "pieces" else _ITEMS_PER_THREAD)
 
 
-def _emit(plan: ListPlan, stage: Stage, features: frozenset[str]) -> Module:
+def _emit(plan: ListPlan, stage: ListStage, features: frozenset[str]) -> Module:
     module = Module(features)
     fn = module.function(kernel_name(stage))
     params = fn.pointer_parameter(int64)
@@ -67,7 +67,7 @@ def _claim(counter: Pointer, amount: Value) -> Value:
     return counter.fn.value(f"atomicrmw add {counter}, {amount} monotonic", int64)
 
 
-def _emit_pieces(table: TableReader, stage: Stage, claimed: Span, piece: int) -> None:
+def _emit_pieces(table: TableReader, stage: ListStage, claimed: Span, piece: int) -> None:
     fn, position = claimed.begin.fn, Variable(claimed.begin)
     with fn.repeat(lambda: position.value < claimed.end, position):
         item = table.item_of(position.value)

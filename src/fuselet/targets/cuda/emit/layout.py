@@ -66,7 +66,7 @@ class BlockSchedule(Protocol):
         """What the threads of this work's block number `block` do."""
 
 
-class Task(NamedTuple):
+class NestTask(NamedTuple):
     work: BlockSchedule
     params: list[Number]
     blocks: Size

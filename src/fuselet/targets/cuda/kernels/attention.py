@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fuselet.codegen import arguments
-from fuselet.codegen.attention import Partial, QueryRow, Unit, line, score, split, weight
+from fuselet.codegen.attention import PartialSoftmax, QueryRow, Unit, line, score, split, weight
 from fuselet.codegen.builder import Function, Module, Pointer, Value, Variable
 from fuselet.codegen.steps import decode
 from fuselet.ir.dtypes import DType, float32, int64, uint32
@@ -161,7 +161,7 @@ class _Block:
         sums, width = self._sum()
         threads.barrier(self._fn)
         self._write(
-            lambda row, at: Partial(
+            lambda row, at: PartialSoftmax(
                 (self._statistics + row * 2).load(),
                 (self._statistics + row * 2 + 1).load(),
                 functools.reduce(
@@ -173,7 +173,9 @@ class _Block:
 
     def write_nothing(self) -> None:
         if self._is_masked:
-            self._write(lambda *_: Partial(*(self._fn.constant(x, float32) for x in (-math.inf, 0, 0))))
+            self._write(
+                lambda *_: PartialSoftmax(*(self._fn.constant(x, float32) for x in (-math.inf, 0, 0)))
+            )
 
     def _lines(
         self, start: Pointer, x: Heads, teams: _Teams, keys: Sequence[Value]
@@ -235,7 +237,7 @@ class _Block:
                 (sums + place).store(values_of_row, align=_VECTOR_BYTES)
         return sums, width
 
-    def _write(self, partial_at: Callable[[Value, Value], Partial]) -> None:
+    def _write(self, partial_at: Callable[[Value, Value], PartialSoftmax]) -> None:
         fn, a, form, unit = self._fn, self._a, self._form, self._unit
         for first in range(0, form.tile * form.value_depth, PIECE):
             number, at = (index := self._thread + first) // form.value_depth, index % form.value_depth
@@ -284,7 +286,7 @@ def _merge(fn: Function, a: Attention, form: Form) -> None:
         (thread // WARP).cast(int64),
         chunk * WARP + (thread % WARP).cast(int64),
     )
-    nothing = Partial(*(fn.constant(x, float32) for x in (-math.inf, 0, 0)))
+    nothing = PartialSoftmax(*(fn.constant(x, float32) for x in (-math.inf, 0, 0)))
     state = list(map(fn.variable, nothing))
     with fn.loop(0, a.pieces, _MERGE_WARPS * _MERGE_LOADS, carry=state) as first:
         found = []
@@ -292,9 +294,11 @@ def _merge(fn: Function, a: Attention, form: Form) -> None:
             start = row.partial(a, form, piece.min(a.pieces - 1))
             places: Any = form.value_depth, form.value_depth + 1, at.min(form.value_depth - 1)
             found.append(
-                Partial(*((piece < a.pieces).select((start + p).load(), x) for p, x in zip(places, nothing)))
+                PartialSoftmax(
+                    *((piece < a.pieces).select((start + p).load(), x) for p, x in zip(places, nothing))
+                )
             )
-        merged = _merged([Partial(*(x.value for x in state)), *found])
+        merged = _merged([PartialSoftmax(*(x.value for x in state)), *found])
         for variable, value in zip(state, merged, strict=True):
             variable.value = value
     shared = threads.shared_array(fn, "partials", float32, 3 * _MERGE_WARPS * WARP)
@@ -303,14 +307,14 @@ def _merge(fn: Function, a: Attention, form: Form) -> None:
     threads.barrier(fn)
     with fn.when(warp.eq(0) & (at < form.value_depth)):
         starts = [shared + (thread + w * WARP) * 3 for w in range(_MERGE_WARPS)]
-        whole = _merged([Partial(*((start + n).load() for n in range(3))) for start in starts])
+        whole = _merged([PartialSoftmax(*((start + n).load() for n in range(3))) for start in starts])
         (line(a.out, *row) + at).store(whole.result(a.out.dtype))
 
 
-def _merged(partials: Sequence[Partial]) -> Partial:
+def _merged(partials: Sequence[PartialSoftmax]) -> PartialSoftmax:
     top = functools.reduce(Value.max, (x.top for x in partials))
     total = values = top.like(0)
     for each in partials:
         share = weight(each.top, top)
         total, values = each.total.fma(share, total), each.values.fma(share, values)
-    return Partial(top, total, values)
+    return PartialSoftmax(top, total, values)

@@ -19,8 +19,8 @@ from fuselet.targets.cuda.emit.layout import (
     Code,
     Divisor,
     NestLayout,
+    NestTask,
     Space,
-    Task,
     loads,
     natural_lanes,
     power_of_two,
@@ -143,7 +143,7 @@ def _points(nest: Nest, lanes: int) -> int:
     return 4 if lanes == 1 or nest.kind == "column" else 2
 
 
-def lay_out(layout: NestLayout, block_threads: Size) -> Task:
+def lay_out(layout: NestLayout, block_threads: Size) -> NestTask:
     nest, (team, lanes, held, transposed) = layout.nest, _share(layout)
     count: Size = 1
     if nest.kind == "column_pieces":
@@ -164,7 +164,7 @@ def lay_out(layout: NestLayout, block_threads: Size) -> Task:
         transposed,
         _is_column_major(layout),
     )
-    return Task(work, layout.params, tiles * ceil_div(count, layers))
+    return NestTask(work, layout.params, tiles * ceil_div(count, layers))
 
 
 class Columns(NamedTuple):

@@ -13,7 +13,7 @@ from fuselet.codegen.builder import Function, Module, Value
 from fuselet.codegen.steps import storage
 from fuselet.ir import ops
 from fuselet.ir.dtypes import int64, uint32
-from fuselet.loops.lists import ListPlan, Stage
+from fuselet.loops.lists import ListPlan, ListStage
 from fuselet.loops.nest import Access, Nest
 from fuselet.loops.plan import Kernel
 from fuselet.targets.cuda.emit import threads
@@ -34,14 +34,14 @@ def most_words(features: frozenset[str]) -> int:
     return (32760 if "large_parameters" in features else 4096) // WORD
 
 
-def list_kernel(plan: ListPlan, stage: Stage, features: frozenset[str]) -> ListKernel:
+def list_kernel(plan: ListPlan, stage: ListStage, features: frozenset[str]) -> ListKernel:
     bare = plan._replace(stages=())
     block = WARP if stage.over == "items" and stage.nest.kind == "map" else BLOCK
     emit = functools.partial(_emit, bare, stage, block, features)
     return ListKernel(Kernel(kernel_name(stage), (bare, stage, most_words(features)), emit), threads=block)
 
 
-def _emit(plan: ListPlan, stage: Stage, block: int, features: frozenset[str]) -> Module:
+def _emit(plan: ListPlan, stage: ListStage, block: int, features: frozenset[str]) -> Module:
     fn = threads.entry_point(kernel_name(stage), features, block)
     table = TableReader(fn.pointer_parameter(int64, f"byval([{most_words(features)} x i64]) align 8"), plan)
     number = threads.block_index(fn).cast(int64)

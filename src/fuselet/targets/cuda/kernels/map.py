@@ -14,8 +14,8 @@ from fuselet.targets.cuda.emit.layout import (
     Code,
     Divisor,
     NestLayout,
+    NestTask,
     Space,
-    Task,
     natural_lanes,
     streams,
 )
@@ -35,7 +35,7 @@ def block_size(layout: NestLayout) -> BlockSize:
     return BlockSize(threads.BLOCK, threads.BLOCK if is_tiled else threads.ROOMY_BLOCK)
 
 
-def lay_out(layout: NestLayout, block_threads: Size) -> Task:
+def lay_out(layout: NestLayout, block_threads: Size) -> NestTask:
     nest, lanes = layout.nest, natural_lanes(layout.nest)
     by_rows = (len(nest.kept) == 1 or layout.fills_vectors(lanes)) and layout.stores_are_aligned(lanes)
     if (across := transpose.transposed_axis(layout)) is not None:
@@ -47,7 +47,7 @@ def lay_out(layout: NestLayout, block_threads: Size) -> Task:
     lanes = lanes if by_rows or is_flat else 1
     points = -(-(_VECTORS_IN_FLIGHT if lanes > 1 else _ELEMENTS_IN_FLIGHT) // max(len(streams(nest)), 1))
     work = Map(layout.code(lanes, flat=is_flat), layout.space(nest.kept), points, is_flat)
-    return Task(work, layout.params, ceil_div(layout.count(nest.kept), block_threads * points * lanes))
+    return NestTask(work, layout.params, ceil_div(layout.count(nest.kept), block_threads * points * lanes))
 
 
 def _has_costly_columns(nest: Nest) -> bool:
@@ -55,13 +55,13 @@ def _has_costly_columns(nest: Nest) -> bool:
     return len(nest.kept) > 1 and any(step.op.is_costly and step.axes == last for step in nest.steps)
 
 
-def _lay_out_strips(layout: NestLayout, lanes: int, block_threads: Size) -> Task:
+def _lay_out_strips(layout: NestLayout, lanes: int, block_threads: Size) -> NestTask:
     rows, points = layout.count(layout.nest.kept[:-1]), 2 if lanes > 1 else 4
     vectors = layout.named("vectors", layout.size(layout.nest.kept[-1]) // lanes)
     rounds = layout.named("rounds", ceil_div(rows * vectors, _STRIP_THREADS * points))
     strips = layout.named("strips", ceil_div(rows, rounds * points))
     spaces = layout.space(layout.nest.kept[:-1]), layout.divisor(vectors), layout.param(strips)
-    return Task(
+    return NestTask(
         ColumnStrips(layout.code(lanes), *spaces, points),
         layout.params,
         ceil_div(strips * vectors, block_threads),

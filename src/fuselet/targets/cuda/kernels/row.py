@@ -20,8 +20,8 @@ from fuselet.targets.cuda.emit.layout import (
     Code,
     Divisor,
     NestLayout,
+    NestTask,
     Space,
-    Task,
     exceeds,
     loads,
     streams,
@@ -80,7 +80,7 @@ def _prefetches(nest: Nest, config: row_config.RowConfig) -> bool:
     return writes_rows and _loads_little(nest, config)
 
 
-def lay_out(layout: NestLayout, block_threads: Size) -> Task:
+def lay_out(layout: NestLayout, block_threads: Size) -> NestTask:
     nest, (config, team, sure) = layout.nest, row_config.share(layout)
     lanes = row_config.row_lanes(layout, config.longest)
     if config.held:
@@ -107,7 +107,7 @@ def lay_out(layout: NestLayout, block_threads: Size) -> Task:
     code = layout.code(lanes)
     stage = row_short.choose(layout, code, config)
     work = Rows(code, *shape, layout.param(teams), pieces, ahead, points, sure // lanes, stage)
-    return Task(work, layout.params, blocks)
+    return NestTask(work, layout.params, blocks)
 
 
 class Rows(NamedTuple):

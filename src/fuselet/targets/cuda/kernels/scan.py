@@ -15,7 +15,7 @@ from fuselet.codegen.builder import Function, Value, Variable
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Step
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.layout import BlockSize, Code, NestLayout, Space, Task, streams
+from fuselet.targets.cuda.emit.layout import BlockSize, Code, NestLayout, NestTask, Space, streams
 from fuselet.targets.cuda.emit.scope import Body, Point
 from fuselet.targets.cuda.emit.threads import WARP
 
@@ -40,16 +40,16 @@ def block_size(layout: NestLayout) -> BlockSize:
     return BlockSize(*[threads.ROOMY_BLOCK if is_wide else threads.BLOCK] * 2)
 
 
-def lay_out(layout: NestLayout, block_threads: Size) -> Task:
+def lay_out(layout: NestLayout, block_threads: Size) -> NestTask:
     assert isinstance(block_threads, int)
     nest, team = layout.nest, _team(layout)
     lanes = _LANES if layout.fills_vectors(_LANES) else 1
     vectors = layout.count(nest.kept) // (lanes if nest.kind == "column_scan" else 1)
-    work = Scan(layout.code(lanes), layout.space(nest.kept), team, block_threads)
-    return Task(work, layout.params, ceil_div(vectors, block_threads // team))
+    work = ScanSchedule(layout.code(lanes), layout.space(nest.kept), team, block_threads)
+    return NestTask(work, layout.params, ceil_div(vectors, block_threads // team))
 
 
-class Scan(NamedTuple):
+class ScanSchedule(NamedTuple):
     """Along a row, a team's members are neighbours in the block. Along columns, its teams are."""
 
     code: Code

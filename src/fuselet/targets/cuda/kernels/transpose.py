@@ -12,7 +12,7 @@ from fuselet.ir.dtypes import uint8
 from fuselet.ir.sizes import ceil_div, product
 from fuselet.loops.nest import Access, Nest
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.layout import VECTOR_BYTES, Code, NestLayout, Space, Task, loads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES, Code, NestLayout, NestTask, Space, loads
 from fuselet.targets.cuda.emit.scope import Body, Point
 from fuselet.targets.cuda.emit.threads import BLOCK, SCRATCH
 
@@ -46,7 +46,7 @@ def _transposed(nest: Nest, lanes: int, across: int) -> list[Access]:
     return chosen
 
 
-def lay_out(layout: NestLayout, lanes: int, across: int) -> Task:
+def lay_out(layout: NestLayout, lanes: int, across: int) -> NestTask:
     extents = [layout.size(extent) for extent in layout.nest.kept]
     transposed = []
     for access in _transposed(layout.nest, lanes, across):
@@ -57,7 +57,7 @@ def lay_out(layout: NestLayout, lanes: int, across: int) -> Task:
         transposed.append((access, run if is_aligned else 1))
     extents[across], extents[-1] = ceil_div(extents[across], _ROWS), ceil_div(extents[-1], _columns(lanes))
     work = Tiles(layout.code(lanes), layout.space(extents), across, tuple(transposed))
-    return Task(work, layout.params, product(extents))
+    return NestTask(work, layout.params, product(extents))
 
 
 class Tiles(NamedTuple):

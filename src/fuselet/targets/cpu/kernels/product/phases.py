@@ -16,17 +16,17 @@ from fuselet.ir.reals import Number
 from fuselet.loops.plan import Plan
 from fuselet.loops.scatter import ScatterPart, ScatterPlanner
 from fuselet.targets.cpu.kernels.entry_point import thread_and_count
+from fuselet.targets.cpu.kernels.launching import Worker
 from fuselet.targets.cpu.kernels.scatter import in_order
-from fuselet.targets.cpu.kernels.scatter.launching import Worker
 
 
-class Body(Protocol):
+class PhaseBody(Protocol):
     def emit(self, fn: Function, params: Pointer, thread: Value, threads: Value) -> None:
         """Does this thread's share."""
 
 
 class _ScatterBody(NamedTuple):
-    form: in_order.Pass
+    form: in_order.InOrderPass
 
     def emit(self, fn: Function, params: Pointer, thread: Value, threads: Value) -> None:
         slots = itertools.count()
@@ -35,12 +35,12 @@ class _ScatterBody(NamedTuple):
         )
 
 
-def scatter_body(plan: Plan, part: ScatterPart) -> tuple[Body, list[Number]]:
+def scatter_body(plan: Plan, part: ScatterPart) -> tuple[PhaseBody, list[Number]]:
     form, params = arguments.split(in_order.pass_of(ScatterPlanner(plan), part))
     return _ScatterBody(form), params
 
 
-Phase = Sequence[tuple[Body, int]]
+Phase = Sequence[tuple[PhaseBody, int]]
 """Bodies that may run in any order, and how many parameters each takes."""
 
 

@@ -9,9 +9,9 @@ from fuselet.codegen.builder import Value, each
 from fuselet.codegen.scatter import combine, is_below, narrow, widen
 from fuselet.loops.scatter import RowMatrix, ScatterPart, ScatterPlanner
 from fuselet.targets.cpu.emit.costs import element_cost
-from fuselet.targets.cpu.kernels.scatter import launching
+from fuselet.targets.cpu.kernels import launching
+from fuselet.targets.cpu.kernels.launching import Worker
 from fuselet.targets.cpu.kernels.scatter import vectors as rows
-from fuselet.targets.cpu.kernels.scatter.launching import Worker
 from fuselet.targets.cpu.kernels.scatter.producers import Producer, Row
 from fuselet.targets.cpu.kernels.scatter.vectors import LANES, TableRow
 
@@ -19,7 +19,7 @@ from fuselet.targets.cpu.kernels.scatter.vectors import LANES, TableRow
 _WORK_PER_THREAD = 200_000
 
 
-class Pass(NamedTuple):
+class InOrderPass(NamedTuple):
     """Threads share out the `lines` if there are several, and else the rows. No `width` means one column."""
 
     kind: str
@@ -32,8 +32,8 @@ class Pass(NamedTuple):
     lines: Word | None
 
 
-def pass_of(planner: ScatterPlanner, part: ScatterPart) -> Pass:
-    return Pass(
+def pass_of(planner: ScatterPlanner, part: ScatterPart) -> InOrderPass:
+    return InOrderPass(
         part.kind,
         Producer.of(part.keys, has_columns=False),
         Producer.of(part.values, has_columns=True),
@@ -53,7 +53,7 @@ def plan(planner: ScatterPlanner, part: ScatterPart, features: frozenset[str]) -
     planner.plan.launches.append(launching.launch("scatter_in_order", scatter, args, threads, features))
 
 
-def scatter(worker: Worker, args: Pass) -> None:
+def scatter(worker: Worker, args: InOrderPass) -> None:
     zero, dtype = args.rows.like(0), args.table.dtype
     low, high = worker.share(args.rows) if args.lines is None else (zero, args.rows)
     span = (zero, args.line) if args.lines is None else (n * args.line for n in worker.share(args.lines))

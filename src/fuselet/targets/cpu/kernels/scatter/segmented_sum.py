@@ -24,9 +24,10 @@ from fuselet.codegen.scatter import (
 from fuselet.ir.dtypes import int64, uint64
 from fuselet.loops.scatter import GROUP, GROUP_BITS, MOST, RowMatrix, ScatterPart, ScatterPlanner
 from fuselet.targets.cpu.emit.costs import element_cost
-from fuselet.targets.cpu.kernels.scatter import launching, sorting
+from fuselet.targets.cpu.kernels import launching
+from fuselet.targets.cpu.kernels.launching import Worker
+from fuselet.targets.cpu.kernels.scatter import sorting
 from fuselet.targets.cpu.kernels.scatter import vectors as rows
-from fuselet.targets.cpu.kernels.scatter.launching import Worker
 from fuselet.targets.cpu.kernels.scatter.producers import Producer, Row
 from fuselet.targets.cpu.kernels.scatter.vectors import LANES, TableRow
 

@@ -12,8 +12,8 @@ from fuselet.codegen.scatter import digit_of, entry, is_below, pointer
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.scatter import ScatterPart, ScatterPlanner, digits
-from fuselet.targets.cpu.kernels.scatter import launching
-from fuselet.targets.cpu.kernels.scatter.launching import Worker
+from fuselet.targets.cpu.kernels import launching
+from fuselet.targets.cpu.kernels.launching import Worker
 from fuselet.targets.cpu.kernels.scatter.producers import Producer
 from fuselet.targets.cpu.kernels.scatter.vectors import LANES, clear_bytes
 

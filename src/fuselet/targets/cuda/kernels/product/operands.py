@@ -24,10 +24,10 @@ def checked(index: Value, is_valid: Value) -> Value:
 
 
 def layer_of(matrix: Matrix, member: Value) -> Value:
-    return OperandEvaluator.layer_of(matrix, member)
+    return WarpOperandEvaluator.layer_of(matrix, member)
 
 
-class OperandEvaluator(products.OperandEvaluator):
+class WarpOperandEvaluator(products.OperandEvaluator):
     def _step(self, step: Step, args: list[Value], read: Reader) -> Value:
         if step.op is ops.CHECK:
             return checked(*args)

@@ -16,7 +16,7 @@ from fuselet.ir.dtypes import bool_, int32, uint8, uint32
 from fuselet.loops.product import BATCH, LINE, Computed, Matrix, Operand
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
-from fuselet.targets.cuda.kernels.product.operands import OperandEvaluator
+from fuselet.targets.cuda.kernels.product.operands import WarpOperandEvaluator
 from fuselet.targets.cuda.kernels.product.tiles import Tile
 
 _RUNS_IN_FLIGHT = 8
@@ -45,7 +45,7 @@ def reduce_rows(x: Operand, tile: Tile, height: int, warps: int, name: str) -> C
 
 def _reduce(x: Computed, tile: Tile, row: Value) -> Values:
     fn = row.fn
-    evaluator = OperandEvaluator(fn, x)
+    evaluator = WarpOperandEvaluator(fn, x)
     steps, runs = x.expression.steps, tile.depth.cast(uint32) // evaluator.lanes
     values = {BATCH: tile.member.cast(steps[BATCH].dtype), LINE: row.cast(steps[LINE].dtype)}
     for numbers in evaluator.nest.passes:

@@ -28,7 +28,7 @@ from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.product import blocks, instructions, prologue
 from fuselet.targets.cuda.kernels.product.cluster_reduce import CLUSTER, Inbox
 from fuselet.targets.cuda.kernels.product.epilogue import Element, column_of
-from fuselet.targets.cuda.kernels.product.operands import OperandEvaluator
+from fuselet.targets.cuda.kernels.product.operands import WarpOperandEvaluator
 from fuselet.targets.cuda.kernels.product.tiles import (
     Chunks,
     Tile,
@@ -66,7 +66,7 @@ class _Pass(NamedTuple):
     source: int
 
 
-class _Work(NamedTuple):
+class _BlockWork(NamedTuple):
     """A task, and the counts that number its blocks. One that is sure to be 1 is None."""
 
     task: Task
@@ -97,7 +97,7 @@ def _launch(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> Laun
             else sizes.ceil_div(product.rows, tiling.height)
         )
         count = product.batch * tiles * (1 if groups is None else groups)
-        works.append(_Work(task, groups, None if product.batch == 1 else tiles, count))
+        works.append(_BlockWork(task, groups, None if product.batch == 1 else tiles, count))
     count = sizes.total(work.blocks for work in works)
     block = _block(shapes, tasks, passes, count, features)
     form, params = arguments.split(tuple(works))
@@ -187,7 +187,10 @@ def _block(
 
 
 def _emit(
-    passes: Sequence[Sequence[_Pass]], block: blocks.Block, form: tuple[_Work, ...], features: frozenset[str]
+    passes: Sequence[Sequence[_Pass]],
+    block: blocks.Block,
+    form: tuple[_BlockWork, ...],
+    features: frozenset[str],
 ) -> Module:
     fn = block.early_entry_point("matmul", features)
     works, number = blocks.parameters(fn, form), threads.block_index(fn) // block.cluster
@@ -201,7 +204,7 @@ def _emit(
     return fn.module
 
 
-def _emit_task(work: _Work, passes: Sequence[_Pass], block: blocks.Block, number: Value) -> None:
+def _emit_task(work: _BlockWork, passes: Sequence[_Pass], block: blocks.Block, number: Value) -> None:
     fn, task, shape = number.fn, work.task, passes[0].tiling
     thread, rank = threads.thread_index(fn), threads.block_index(fn) % block.cluster
     products = [block.narrowed(dot.product) for dot in task.dots]
@@ -277,7 +280,7 @@ def _prefetch_weights(tiling: Tiling, weights: Weights, tile: Tile, lines: int, 
         n, k = (line % tiling.width, line // tiling.width) if tiling.along_depth else (line.like(0), line)
         if isinstance(w, Computed):
             k *= _LINE_BYTES  # A weight takes about a byte.
-            evaluator = OperandEvaluator(fn, w)
+            evaluator = WarpOperandEvaluator(fn, w)
             pointers = evaluator.addresses(
                 evaluator.stream_scope(tile.member, weights.column(n)), k // evaluator.lanes
             )

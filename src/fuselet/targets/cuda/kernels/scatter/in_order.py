@@ -12,7 +12,7 @@ from fuselet.targets.cuda.kernels.scatter.segmented_sum import Entries, Operands
 _KEYS_AT_ONCE = 4
 
 
-class _Thread:
+class _PositionThread:
     """`item` says which of the positions or entries this thread is for, and `vector` which of the columns."""
 
     def __init__(self, block: Value, operands: Operands, kind: str, lanes: int) -> None:
@@ -45,7 +45,7 @@ def short_lines(
     block: Value, keys: Keys, operands: Operands, line: Value | None, kind: str, lanes: int
 ) -> None:
     """With no sort: a row belongs to the last position in its line that has its key. No `line` means of 1."""
-    fn, thread = block.fn, _Thread(block, operands, kind, lanes)
+    fn, thread = block.fn, _PositionThread(block, operands, kind, lanes)
     position = thread.item
     ((row, found),) = keys.at([position])
     with fn.when(found):
@@ -69,7 +69,7 @@ def short_lines(
 
 def sorted_runs(block: Value, entries: Entries, operands: Operands, kind: str, lanes: int) -> None:
     """A row belongs to the last entry of its run if that is all it needs, and else to the first."""
-    fn, thread, length = block.fn, _Thread(block, operands, kind, lanes), entries.length()
+    fn, thread, length = block.fn, _PositionThread(block, operands, kind, lanes), entries.length()
 
     def is_of(row: Value, place: Value) -> Value:
         return (place < length) & entries.row_at(place.min(length - 1)).eq(row)
@@ -89,7 +89,7 @@ def sorted_runs(block: Value, entries: Entries, operands: Operands, kind: str, l
 
 def atomic_sums(block: Value, keys: Keys, operands: Operands) -> None:
     """In no order. Neighbouring threads take neighbouring elements, since memory adds a sector at a time."""
-    thread = _Thread(block, operands, "add", 1)
+    thread = _PositionThread(block, operands, "add", 1)
     ((row, found),), term = (
         keys.at([thread.item]),
         thread.value(thread.item.min(keys.length.cast(uint32) - 1)),

@@ -21,7 +21,7 @@ from fuselet.targets.cuda.kernels.scatter import (
     specialization,
     vectors,
 )
-from fuselet.targets.cuda.kernels.scatter.producers import Keys, Producer
+from fuselet.targets.cuda.kernels.scatter.producers import Keys, ThreadProducer
 from fuselet.targets.cuda.kernels.scatter.segmented_sum import Entries, Operands, Partials
 from fuselet.targets.cuda.kernels.scatter.specialization import BlockJob, SpecializedLaunch
 
@@ -47,20 +47,20 @@ _LONGEST_UNSORTED_LINE = 128
 
 
 def plan_scatter(plan: Plan, part: ScatterPart, features: frozenset[str]) -> None:
-    stages = _Stages(ScatterPlanner(plan), part, features).choose()
+    stages = _ScatterLaunches(ScatterPlanner(plan), part, features).choose()
     plan.launches += [specialization.launch(stage, features) for stage in stages if stage.jobs]
 
 
-class _Stages:
+class _ScatterLaunches:
     def __init__(self, planner: ScatterPlanner, op: ScatterPart, features: frozenset[str]) -> None:
         self.planner, self.shapes, self.op = planner, planner.shapes, op
         self.rows, self.width = op.rows, op.width
         self.row_bytes = self.width * op.table.dtype.itemsize
-        self.keys = Keys(Producer.of(NestLayout(op.keys, planner.plan, features)), op.length, op.rows)
+        self.keys = Keys(ThreadProducer.of(NestLayout(op.keys, planner.plan, features)), op.length, op.rows)
         self._is_atomic = self._atomics_pay()
         most = 1 if self._is_atomic else natural_lanes(op.values.nest)
         columns, self.lanes = vectors.cut(self.shapes, self.width, most)
-        values = Producer.of(NestLayout(op.values, planner.plan, features), self.lanes)
+        values = ThreadProducer.of(NestLayout(op.values, planner.plan, features), self.lanes)
         self.operands = Operands(values, planner.matrix(op.table, self.lanes), columns, op.accumulate)
 
     def choose(self) -> list[SpecializedLaunch]:

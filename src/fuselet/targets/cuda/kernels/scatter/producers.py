@@ -12,17 +12,17 @@ from fuselet.targets.cuda.emit.layout import Code, NestLayout, Space
 from fuselet.targets.cuda.emit.scope import Body, Point, start_loads
 
 
-class Producer(NamedTuple):
+class ThreadProducer(NamedTuple):
     """A nest, and the space of its positions."""
 
     form: Static[tuple[Code, Space]]
     params: tuple[Word, ...]
 
     @staticmethod
-    def of(layout: NestLayout, lanes: int | None = None) -> Producer:
+    def of(layout: NestLayout, lanes: int | None = None) -> ThreadProducer:
         """With `lanes`, the nest has columns."""
         space = layout.space(layout.nest.kept[:-1] if lanes else layout.nest.kept)
-        return Producer(Static((layout.code(lanes or 1), space)), tuple(layout.params))
+        return ThreadProducer(Static((layout.code(lanes or 1), space)), tuple(layout.params))
 
     def at(
         self, positions: Sequence[Value], vector: Value | None = None, *, invariant: bool = False
@@ -42,7 +42,7 @@ class Producer(NamedTuple):
 
 
 class Keys(NamedTuple):
-    producer: Producer
+    producer: ThreadProducer
     length: Word
     rows: Word
 

@@ -26,7 +26,7 @@ from fuselet.codegen.scatter import (
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.loops.scatter import GROUP, GROUP_BITS, RowMatrix
 from fuselet.targets.cuda.kernels.scatter import atomics, rank_sort, vectors
-from fuselet.targets.cuda.kernels.scatter.producers import Keys, Producer
+from fuselet.targets.cuda.kernels.scatter.producers import Keys, ThreadProducer
 from fuselet.targets.cuda.kernels.scatter.vectors import VectorColumns
 
 # The rows that a thread asks for before it waits for any.
@@ -48,7 +48,7 @@ class Entries(NamedTuple):
 
 
 class Operands(NamedTuple):
-    values: Producer
+    values: ThreadProducer
     table: RowMatrix
     columns: VectorColumns
     accumulate: bool
