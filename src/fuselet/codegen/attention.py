@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
 from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.steps import decode, storage
-from fuselet.ir.dtypes import DType, bool_, float32, float64, int64, uint32
-from fuselet.loops.attention import PIECE, Attention, Form, Heads
+from fuselet.ir.dtypes import bool_, float32, float64, int64, uint32
+from fuselet.loops.attention import PIECE, Attention, Constant, Form, Heads
 
 
 def split(index: Value, *extents: Value) -> list[Value]:
@@ -67,10 +68,14 @@ class Unit:
             counts &= keys <= (row.number - self.first).cast(keys.dtype)
         added = keys.fn.constant(0, float32)
         if (mask := self._a.mask) and raw_mask is not None:
-            if mask.dtype is bool_:
-                counts &= raw_mask.ne(0)
-            else:
+            scoring = self._form.scoring
+            if mask.dtype is not bool_:
                 added = decode(raw_mask, mask.dtype).cast(float32)
+            elif scoring and scoring.fill:
+                is_kept = raw_mask.ne(0) if scoring.mask_keeps else raw_mask.eq(0)
+                added = is_kept.select(added, _constant(self._a, scoring.fill))
+            else:
+                counts &= raw_mask.ne(0)
         return counts.select(added, -math.inf)
 
 
@@ -79,9 +84,25 @@ def multiply_add(a: Value, b: Value, total: Value) -> Value:
     return a.fma(b, total) if has_fma else a * b + total
 
 
-def score(a: Attention, dot: Value, bias: Value) -> Value:
+def _constant(a: Attention, constant: Constant) -> Value:
+    value: Value = a.numbers[constant.number].bitcast(float64)
+    for source, target in itertools.pairwise(constant.dtypes):
+        value = elementwise.convert(value, source, target)
+    return value
+
+
+def score(a: Attention, form: Form, dot: Value, bias: Value) -> Value:
     """The `dot` of a key that is left out may be anything."""
-    return bias.eq(-math.inf).select(bias, dot * a.scale.bitcast(float64).cast(float32) + bias)
+    x = dot if form.scoring else dot * a.scale.bitcast(float64).cast(float32) + bias
+    for step in form.scoring.steps if form.scoring else ():
+        if step.op == "cast":
+            x = elementwise.convert(x, step.source, step.dtype)
+        elif step.op == "mask":
+            x = bias.eq(0).select(x, bias) if form.scoring and form.scoring.fill else x + bias
+        else:
+            operands = [x, _constant(a, step.operand)] if step.operand else [x]
+            x = elementwise.apply(step.op, *operands[:: 1 if step.score_is_first else -1])
+    return bias.eq(-math.inf).select(bias, x)
 
 
 def weight(value: Value, top: Value) -> Value:
@@ -95,7 +116,12 @@ class PartialSoftmax(NamedTuple):
     total: Value
     values: Value
 
-    def result(self, dtype: DType) -> Value:
-        """As it is stored. As in torch, a row with no key gives zeros."""
-        mean = elementwise.apply("div", self.values, self.total.eq(0).select(1, self.total))
-        return halves.narrow(mean, dtype) if dtype.is_half else mean
+    def store(self, a: Attention, form: Form, row: QueryRow, at: Value | int) -> None:
+        """As in torch's own attention, a row with no key gives zeros."""
+        total, values = self.total if form.scoring else self.total.eq(0).select(1, self.total), self.values
+        if a.sinks:
+            sink = decode(line(a.sinks, *row).load(), a.sinks.dtype).cast(float32)
+            share = weight(self.top, top := sink.max(self.top))
+            total, values = total * share + weight(sink, top), values * share
+        mean = elementwise.apply("div", values, total)
+        (line(a.out, *row) + at).store(halves.narrow(mean, a.out.dtype) if a.out.dtype.is_half else mean)

@@ -369,7 +369,8 @@ PRODUCT = OpDef("product", 2, _matrix_product)
 BLAS_PRODUCT = OpDef("blas_product", 2, _matrix_product)
 # How capture will run this large product, which it does before any kernel is planned.
 DEFERRED = OpDef("deferred", None)
-# (scale or None, is_causal). The operands are q, k, v and perhaps a mask, of four dims.
+# (scale or None, is_causal, Scoring or None, *the Scoring's numbers). The operands have four dims: q, k, v,
+# and perhaps a mask and sinks.
 ATTENTION = OpDef("attention", None)
 CAT = OpDef("cat", None, _cat)  # the dim
 RESHAPE = OpDef("reshape", 1, lambda g, y, x: [g.reshape(x.shape)], is_view=True)

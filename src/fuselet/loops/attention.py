@@ -11,12 +11,19 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fuselet.ir.dtypes import DType
+from fuselet.ir.shapes import Shapes
+from fuselet.ir.sizes import Size
 
 Word = Any
 """A `Size` in a plan, and an int64 `Value` in a kernel."""
 
 PIECE = 256
 MOST_ROWS, WIDEST_HEAD, LARGEST_TILE = 8, 256, 4
+
+
+def fits_counters(shapes: Shapes, rows: Size, keys: Size) -> bool:
+    """Kernels number their units and blocks in 32 bits. `rows` counts those of all heads."""
+    return shapes.less(rows * (keys // PIECE + WIDEST_HEAD), 1 << 31)
 
 
 class Heads(NamedTuple):
@@ -36,6 +43,7 @@ class Attention(NamedTuple):
     k: Heads
     v: Heads
     mask: Heads | None
+    sinks: Heads | None
     out: Heads
     partials: Word | None
     """Float32 (batch, head, row, piece): the weighted sum, then the maximum and the sum of weights."""
@@ -47,6 +55,37 @@ class Attention(NamedTuple):
     tiles: Word
     pieces: Word
     scale: Word
+    numbers: tuple[Word, ...]
+    """Those of the `Constant`s."""
+
+
+class Constant(NamedTuple):
+    """One of `Attention.numbers`, converted through `dtypes`."""
+
+    number: int
+    dtypes: tuple[DType, ...]
+
+
+class ScoreStep(NamedTuple):
+    """An elementwise op, a "cast", or the "mask"."""
+
+    op: str
+    source: DType
+    dtype: DType
+    operand: Constant | None = None
+    score_is_first: bool = True
+
+
+class Scoring(NamedTuple):
+    """How written-out attention makes a logit of a dot product. There, a row with no key gives NaN.
+
+    Where a bool mask is not `mask_keeps`, the logit is `fill`. A *sink* is one more logit, with no value.
+    """
+
+    steps: tuple[ScoreStep, ...]
+    mask_keeps: bool
+    fill: Constant | None
+    has_sinks: bool
 
 
 class Form(NamedTuple):
@@ -56,6 +95,7 @@ class Form(NamedTuple):
     value_depth: int
     tile: int
     is_causal: bool
+    scoring: Scoring | None
 
     @property
     def partial(self) -> int:

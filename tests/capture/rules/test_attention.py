@@ -106,6 +106,49 @@ def test_views_and_neighbours(name, device):
     assert_matches_eager(LAYOUTS[name], *operands(4, 2, 3, 20, 16, device=device), rtol=1e-4, atol=1e-5)
 
 
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+
+
+def soft_capped(q, k, v, mask):
+    scores = torch.tanh(q @ repeated(k).transpose(2, 3) * 0.5 / 3.0) * 3.0
+    weights = F.softmax(scores + mask, -1, dtype=torch.float32).to(q.dtype)
+    return weights @ repeated(v)
+
+
+def with_sinks(q, k, v, mask):
+    scores = (q @ repeated(k).mT / math.sqrt(q.shape[-1])).masked_fill(mask.isinf(), -math.inf)
+    logits = torch.cat([scores, (q[:1, :, :1, :1] + 3).expand(*q.shape[:3], 1)], -1)
+    return F.softmax(logits - logits.max(-1, keepdim=True).values, -1)[..., :-1] @ repeated(v)
+
+
+def with_a_finite_fill(q, k, v, mask):
+    scores = torch.einsum("hld,hsd->hls", q[0, :2], k[0])
+    return torch.bmm(torch.where(mask[0] > 0, scores, -1e4).softmax(-1), v[0])
+
+
+@pytest.mark.parametrize("fn", [soft_capped, with_sinks, with_a_finite_fill])
+@pytest.mark.parametrize(("keys", "dtype"), [(40, torch.bfloat16), (300, torch.float32)])
+def test_written_out_it_takes_the_same_kernels(fn, keys, dtype, place):
+    args = operands(4, 2, 3, keys, 16, dtype=dtype, device=place)
+    mask = torch.randn(2, 1, 3, keys, dtype=dtype, device=place)
+    mask[..., 25:], mask[0, 0, 0] = -math.inf, -math.inf
+    tolerance = 2 * TOLERANCE[dtype]
+    result = fuselet.fuse(fn, strict=True)(*args, mask)
+    torch.testing.assert_close(result, fn(*args, mask), rtol=tolerance, atol=tolerance, equal_nan=True)
+    names = [kernel.name for kernel in fuselet.explain(fn)(*args, mask).kernels]
+    assert "attention" in names and not any(name.startswith("matmul") for name in names)
+
+
+def test_weights_that_are_used_again_keep_their_products(device):
+    def both(q, k, v):
+        return (weights := (q @ k.mT).softmax(-1)) @ v, weights
+
+    assert_matches_eager(both, *operands(2, 2, 2, 20, 8, device=device), rtol=1e-4, atol=1e-5)
+    args = operands(2, 2, 2, 20, 8, device=device, requires_grad=True)
+    assert_matches_eager(lambda *args: both(*args)[0], *args, rtol=1e-4, atol=1e-5)
+
+
 def layer(x, weights, keys, values, position, cos, sin):
     norm, wq, wk, wv, wo, gate, up, down = weights
 

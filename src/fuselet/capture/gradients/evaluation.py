@@ -78,7 +78,7 @@ def _value(node: Node, args: list[torch.Tensor], shapes: Shapes, device: torch.d
         case ops.SCAN:
             return scan(node, args)
         case ops.ATTENTION:
-            scale, is_causal = node.attr
+            scale, is_causal, _ = node.attr
             scale = None if scale is None else reals.evaluate(scale, shapes.hints)
             attend: Any = torch.nn.functional.scaled_dot_product_attention
             return attend(*args, is_causal=is_causal, scale=scale, enable_gqa=True)  # type: ignore[no-any-return]

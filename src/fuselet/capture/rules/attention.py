@@ -14,10 +14,10 @@ from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.values import strides
 from fuselet.capture.values.traced import Traced, to_ir, to_torch
 from fuselet.errors import require
-from fuselet.ir import ops, sizes
+from fuselet.ir import ops
 from fuselet.ir.dtypes import bool_, float32
 from fuselet.ir.graph import Node
-from fuselet.loops.attention import MOST_ROWS, PIECE, WIDEST_HEAD
+from fuselet.loops.attention import MOST_ROWS, WIDEST_HEAD, fits_counters
 
 
 @bare_rule("scaled_dot_product_attention")
@@ -56,14 +56,13 @@ def attention(
         is_grouped or (not enable_gqa and (key_heads == 1 or shapes.equal(heads, key_heads))), "its heads"
     )
     require(all(shapes.at_least(WIDEST_HEAD, x.shape[3]) for x in (k, v)), f"a head wider than {WIDEST_HEAD}")
-    units = sizes.product((batch, heads, rows, keys // PIECE + WIDEST_HEAD))
-    require(shapes.less(units, 1 << 31), "more work than a kernel counts")
+    require(fits_counters(shapes, batch * heads * rows, keys), "more work than a kernel counts")
     operands = [call.expand(x, (batch, *x.shape[1:])) for x in (q, k, v)]
     if attn_mask is not None:
         require(not is_causal and 2 <= attn_mask.ndim <= query.ndim, "a mask that torch may refuse")
         mask = attn_mask.node if attn_mask.dtype is bool_ else call.value(attn_mask, dtype)
         operands.append(call.expand(_in_four_dims(mask), (batch, heads, rows, keys)))
-    settings = None if scale is None else arguments.as_real(scale), is_causal
+    settings = None if scale is None else arguments.as_real(scale), is_causal, None
     node = Node(ops.ATTENTION, operands, dtype, (batch, heads, rows, v.shape[3]), settings)
     node = node.reshape(node.shape[4 - query.ndim :])
     if rows == 1 or heads == 1:

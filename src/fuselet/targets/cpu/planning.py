@@ -14,12 +14,8 @@ from fuselet.loops.product import Levels
 from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cpu import variants
-from fuselet.targets.cpu.emit.costs import element_cost
+from fuselet.targets.cpu.emit.costs import WORK_PER_THREAD, element_cost
 from fuselet.targets.cpu.kernels.entry_point import emit_kernel
-
-# What one more thread must have to do before it pays for its start, in the units of `costs`.
-WORK_PER_THREAD = 100_000
-
 
 LIMITS = Limits(
     longest_row=summation.LONGEST_ROW,

@@ -18,7 +18,7 @@ class CpuTarget(CpuLoader):
             from fuselet.targets.cpu import planning
 
             return planning.plan(graph, hints, self.features)
-        from fuselet.schedule.attention import schedule_around
+        from fuselet.schedule.attention.cuts import schedule_around
         from fuselet.targets.cpu import product_planning
         from fuselet.targets.cpu.kernels import attention
 

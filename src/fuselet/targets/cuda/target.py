@@ -18,7 +18,7 @@ class CudaTarget(CudaLoader):
             from fuselet.targets.cuda import planning
 
             return planning.plan(graph, hints, self.features)
-        from fuselet.schedule.attention import schedule_around
+        from fuselet.schedule.attention.cuts import schedule_around
         from fuselet.targets.cuda import product_planning
         from fuselet.targets.cuda.kernels import attention
 

@@ -9,6 +9,9 @@ _STRIDED_ACCESS = 16
 _MATH_FUNCTION = 16
 _HALF_ROUNDING = 4
 
+# What one more thread must have to do before it pays for its start.
+WORK_PER_THREAD = 100_000
+
 
 def step_cost(step: Step, lane_axis: int | None = None) -> int:
     if not step.axes:

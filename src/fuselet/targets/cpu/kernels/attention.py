@@ -13,8 +13,8 @@ from fuselet.codegen.products import read
 from fuselet.ir.dtypes import DType, float32, int32, int64
 from fuselet.loops.attention import PIECE, Attention, Form
 from fuselet.loops.plan import Plan
+from fuselet.targets.cpu.emit.costs import WORK_PER_THREAD
 from fuselet.targets.cpu.kernels.launching import Worker, launch
-from fuselet.targets.cpu.planning import WORK_PER_THREAD
 
 # The same on every instruction set, and so are the bits.
 _LANES = 16
@@ -57,7 +57,7 @@ class _KeyPiece:
         def sum_values(at: Value | int, lanes: int) -> None:
             for row, top, total, values in zip(unit.rows, tops, totals, self._sum(at, lanes, count.value)):
                 if self._a.partials is None:
-                    _store(self._a, row, at, PartialSoftmax(top.value, total.value, values))
+                    PartialSoftmax(top.value, total.value, values).store(self._a, form, row, at)
                 else:
                     (row.partial(self._a, form, unit.piece) + at).store(values)
 
@@ -123,7 +123,7 @@ class _KeyPiece:
         tops, totals = (fn.variable(fn.constant(x, float32, _LANES)) for x in (-math.inf, 0))
         with fn.loop(0, length, _LANES, carry=[tops]) as at:
             (scores + at).store(
-                found := score(self._a, (scores + at).load(_LANES), (biases + at).load(_LANES))
+                found := score(self._a, self._form, (scores + at).load(_LANES), (biases + at).load(_LANES))
             )
             tops.value = found.max(tops.value)
         top = _fold([tops.value], Value.max)
@@ -165,7 +165,7 @@ def _merge(worker: Worker, args: tuple[Attention, Static[Form]]) -> None:
         _for_vectors(
             index,
             form.value_depth,
-            lambda at, n: _store(a, row, at, PartialSoftmax(top.value, total.value, (sums + at).load(n))),
+            lambda at, n: PartialSoftmax(top.value, total.value, (sums + at).load(n)).store(a, form, row, at),
         )
 
 
@@ -176,10 +176,6 @@ def _for_vectors(like: Value, length: int, body: Callable[[Value | int, int], No
             body(at, _LANES)
     if whole < length:
         body(whole, length - whole)
-
-
-def _store(a: Attention, row: QueryRow, at: Value | int, partial: PartialSoftmax) -> None:
-    (line(a.out, *row) + at).store(partial.result(a.out.dtype))
 
 
 def _padded(start: Pointer, dtype: DType, most: int) -> Value:

@@ -205,7 +205,10 @@ class _Block:
         """A warp turns one row's dot products into weights."""
         row, tile = self._thread // WARP, self._form.tile
         places = [(self._thread % WARP + first) * tile + row for first in range(0, PIECE, WARP)]
-        scores = [score(self._a, (self._scores + at).load(), (self._biases + at).load()) for at in places]
+        scores = [
+            score(self._a, self._form, (self._scores + at).load(), (self._biases + at).load())
+            for at in places
+        ]
         top = _across(
             functools.reduce(lambda top, x: x.max(top), scores, scores[0].like(-math.inf)), Value.max, 1
         )
@@ -244,7 +247,7 @@ class _Block:
             with fn.when((number < form.tile) & unit.has_row(number.cast(int64))):
                 row, partial = unit.row(number.cast(int64)), partial_at(number, at)
                 if a.partials is None:
-                    (line(a.out, *row) + at.cast(int64)).store(partial.result(a.out.dtype))
+                    partial.store(a, form, row, at.cast(int64))
                     continue
                 (row.partial(a, form, unit.piece) + at.cast(int64)).store(partial.values)
                 with fn.when(at.eq(0)):
@@ -308,7 +311,7 @@ def _merge(fn: Function, a: Attention, form: Form) -> None:
     with fn.when(warp.eq(0) & (at < form.value_depth)):
         starts = [shared + (thread + w * WARP) * 3 for w in range(_MERGE_WARPS)]
         whole = _merged([PartialSoftmax(*((start + n).load() for n in range(3))) for start in starts])
-        (line(a.out, *row) + at).store(whole.result(a.out.dtype))
+        whole.store(a, form, row, at)
 
 
 def _merged(partials: Sequence[PartialSoftmax]) -> PartialSoftmax:

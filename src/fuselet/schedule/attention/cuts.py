@@ -11,6 +11,7 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
 from fuselet.loops.attention import LARGEST_TILE, PIECE, Attention, Form, Heads
 from fuselet.loops.plan import Plan
+from fuselet.schedule.attention.written_out import join_attention
 from fuselet.schedule.indexing import dense_strides
 from fuselet.schedule.products.stages import memory_symbols
 from fuselet.schedule.scheduler import simplified
@@ -22,7 +23,7 @@ def schedule_around(
     whole: Graph, plan: Plan, add_graph: Callable[[Graph], None], add: Callable[[Attention, Form], None]
 ) -> None:
     """Calls `add_graph` and `add` in the order in which their kernels must run."""
-    pending = simplified(whole, plan.shapes).outputs
+    pending = join_attention(simplified(whole, plan.shapes), plan.shapes).outputs
     while found := [x for x in graph.in_order(node for node, _ in pending) if x.op is ops.ATTENTION]:
         cut = _Cut(found[0], pending, plan)
         if cut.writes:
@@ -100,20 +101,24 @@ class _Cut:
         return Buffer(node.dtype, node.shape, tuple(joined.strides[d] for d in (0, 2, 1, 3)), joined.address)
 
     def attention(self) -> tuple[Attention, Form]:
-        shapes, (q, k, v, *mask), (scale, is_causal) = self._shapes, self._operands, self._node.attr
+        shapes, (q, k, v, *mask) = self._shapes, self._operands
+        scale, is_causal, scoring, *numbers = self._node.attr
+        sinks = _heads(mask.pop()) if scoring and scoring.has_sinks else None
         out = self._stored[self._node] = self._result()
         batch, heads, rows, _ = q.shape
         depth, value_depth = shapes.pin(q.shape[3]), shapes.pin(v.shape[3])
         group, keys = heads // self._key_heads, shapes.min(k.shape[2], rows) if is_causal else k.shape[2]
         tile = next((n for n in (1, 2) if shapes.at_least(n, group * rows)), LARGEST_TILE)
-        form, partials = Form(depth, value_depth, tile, is_causal), None
+        form, partials = Form(depth, value_depth, tile, is_causal, scoring), None
         pieces: Size = 1
         if shapes.less(PIECE, keys):
             pieces = sizes.ceil_div(keys, PIECE)
             partials = self._temporary(float32, (batch * heads * rows * pieces * form.partial,)).address
-        tensors = *map(_heads, (q, k, v)), _heads(mask[0]) if mask else None, _heads(out)
+        tensors = *map(_heads, (q, k, v)), _heads(mask[0]) if mask else None, sinks, _heads(out)
         counts = batch, self._key_heads, group, rows, keys, sizes.ceil_div(group * rows, tile), pieces
-        return Attention._make((*tensors, partials, *counts, depth**-0.5 if scale is None else scale)), form
+        return Attention._make(
+            (*tensors, partials, *counts, depth**-0.5 if scale is None else scale, (*numbers,))
+        ), form
 
     def rest(self) -> list[Write]:
         reads = {

@@ -1,0 +1,1 @@
+"""Schedules graphs that hold attention for a few query rows."""
