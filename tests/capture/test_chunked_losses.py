@@ -88,6 +88,7 @@ CHUNKED = {
     "one-hot": lambda h, w, ids, k: (F.one_hot(ids, V) * F.linear(h, w).log_softmax(-1)).sum(),
     "two halves": lambda h, w, ids, k: ((y := F.linear(h, w))[:2].amax(-1).sum(), y[2].var(-1).sum()),
     "both learn": lambda h, w, ids, k: F.mse_loss(F.linear(h, w), F.linear(h.tanh(), w.sin())),
+    "einsum": lambda h, w, ids, k: chosen(torch.einsum("...td,vd->...tv", h, w), ids).mean(),
     "frozen": lambda h, w, ids, k: chosen(F.linear(h, w.detach()), ids).mean(),
     "no gradient": lambda h, w, ids, k: F.linear(h.detach(), w.detach()).topk(3).indices,
 }

@@ -185,7 +185,7 @@ def test_sizes_stay_symbolic_after_a_write(device):
 
     fused = fuselet.fuse(fn)
     with traces() as count:
-        for n in (20, 30, 40, 50):
+        for n in (40, 50, 60, 70):
             assert_call_matches(fused, fn, (torch.randn(n, 4), torch.randn(n // 2, 4)), device=device)
     assert count() == 1
 

@@ -269,7 +269,7 @@ def _on_floats(shapes: Shapes, op: str, a: Any, b: Any, expected: Any) -> Any:
     result = reals.real(op, reals.as_real(a), reals.as_real(b))
     if result.depth > _DEEPEST:
         return None
-    return shapes.holds(result) if op in _COMPARISONS else result
+    return type(expected)(shapes.holds(result)) if op in _COMPARISONS else result
 
 
 def _on_value(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

@@ -38,7 +38,7 @@ MOST_CALLS = 100_000
 
 # A replay sets the grad mode for each step, and a fused kernel has no place for the ranges of a profiler.
 _PASSED_ON = ("_set_grad_enabled", "_record_function")
-_PRODUCTS = ("linear", "matmul", "__matmul__", "mm")
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "einsum")
 _SHARED_WITH_NUMPY = "a tensor may share its memory with a NumPy array that it uses"
 
 
@@ -148,6 +148,8 @@ class Tracer(KnowsSymbols):
 
     def _defer(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
         with private.without_function_modes():
+            if func is torch.einsum and not kwargs:
+                func, args = deferral.einsum_as_product(*args)
             if not (tensors := deferral.operands_of(func, args, kwargs)):
                 return None
             call = deferral.Deferred(func, Modes.current(), tensors[0].device, frames.location(self._python))

@@ -26,8 +26,7 @@ from fuselet.runtime.private.assertions import assert_on_device
 # Compile time grows faster than a region does, and a GPU kernel takes only so many parameters.
 MOST_CALLS_IN_A_REGION = 256
 # Each write to part of a value that is not computed yet nests another `cat` around it.
-_MOST_PARTIAL_WRITES = 16
-_WRITES_IN_A_LOOP = 8
+_MOST_PARTIAL_WRITES = 8
 
 # Odd, so that each random op of a call gets another key from the call's one seed.
 _KEY_STEP = 0x1E3779B97F4A7C15
@@ -77,10 +76,10 @@ class LazyCalls:
 
     def _is_due(self, writes: int) -> bool:
         """A loop that writes `out[t]` has its regions end after a write, so that they are all one kernel."""
-        if self._is_looping:
-            return writes >= _WRITES_IN_A_LOOP or self._calls >= MOST_CALLS_IN_A_REGION // 2
-        self._is_looping = writes > _MOST_PARTIAL_WRITES
-        return self._is_looping
+        self._is_looping |= writes >= _MOST_PARTIAL_WRITES
+        return self._is_looping and (
+            writes >= _MOST_PARTIAL_WRITES or self._calls >= MOST_CALLS_IN_A_REGION // 2
+        )
 
     def _end_region(self) -> None:
         trace, self._calls = self._trace, 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ _VOCABULARY, _WIDENING = 1 << 14, 4
 # What is left of a row must be so many times smaller, or chunks save nothing.
 _NARROWING = 8
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.mm, torch.Tensor.mm)
+_HEAD = re.compile(r"((?:\.\.\.)?[a-zA-Z]*)([a-zA-Z]),([a-zA-Z]{2})->\1([a-zA-Z])")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -209,6 +211,19 @@ class Products:
         trace.materializer.flush([trace.proxies.make(value) for value in fresh.values()])
         found |= {node: memory_of(value.storage) for node, value in fresh.items()}
         return [memory for node in nodes if (memory := found[node])]
+
+
+def einsum_as_product(equation: Any = None, *operands: Any) -> tuple[Callable[..., Any], Sequence[Any]]:
+    """The same call as `F.linear` or `matmul`, for an equation such as "btd,vd->btv"."""
+    tensors = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    parts = _HEAD.fullmatch(equation.replace(" ", "")) if isinstance(equation, str) else None
+    if parts and len(tensors) == 2 and isinstance(tensors[0], torch.Tensor):
+        rows, depth, weight, column = parts.groups()
+        letters = rows.replace("...", "") + depth + column
+        has_rank = tensors[0].ndim == len(rows) + 1 if rows.isalpha() else tensors[0].ndim >= len(letters) - 1
+        if has_rank and len(set(letters)) == len(letters) and weight in (column + depth, depth + column):
+            return F.linear if weight[0] == column else torch.matmul, tensors
+    return torch.einsum, ()
 
 
 def operands_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

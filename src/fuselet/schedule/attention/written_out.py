@@ -27,7 +27,7 @@ def join_attention(whole: Graph, shapes: Shapes) -> Graph:
 
 def _first(whole: Graph, nodes: list[Node], shapes: Shapes) -> dict[Node, Node]:
     # A cast to a half type goes first, so that the kernel rounds as it stores.
-    for node in sorted(nodes[::-1], key=lambda node: node.op is not ops.CAST):
+    for node in sorted(nodes, key=lambda node: node.op is not ops.CAST):
         source = _unshaped(node.args[0]) if node.op is ops.CAST and node.dtype.is_half else node
         if source.op is ops.PRODUCT:
             try:

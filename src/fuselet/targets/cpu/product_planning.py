@@ -17,6 +17,7 @@ from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.products.epilogues import join
 from fuselet.schedule.products.stages import schedule_stages
 from fuselet.targets.cpu import planning, variants
+from fuselet.targets.cpu.emit.costs import WORK_PER_THREAD
 from fuselet.targets.cpu.kernels.product import phases, split_k
 
 _SLOTS = Slots(weight_runs=(32, 64, 128, 256, 16, 8), joins_nests=False)
@@ -82,5 +83,5 @@ class _KernelBuilder:
             description = describe([*itertools.chain(*self._products)], *self._steps)
             kernel = Kernel(name, (code, sorted(self._features)), emit, description)
             params = [param for phase in self._phases for _, own in phase for param in own]
-            self._plan.launches.append(Launch(kernel, params, self._work // planning.WORK_PER_THREAD + 1))
+            self._plan.launches.append(Launch(kernel, params, self._work // WORK_PER_THREAD + 1))
         self._start()
