@@ -7,6 +7,8 @@ overhang their very end reads a copy.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 
 from fuselet.codegen import products
@@ -17,6 +19,7 @@ from fuselet.loops import product
 from fuselet.loops.product import Computed, Matrix, Operand
 from fuselet.loops.summation import DOT_LANES, DOT_PIECE, DOT_SLICE, SLICED_DOT_PIECE
 from fuselet.targets.cpu.emit.vectors import LINE_BYTES, vector_width
+from fuselet.targets.cpu.kernels.product.scaled_codes import ScaledCodes
 
 # How many sums wait on the stack at once. Where rows are contiguous, long runs of columns stream best.
 _MOST_SUMS = 36864
@@ -132,10 +135,11 @@ class AlongDepth(_Tiler):
     ) -> None:
         """`corner` is the member of the batch, the first column and the first term."""
         assert isinstance(self.w, Computed)
-        fn, (member, column, start), weights = self.fn, corner, products.OperandEvaluator(self.fn, self.w)
-        first, doubled = start // weights.lanes, self.rows // self.height
-        self._pad_x(rows, depth)
-        with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
+        fn, (member, column, start) = self.fn, corner
+        plain, quick = products.OperandEvaluator(fn, self.w), ScaledCodes(fn, self.w)
+        first, doubled = start // plain.lanes, self.rows // self.height
+
+        def sums(weights: products.OperandEvaluator, n: Value, row: Value) -> list[Variable]:
             lines = [column + (n + c).min(columns - 1) for c in range(self.vectors)]
             scopes = [weights.line(member, line) for line in lines]
             later = [weights.stream_scope(member, line + self.vectors) for line in lines]
@@ -150,7 +154,16 @@ class AlongDepth(_Tiler):
                         self._step(
                             tile[c * self.height :], self._x_vectors(xs, run * weights.lanes + at), [w]
                         )
-            self._leave(tile, row, n)
+            return tile
+
+        self._pad_x(rows, depth)
+        with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
+            is_quick = self.has_fma and bool(quick.products)
+            self._leave(tile := sums(quick if is_quick else plain, n, row), row, n)
+            if is_quick:
+                total = functools.reduce(operator.add, (each_sum.value for each_sum in tile))
+                with fn.when((total - total).is_nan().any(), rarely=True):  # a sum is not finite
+                    self._leave(sums(plain, n, row), row, n)
 
     def _leave(self, tile: Sequence[Variable], row: Value, n: Value) -> None:
         places, together = self._sums_rows(row), self.rows // self.height
