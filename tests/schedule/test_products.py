@@ -216,6 +216,15 @@ def test_a_gradient_passes_through_packed_weights(device, unpack):
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("strides", [(0, 0, 0), (1, 0, 0), (8, 1, 0)])
+def test_operands_computed_from_one_element_for_a_whole_run(target, strides):
+    def fn(x):
+        return (x < 1).float() @ (x > 0).float().mT
+
+    x = integers(32, device=target).as_strided((3, 5, 8), strides)
+    assert torch.equal(fuselet.fuse(fn, strict=True)(x), fn(x))
+
+
 def experts(x, stack, chosen):
     return F.silu(x @ stack[chosen].mT)
 
