@@ -274,6 +274,40 @@ def test_a_float32_adapter_trains_with_half_activations(device):
     torch.testing.assert_close((x.grad, a.grad, b.grad), wanted, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("stacked", [False, True])
+def test_training_on_many_rows_saves_no_copy_of_x(device, stacked):
+    x, a, b = (each.requires_grad_() for each in problem(40, 64, 2, 8, device, DTYPES[-1], stack=(3,)))
+    ids = torch.arange(40, device=device) % 4 - 1 if stacked else torch.ones(40, dtype=torch.int64)
+    leaves = [each.detach().double().requires_grad_() for each in (x, a, b)]
+    wanted = torch.autograd.grad(row_by_row(*leaves, [2.0] * 3, ids).sum(), leaves)
+    for _ in range(3):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t, saved=saved: saved.append(t) or t, lambda t: t
+        ):
+            adapter = (a, b) if stacked else (a[1], b[1])
+            result = fuselet.lora(x, *adapter, scale=2.0, adapter_ids=ids if stacked else None)
+        assert {t.data_ptr() for t in saved if t.numel() >= x.numel()} == {x.data_ptr()}
+        for found, exact in zip(torch.autograd.grad(result.sum(), (x, a, b)), wanted, strict=True):
+            assert_rounded_once(found, exactly(exact))
+
+
+def test_many_half_rows_have_higher_gradients_and_take_transforms(device):
+    x, a, b = problem(40, 8, 2, 8, device, DTYPES[-1])
+
+    def derivatives(fn):
+        def loss(a, x):
+            return fn(x, a, b).float().square().sum()
+
+        leaf = a.clone().requires_grad_()
+        (first,) = torch.autograd.grad(loss(leaf, x), leaf, create_graph=True)
+        for_each = torch.func.vmap(torch.func.grad(loss), (None, 0))(a, torch.stack([x, -x]))
+        return first, torch.autograd.grad(first.sum(), leaf), for_each, torch.func.hessian(loss)(a, x)
+
+    plain = derivatives(lambda x, a, b: (x.float() @ a.T @ b.T).to(x.dtype))
+    torch.testing.assert_close(derivatives(fuselet.lora), plain, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("rows", [2, 12])
 def test_autocast(device, rows):
     x, a, b = problem(rows, 8, 2, 8, device, DTYPES[2])

@@ -15,7 +15,7 @@ CANARY = 77.0
 
 
 def forget_programs():
-    for function in (ops.embedding, ops.shard_embedding, ops.embedding_backward):
+    for function in (ops._embedding, ops.shard_embedding, ops.embedding_backward):
         function._fuselet_launcher.clear()
 
 

@@ -17,7 +17,7 @@ _BLAS = {"aten::mm", "aten::addmm", "aten::addmm_", "aten::mv", "aten::addmv_", 
 
 
 def forget_programs():
-    for operator in (matmul._matmul, matmul.linear, lora.lora):
+    for operator in (matmul._matmul, matmul.linear, lora._lora):
         operator._fuselet_launcher.clear()
 
 

@@ -10,7 +10,6 @@ from fuselet.capture.primitives import add_rows, shard_rows
 from fuselet.ops import embedding_checks as checks
 
 
-@fuse_quietly
 def embedding(
     ids: Tensor, weight: Tensor, padding_idx: int | None = None, *, start_index: int | None = None
 ) -> Tensor:
@@ -19,7 +18,13 @@ def embedding(
     With a `start_index`, `weight` holds the rows of the vocabulary from that one on. Ids outside it give
     zeros and no gradient, and `padding_idx` is an id of the whole vocabulary.
     """
-    checks.lookup(ids, weight, padding_idx, start_index)
+    # Guards on keywords and their defaults would cost more than this call does.
+    return _embedding(ids, weight, padding_idx, start_index)
+
+
+@fuse_quietly
+def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None, start_index: int | None) -> Tensor:
+    checks.lookup(ids, weight, padding_idx, start_index, None)
     if start_index is None:
         return F.embedding(ids, weight, padding_idx)
     return shard_rows(weight, ids, start_index, padding_idx, None)

@@ -16,9 +16,9 @@ _INTS: tuple[type[Any], ...] = (int, torch.SymInt, Integral)
 _INDEX_LIMIT = 2**62
 
 
-def lookup(ids: Any, weight: Any, padding_idx: Any, start_index: Any, vocabulary: Any = None) -> None:
+def lookup(ids: Any, weight: Any, padding_idx: Any, start_index: Any, vocabulary: Any) -> None:
     op = "embedding"
-    _tensor(op, "ids", ids, IDS)
+    _tensor(op, "ids", ids, IDS, None)
     _tensor(op, "weight", weight, FLOATS, ids)
     if weight.dim() != 2:
         raise ValueError(f"{op}: weight has shape {tuple(weight.shape)} but must have two dims")
@@ -35,7 +35,7 @@ def gradient(
     grad: Any, ids: Any, num_rows: Any, start_index: Any, padding_idx: Any, out: Any, *flags: Any
 ) -> None:
     op = "embedding_backward"
-    _tensor(op, "ids", ids, IDS)
+    _tensor(op, "ids", ids, IDS, None)
     _tensor(op, "grad", grad, FLOATS, ids)
     if grad.dim() == 0 or grad.shape[:-1] != ids.shape:
         raise ValueError(
@@ -68,7 +68,7 @@ def table_dtype(op: str, dtype: Any) -> None:
         raise TypeError(f"{op}: dtype is {dtype} but must be {' or '.join(map(str, FLOATS))}")
 
 
-def _tensor(op: str, name: str, x: Any, dtypes: tuple[torch.dtype, ...], ids: Tensor | None = None) -> None:
+def _tensor(op: str, name: str, x: Any, dtypes: tuple[torch.dtype, ...], ids: Tensor | None) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{op}: {name} is a {type(x).__name__} but must be a tensor")
     if x.dtype not in dtypes:

@@ -13,11 +13,11 @@ from torch import Tensor
 from fuselet.api.fuse import fuse_quietly
 from fuselet.ops import overlap, products
 from fuselet.ops.dtypes import FLOATS, IDS
+from fuselet.ops.lora_hidden import hidden_values
 
 Scale = float | Sequence[float] | Tensor
 
 
-@fuse_quietly
 def lora(
     x: Tensor,
     a: Tensor,
@@ -37,10 +37,18 @@ def lora(
     and `scale` may have a number for each adapter. A row whose id is -1 gives zeros. Any other id outside
     the stack raises `IndexError` on the CPU, and is a device-side assertion on CUDA.
     """
-    _check(x, a, b, scale, out, accumulate, adapter_ids)
+    # Guards on keywords and their defaults would cost more than this call does.
+    return _lora(x, a, b, scale, out, accumulate, adapter_ids)
+
+
+@fuse_quietly
+def _lora(
+    x: Tensor, a: Tensor, b: Tensor, scale: Scale, out: Tensor | None, accumulate: bool, ids: Tensor | None
+) -> Tensor:
+    _check(x, a, b, scale, out, accumulate, ids)
     is_autocast = products.is_autocast(x, out)
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocast and x.dtype != torch.float64 else x.dtype
-    result = wide_terms(x, a, b, scale, adapter_ids)
+    result = wide_terms(x, a, b, scale, ids)
     if out is None:
         return result.to(dtype)
     return out.add_(result) if accumulate else out.copy_(result)
@@ -52,7 +60,7 @@ def wide_terms(x: Tensor, a: Tensor, b: Tensor, scale: Scale, adapter_ids: Tenso
         with torch.autocast(x.device.type, enabled=False):
             return wide_terms(x, a, b, scale, adapter_ids)
     wide = torch.promote_types(x.dtype, torch.float32)
-    return _terms(x.to(wide), a, b, _factors(scale, x, wide), adapter_ids)
+    return _terms(x, wide, a, b, _factors(scale, x, wide), adapter_ids)
 
 
 def _factors(scale: Any, x: Tensor, dtype: torch.dtype) -> Any:
@@ -64,9 +72,9 @@ def _factors(scale: Any, x: Tensor, dtype: torch.dtype) -> Any:
     return scale * 1.0 if isinstance(scale, (int, float)) else float(scale)
 
 
-def _terms(x: Tensor, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> Tensor:
+def _terms(x: Tensor, wide: torch.dtype, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> Tensor:
     if ids is None:
-        scaled: Tensor = F.linear(F.linear(x, a.to(x.dtype)), b.to(x.dtype)) * scale
+        scaled: Tensor = F.linear(hidden_values(x, a.to(wide), None), b.to(wide)) * scale
         return scaled
     rows, ids, count = products.as_rows(x), ids.reshape(-1).long(), a.shape[0]
     # Looking each id up has torch refuse a bad one, without the host reading it.
@@ -78,16 +86,15 @@ def _terms(x: Tensor, a: Tensor, b: Tensor, scale: Any, ids: Tensor | None) -> T
     )
     if count and not is_trained:
         picks = ids[:, 0].clamp_min(0)
-        terms = (rows.unsqueeze(1) @ a[picks].to(x.dtype).mT @ b[picks].to(x.dtype).mT).squeeze(1)
+        terms = (rows.to(wide).unsqueeze(1) @ a[picks].to(wide).mT @ b[picks].to(wide).mT).squeeze(1)
         result = torch.where(ids >= 0, terms * (scale[picks].unsqueeze(1) if is_for_each else scale), 0)
     else:
-        result = rows.new_zeros(rows.shape[0], b.shape[1])
+        result = rows.new_zeros(rows.shape[0], b.shape[1], dtype=wide)
         for number in range(count):
             # Masked on both sides, a NaN in one adapter or row reaches no other, nor their gradients.
             chosen, factor = ids == number, scale[number] if is_for_each else scale
-            result = torch.where(
-                chosen, _terms(rows.where(chosen, 0), a[number], b[number], factor, None), result
-            )
+            hidden = hidden_values(rows, a[number].to(wide), chosen)
+            result = torch.where(chosen, F.linear(hidden, b[number].to(wide)) * factor, result)
     return result.reshape(*x.shape[:-1], b.shape[1])
 
 
