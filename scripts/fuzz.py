@@ -36,6 +36,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FUSELET_CACHE_DIR"] = cache
         os.environ["PYTHONWARNINGS"] = "ignore::UserWarning"  # eager's, about the odd programs
+        os.environ["MALLOC_PERTURB_"] = "165"  # so that memory left unwritten is never zero by luck
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
             for done, report in enumerate(pool.map(partial(failure, options.device), seeds, chunksize=10), 1):

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -235,3 +236,14 @@ def test_no_access_leaves_its_tensor(side, dtype, is_emulated):
             args = ids(5, 7, width).to(dtype), i, ids(5, 11, width).to(dtype)
             got = fused(*map(guarded, args))
             torch.testing.assert_close(got, every_kernel(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_rows_that_no_index_names_get_zeros_in_any_layout(order, device):
+    x = torch.randn(5, 6, 7, 1).permute(*order, 3).requires_grad_()
+    fn = lambda x, i: x.index_select(2, i) * 2  # noqa: E731
+    fused, picks = fuselet.fuse(fn, strict=True), ids(3, 40)
+    for _ in range(3):
+        for spoilt in [torch.empty_like(x, device=device) for _ in range(8)]:
+            spoilt.fill_(torch.nan)  # The gradient will reuse this memory.
+        assert_call_matches(fused, fn, (x, picks), device=device, rtol=1e-4, atol=1e-4)

@@ -119,7 +119,7 @@ def _clear_absent_rows(args: Sums, start: Value, stop: Value) -> None:
             present.value = args.row_at(place.value).min(stop)
             with fn.when(present.value < stop):
                 place.value = _end_of_run(args, place.value)
-        if table.column_stride is None:
+        if table.column_stride is None and not table.inner_extents:
             with fn.when(table.strides[0].eq(args.width)):
                 rows.clear(table, row.value, (present.value - row.value) * args.width)
                 row.value = present.value
