@@ -261,7 +261,7 @@ def lstm_cell(x, h, c, w, u, b):
 def test_a_whole_lstm_cell(device):
     fused = fuselet.fuse(lstm_cell)
     with traces() as count:
-        for n in (20, 30, 40, 50):
+        for n in (40, 50, 60, 70):
             args = leaf(n, 3), leaf(n, 5), leaf(n, 5), leaf(3, 20), leaf(5, 20), leaf(20)
             assert_call_matches(fused, lstm_cell, args, device=device, **LOOSE)
     report = fuselet.explain(lstm_cell)(*args)

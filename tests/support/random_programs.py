@@ -69,7 +69,7 @@ F.softplus({a}) ; {a} / ({b}.square() + 1) ; ({a}.square() + 1).rsqrt() ; ({a}.a
 ({a}.square() + 1).norm(dim={d}) ; {a}.softmax({d}) ; {a}.log_softmax({d}) ; {a}.logsumexp({d}, True)
 F.layer_norm({a}, {a}.shape[-1:], eps=0.1) ; F.rms_norm({a}, {a}.shape[-2:], eps=0.1) ; {a}.tanh().prod({d})
 {a} @ {b}.transpose(-1, -2) ; {a}.cumsum({d}) ; {a}.cummax({d})[0] ; {a}.tanh().cumprod({d})
-{a}.logcumsumexp({d}) ; {a}.sort({d})[0] ; {a}.tanh_()
+{a}.detach().topk(1)[0] ; {a}.logcumsumexp({d}) ; {a}.sort({d})[0] ; {a}.tanh_()
 {a}.scatter_add({d}, picks({b}, {a}.size({d})), {b}) ; F.huber_loss({a}, {b}.expand_as({a}))
 {a}.index_add_({d}, picks({c}, {a}.size({d})).flatten()[: {b}.size({d})], {b}.sin())
 {a}.scatter_reduce({d}, picks({b}, {a}.size({d})), {b}, "mean", include_self=False)

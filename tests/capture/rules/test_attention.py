@@ -106,6 +106,12 @@ def test_views_and_neighbours(name, device):
     assert_matches_eager(LAYOUTS[name], *operands(4, 2, 3, 20, 16, device=device), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["rows first", "repeated", "three dims"])
+def test_half_precision_results_have_the_strides_of_torchs_kernels(name, device):
+    args = operands(4, 2, 3, 20, 64, dtype=torch.bfloat16, device=device)
+    assert_matches_eager(LAYOUTS[name], *args, rtol=2e-2, atol=2e-2)
+
+
 def repeated(x):
     return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
 

@@ -18,6 +18,7 @@ from fuselet.ir import ops
 from fuselet.ir.dtypes import bool_, float32
 from fuselet.ir.graph import Node
 from fuselet.loops.attention import MOST_ROWS, WIDEST_HEAD, fits_counters
+from fuselet.runtime.private.tensors import attention_backend
 
 
 @bare_rule("scaled_dot_product_attention")
@@ -104,5 +105,8 @@ def _puts_rows_first(
     q = ones(*lead, 2, 4, widths[0]).transpose(-2, -3) if is_turned else ones(*lead, 4, 2, widths[0])
     k, v = (ones(*lead, 2 if is_grouped else 4, 16, width) for width in widths)
     mask = None if mask_dtype is None else ones(2, 16, dtype=mask_dtype)
+    if device.type == "cuda":  # A trial call would have cuDNN compile a kernel.
+        backend = attention_backend(q, k, v, mask, enable_gqa=is_grouped)
+        return backend == "EFFICIENT_ATTENTION" or (is_turned and backend != "MATH")
     result = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=is_grouped)
     return result.stride(-3) < result.stride(-2)

@@ -168,6 +168,8 @@ def einsum(call: Call, equation: Any, *operands: Any) -> Traced:
     def count(names: list[str]) -> sizes.Size:
         return sizes.product(lengths[name] for name in names)
 
+    require(count(summed) != 1, "a sum of one term, which torch lays out as a map")
+
     def matrices(side: int) -> Node:
         ordered: Node = tensors[side].node.permute(map(terms[side].index, [*batch, *own[side], *summed]))
         return ordered.reshape(map(count, (batch, own[side], summed)))

@@ -106,3 +106,8 @@ def plain_key_bits(device_type: str) -> int:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a CPU or CUDA tensor's values are just what its memory holds: not sparse, lazy or wrapped."""
     return dispatch_keys(tensor) in _plain_keys(tensor.device.type)
+
+
+def attention_backend(*args: Any, **kwargs: Any) -> str:
+    """The name of the kernel that `scaled_dot_product_attention` would run."""
+    return torch._C._SDPBackend(torch._fused_sdp_choice(*args, **kwargs)).name
