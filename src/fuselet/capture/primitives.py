@@ -43,6 +43,14 @@ def shard_rows(table: Tensor, ids: Tensor, start: int, padding: int | None, voca
     return F.embedding(rows, table, own_padding).masked_fill(outside.unsqueeze(-1), 0)
 
 
+def pick_checked(stack: Tensor, picks: Tensor) -> Tensor:
+    """`stack[picks]`, for a vector of picks that are known to be inside the stack."""
+    # On the CPU another check would be another launch. A GPU's costs nothing.
+    if stack.is_cpu and not torch.compiler.is_compiling() and is_traced():
+        return torch.overrides.handle_torch_function(pick_checked, (stack, picks), stack, picks)
+    return stack[picks]
+
+
 def add_rows(table: Tensor, rows: Tensor, values: Tensor, ordered: bool) -> Tensor:
     """`table`, with each of `values` added to its row, and rounded once. Rows outside it are skipped.
 

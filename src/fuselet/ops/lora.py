@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselet.api.fuse import fuse_quietly
+from fuselet.capture.primitives import pick_checked
 from fuselet.ops import overlap, products
 from fuselet.ops.dtypes import FLOATS, IDS
 from fuselet.ops.lora_hidden import hidden_values
@@ -86,8 +87,10 @@ def _terms(x: Tensor, wide: torch.dtype, a: Tensor, b: Tensor, scale: Any, ids: 
     )
     if count and not is_trained:
         picks = ids[:, 0].clamp_min(0)
-        terms = (rows.to(wide).unsqueeze(1) @ a[picks].to(wide).mT @ b[picks].to(wide).mT).squeeze(1)
-        result = torch.where(ids >= 0, terms * (scale[picks].unsqueeze(1) if is_for_each else scale), 0)
+        down, up = pick_checked(a, picks).to(wide), pick_checked(b, picks).to(wide)
+        terms = (rows.to(wide).unsqueeze(1) @ down.mT @ up.mT).squeeze(1)
+        factors = pick_checked(scale, picks).unsqueeze(1) if is_for_each else scale
+        result = torch.where(ids >= 0, terms * factors, 0)
     else:
         result = rows.new_zeros(rows.shape[0], b.shape[1], dtype=wide)
         for number in range(count):

@@ -11,6 +11,7 @@ import torch
 from fuselet.capture import blas
 from fuselet.capture.rules.arguments import broadcast, compare, same_shape
 from fuselet.capture.rules.call import Call, store
+from fuselet.capture.rules.indexing.indices import index_values, placed, take
 from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.values import strides
 from fuselet.capture.values.traced import Traced, to_ir, to_torch
@@ -138,6 +139,14 @@ def addmm_in_place(
     require(same_shape(call.shapes, x.shape, value.shape), "a write of another shape")
     require(x.storage not in (mat1.storage, mat2.storage), "a factor overlaps the tensor written")
     return store(call, x, value)
+
+
+@bare_rule("fuselet.pick_checked")
+def pick_checked(call: Call, stack: Traced, picks: Traced) -> Traced:
+    shape = (*picks.shape, *stack.shape[1:])
+    require(0 not in shape, "indexing with an empty result")
+    index = placed(index_values(call, picks), 0, len(shape))
+    return call.fresh(take(call, stack.node, [None, *range(1, len(shape))], shape, index))
 
 
 @bare_rule("einsum")
