@@ -27,16 +27,17 @@ DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint
 RANDOM = "bernoulli dropout dropout2d dropout3d rand_like randn randn_like rrelu"
 UNDEFINED = "empty empty_like new_empty"
 NAMED = {
-    "Selection and arithmetic": "where clamp lerp addcmul addcdiv masked_fill logaddexp2 tril triu outer",
+    "Selection and arithmetic": "where clamp lerp addcmul addcdiv masked_fill logaddexp2 tril triu outer "
+    "diff cross linalg.cross isin",
     "Activations": "gelu glu hardswish leaky_relu softmax softmin log_softmax",
     "Reductions": "logsumexp max min aminmax var_mean std_mean",
     "Norms": "norm normalize layer_norm rms_norm group_norm instance_norm batch_norm",
     "Views and joins": "cat stack hstack vstack chunk split split_with_sizes unbind narrow select "
     "__getitem__ view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as "
     "broadcast_to broadcast_tensors permute transpose t T mT movedim flip fliplr flipud roll repeat tile "
-    "repeat_interleave constant_pad_nd pad clone contiguous to",
+    "repeat_interleave H mH constant_pad_nd pad clone contiguous to",
     "Indexing": "gather take take_along_dim index_select embedding one_hot searchsorted bucketize index_add "
-    "interpolate.nearest "
+    "interpolate.nearest index_reduce "
     "index_copy index_fill index_put scatter scatter_add scatter_reduce",
     "Products": "matmul mm bmm addmm linear einsum",
     "Scans": "cumsum cumprod cummax cummin logcumsumexp",
