@@ -49,7 +49,11 @@ def suites(device: torch.device) -> Iterator[Suite]:
     beyond = replace(PEAK_MEMORY, sampler=_beyond_result)
     yield Suite("language_model/head_memory", f"{title}, beyond the gradients", beyond, cases, goals, [])
 
-    title = "a training step of a 1B Llama on 4×1024 tokens" if on_gpu else "a step of a 135M Llama on 1×1024 tokens"
+    title = (
+        "a training step of a 1B Llama on 4×1024 tokens"
+        if on_gpu
+        else "a step of a 135M Llama on 1×1024 tokens"
+    )
     cases = {name: partial(_step, name == "logits", device) for name in ("logits", "no logits")}
     yield Suite("language_model/step", title, meter, cases, [faster(1.12 if on_gpu else 1.1, COMPILE)])
     yield Suite("language_model/step_memory", title, PEAK_MEMORY, cases, [within(1, COMPILE)])

@@ -30,7 +30,7 @@ def location(r: Recorder) -> str | None:
     """The innermost line of the user's own code."""
     for frame in _followed(r):
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            return f"{frame.f_code.co_filename}:{frame.f_lineno or frame.f_code.co_firstlineno}"
     return None
 
 
@@ -47,9 +47,11 @@ def may_catch(r: Recorder) -> bool:
             frames.append(manager.gen.gi_frame)  # type: ignore[attr-defined]
         elif type(leave) is types.FunctionType and not _passes_errors_on(leave.__code__):
             return True
-    return any(
-        frame.f_lineno in _catching_lines(r.originals[id(frame.f_code)][1]) for frame in frames if frame
+    places = (
+        (frame.f_lineno, _catching_lines(r.originals[id(frame.f_code)][1])) for frame in frames if frame
     )
+    # In Python 3.10 some instructions have no line.
+    return any(line in catching if line else bool(catching) for line, catching in places)
 
 
 @functools.lru_cache(maxsize=1024)
