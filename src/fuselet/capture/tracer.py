@@ -20,7 +20,6 @@ from fuselet.capture.calls.eager import EagerCall
 from fuselet.capture.calls.effects import Behaviour
 from fuselet.capture.calls.lazy import LazyCalls
 from fuselet.capture.history import History
-from fuselet.capture.losses import deferral
 from fuselet.capture.python import calls, concretize, frames, stores
 from fuselet.capture.python.models import attributes
 from fuselet.capture.python.recorder import Recorder
@@ -147,6 +146,8 @@ class Tracer(KnowsSymbols):
         return self._call_torch(func, args, kwargs, why)
 
     def _defer(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
+        from fuselet.capture.losses import deferral  # Most first calls have no large product.
+
         with private.without_function_modes():
             if func is torch.einsum and not kwargs:
                 func, args = deferral.einsum_as_product(*args)
