@@ -24,6 +24,9 @@ _HALF_INSTRUCTIONS = {
 _TILE, _LEAST_COLUMNS = 1 << 21, 256
 _MOST_ROWS_AT_ONCE = 2048
 
+HAS_OUT_DTYPE = torch.__version__ >= "2.8"
+"""Whether a product of halves can give float32 on CUDA."""
+
 
 def most_rows(device: torch.device, dtype: torch.dtype, *, suits_blas: bool = True) -> int:
     """Up to so many rows, the kernels are no slower than BLAS. Thin or computed weights do not suit it."""

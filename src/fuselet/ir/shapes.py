@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from fuselet.ir import reals, sizes
 from fuselet.ir.reals import Number
-from fuselet.ir.sizes import Size, Symbol
+from fuselet.ir.sizes import Shape, Size, Symbol
 
 
 class Guard(NamedTuple):
@@ -150,6 +150,28 @@ class Shapes:
                 self.divisible(symbol.size, divisor)
                 part = self.symbol("k", self.hints[symbol] // step, 1, symbol.size // divisor)
                 self.replace(symbol, part.size * divisor)
+
+
+def view_strides(shapes: Shapes, old: Shape, steps: Shape, shape: Shape) -> Shape | None:
+    """For a reshape with no copy: each block of dims that is contiguous must become whole dims of `shape`."""
+    if not old:
+        return (1,) * len(shape)
+    result: list[Size] = []
+    pending = list(shape)
+    base = steps[-1]
+    block: Size = 1
+    for dim in reversed(range(len(old))):
+        block = block * old[dim]
+        if dim and (old[dim - 1] == 1 or shapes.equal(steps[dim - 1], block * base)):
+            continue
+        taken: Size = 1
+        while pending and (pending[-1] == 1 or shapes.less(taken, block)):
+            result.append(taken * base)
+            taken = taken * pending.pop()
+        if not shapes.equal(taken, block):
+            return None
+        base, block = steps[dim - 1], 1
+    return tuple(reversed(result))
 
 
 def _always_at_least(size: Size, bound: int) -> bool:

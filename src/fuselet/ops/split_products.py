@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from fuselet.api.fuse import fuse_quietly
+from fuselet.capture.blas import HAS_OUT_DTYPE
 from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private.tensors import direct_apply
 
 # Below this many elements of input and result, converting them costs less than the further launches.
 _WORTH_SPLITTING = 1 << 25
-_HAS_OUT_DTYPE = torch.__version__ >= "2.8"
 
 # In a product of two split factors, these pairs of parts give every term above float32's rounding.
 _ALL, _LEFT, _RIGHT = (0, 1, 2), (2, 1, 0, 1, 0, 0), (0, 1, 2, 0, 1, 0)
@@ -28,7 +28,7 @@ def serves(out: Tensor, x: Tensor) -> bool:
     if torch.compiler.is_compiling() or x.numel() + out.numel() < _WORTH_SPLITTING:
         return False
     is_usual = type(x) is type(out) is Tensor and x.dtype == out.dtype == torch.bfloat16
-    return _HAS_OUT_DTYPE and x.is_cuda and is_usual and not ThreadModes.current().intercepted
+    return HAS_OUT_DTYPE and x.is_cuda and is_usual and not ThreadModes.current().intercepted
 
 
 @fuse_quietly

@@ -1,6 +1,5 @@
 """Attention for a few query rows: against float64, and bit for bit against itself."""
 
-import contextlib
 import math
 
 import pytest
@@ -8,19 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import fuselet
-import gpu_emulator
 from checks import assert_matches_eager, traces
 from cpu_variants import beside_guard_page
-from marks import needs_cuda
 
 attend = F.scaled_dot_product_attention
 TOLERANCE = {torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-
-
-@pytest.fixture(params=["cpu", "emulated gpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_cuda])])
-def place(request):
-    with gpu_emulator.emulated() if request.param == "emulated gpu" else contextlib.nullcontext():
-        yield "cuda" if request.param == "cuda" else "cpu"
 
 
 def grouped(q, k, v, mask=None, **options):

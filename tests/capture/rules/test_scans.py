@@ -1,23 +1,14 @@
 """Scans: against eager, or a float64 loop, through every kernel's teams and tails."""
 
-import contextlib
 import math
 
 import pytest
 import torch
 
 import fuselet
-import gpu_emulator
 from checks import assert_matches_eager, traces
-from marks import needs_cuda
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-@pytest.fixture(params=["cpu", "emulated gpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_cuda])])
-def place(request):
-    with gpu_emulator.emulated() if request.param == "emulated gpu" else contextlib.nullcontext():
-        yield "cuda" if request.param == "cuda" else "cpu"
 
 
 def recurrence(a, b, dim, initial=0.0, reverse=False):

@@ -33,7 +33,7 @@ def for_separate_nodes(outputs: Sequence[Node]) -> list[list[int]]:
         if nodes := reached([output]):
             inputs = frozenset(node for node in nodes if node.op is ops.INPUT)
             ties[position] = [inputs, *(node for node in nodes if node in given or node.op not in _MOVES)]
-    return _connected(ties)
+    return connected(ties)
 
 
 def for_separate_passes(outputs: Sequence[Node], stops: Collection[Node]) -> list[list[int]]:
@@ -43,10 +43,10 @@ def for_separate_passes(outputs: Sequence[Node], stops: Collection[Node]) -> lis
         if output.needs_grad:
             nodes = (node for node in upstream(output, stops) if node not in stops)
             ties[position] = [output, *(n for n in nodes if n in given or n.op not in _SAVES_NOTHING)]
-    return _connected(ties)
+    return connected(ties)
 
 
-def _connected(ties: Mapping[int, Sequence[Hashable]]) -> list[list[int]]:
+def connected(ties: Mapping[int, Sequence[Hashable]]) -> list[list[int]]:
     """Joins the keys that have a tie in common."""
     groups = {key: [key] for key in ties}
     owners: dict[Hashable, int] = {}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from fuselet.capture.gradients import paths
 from fuselet.capture.gradients.formula import Renaming
 from fuselet.capture.losses import chunks
 from fuselet.capture.tape import CallStep, Modes, TorchCall
@@ -275,13 +276,8 @@ def _connected(
     nodes: Sequence[Node], sources: Callable[[Sequence[Node]], Sequence[Node]]
 ) -> list[list[Node]]:
     """Groups of `nodes` that share no source with each other."""
-    groups: list[list[Node]] = []
-    for node in nodes:
-        own = set(sources([node]))
-        joined = [group for group in groups if not own.isdisjoint(sources(group))]
-        groups = [group for group in groups if not any(group is each for each in joined)]
-        groups.append([*(x for group in joined for x in group), node])
-    return groups
+    groups = paths.connected({k: sources([node]) for k, node in enumerate(nodes)})
+    return [[nodes[k] for k in group] for group in groups]
 
 
 def _only_sum(analysis: rowwise.Analysis, results: Sequence[Node]) -> tuple[Node, Node] | None:

@@ -7,13 +7,13 @@ import functools
 import torch
 from torch import Tensor
 
+from fuselet.capture.blas import HAS_OUT_DTYPE
 from fuselet.capture.gradients.formula import Formula
 from fuselet.capture.values.traced import to_ir
 from fuselet.ir import graph
 from fuselet.ir.graph import Buffer
 from fuselet.ir.sizes import Symbol
 
-_HAS_OUT_DTYPE = torch.__version__ >= "2.8"
 _BLOCK = 1 << 24
 
 
@@ -29,7 +29,7 @@ def accumulate(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     """`total = beta * total + a @ b`. A half-precision total would lose a little more with every chunk."""
     if total.dtype is a.dtype:
         total.addmm_(a, b, beta=beta)
-    elif total.is_cuda and _HAS_OUT_DTYPE:
+    elif total.is_cuda and HAS_OUT_DTYPE:
         torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     else:
         step, b = max(_BLOCK // max(b.shape), 1), b.to(total.dtype)

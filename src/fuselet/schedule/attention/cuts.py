@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from fuselet.ir import graph, ops, rewrite, sizes
 from fuselet.ir.dtypes import DType, float32
 from fuselet.ir.graph import Buffer, Graph, Node, resized
-from fuselet.ir.shapes import Shapes
-from fuselet.ir.sizes import Shape, Size
+from fuselet.ir.shapes import Shapes, view_strides
+from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.loops.attention import LARGEST_TILE, PIECE, Attention, Form, Heads
 from fuselet.loops.plan import Plan
 from fuselet.schedule.attention.written_out import join_attention
@@ -19,19 +19,25 @@ from fuselet.schedule.scheduler import simplified
 Write = tuple[Node, Buffer]
 
 
-def schedule_around(
-    whole: Graph, plan: Plan, add_graph: Callable[[Graph], None], add: Callable[[Attention, Form], None]
-) -> None:
-    """Calls `add_graph` and `add` in the order in which their kernels must run."""
+def plan_around(
+    whole: Graph,
+    hints: dict[Symbol, int],
+    features: frozenset[str],
+    add_graph: Callable[[Plan, Graph, frozenset[str]], None],
+    add_attention: Callable[[Plan, Attention, Form, frozenset[str]], None],
+) -> Plan:
+    """A target's two functions add the launches, in the order in which they must run."""
+    plan = Plan(Shapes(dict(hints)))
     pending = join_attention(simplified(whole, plan.shapes), plan.shapes).outputs
     while found := [x for x in graph.in_order(node for node, _ in pending) if x.op is ops.ATTENTION]:
         cut = _Cut(found[0], pending, plan)
         if cut.writes:
-            add_graph(Graph(cut.writes))
-        add(*cut.attention())
+            add_graph(plan, Graph(cut.writes), features)
+        add_attention(plan, *cut.attention(), features)
         pending = cut.rest()
     if pending:
-        add_graph(Graph(pending))
+        add_graph(plan, Graph(pending), features)
+    return plan
 
 
 class _Cut:
@@ -91,7 +97,7 @@ class _Cut:
             if buffer.address is None and (
                 value is node or (value.op is ops.RESHAPE and value.args[0] is node)
             ):
-                strides = _reshaped(buffer, node.shape, self._shapes)
+                strides = view_strides(self._shapes, buffer.shape, buffer.strides, node.shape)
                 if strides is not None and (node.shape[3] == 1 or strides[3] == 1):
                     self._pending.remove(write)
                     return Buffer(node.dtype, node.shape, strides, self._plan.placed(buffer).address)
@@ -171,25 +177,5 @@ def _viewed(node: Node, stored: dict[Node, Buffer], shapes: Shapes) -> Buffer | 
             address += start * base.strides[dim] * node.dtype.itemsize
             strides = resized(base.strides, dim, base.strides[dim] * step)
         case _:
-            strides = _reshaped(base, node.shape, shapes)
+            strides = view_strides(shapes, base.shape, base.strides, node.shape)
     return None if strides is None else Buffer(node.dtype, node.shape, strides, address)
-
-
-def _reshaped(base: Buffer, shape: Shape, shapes: Shapes) -> Shape | None:
-    """The strides of `base` in another shape. A new dim may span old ones only if they have no gaps."""
-    old = [(size, stride) for size, stride in zip(base.shape, base.strides, strict=True) if size != 1]
-    strides: list[Size] = []
-    taken: Size = 1
-    span: Size = 1
-    step: Size = 1
-    for size in reversed(shape):
-        if size != 1 and shapes.equal(taken, span):
-            taken, (span, step) = 1, old.pop()
-        strides.append(taken * step)
-        taken *= size
-        while shapes.less(span, taken):
-            more, stride = old.pop()
-            if not shapes.equal(stride, span * step):
-                return None
-            span *= more
-    return tuple(reversed(strides))

@@ -186,6 +186,4 @@ def _unshaped(node: Node) -> Node:
 
 
 def _transposed(node: Node) -> Node:
-    return (
-        node.args[0] if node.op is ops.PERMUTE and node.attr == (0, 1, 3, 2) else node.permute((0, 1, 3, 2))
-    )
+    return node.args[0] if node.op is ops.PERMUTE and node.attr == (0, 1, 3, 2) else node.transposed()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fuselet.ir import ops
 from fuselet.ir.graph import Graph
-from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
 from fuselet.loops.lists import ListPlan, ListStage
 from fuselet.loops.plan import Plan
@@ -18,18 +17,11 @@ class CudaTarget(CudaLoader):
             from fuselet.targets.cuda import planning
 
             return planning.plan(graph, hints, self.features)
-        from fuselet.schedule.attention.cuts import schedule_around
+        from fuselet.schedule.attention.cuts import plan_around
         from fuselet.targets.cuda import product_planning
         from fuselet.targets.cuda.kernels import attention
 
-        plan = Plan(Shapes(dict(hints)))
-        schedule_around(
-            graph,
-            plan,
-            lambda part: product_planning.add_launches(plan, part, self.features),
-            lambda a, form: attention.add_launches(plan, a, form, self.features),
-        )
-        return plan
+        return plan_around(graph, hints, self.features, product_planning.add_launches, attention.add_launches)
 
     def list_kernel(self, plan: ListPlan, stage: ListStage) -> ListKernel:
         from fuselet.targets.cuda.kernels import lists

@@ -13,7 +13,7 @@ from fuselet.capture.values import strides
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
 from fuselet.ir import sizes
-from fuselet.ir.shapes import Shapes
+from fuselet.ir.shapes import Shapes, view_strides
 from fuselet.ir.sizes import Shape, Size, product
 
 
@@ -56,27 +56,11 @@ def _match_runs(shapes: Shapes, old: Shape, new: Shape) -> None:
 
 
 def _view_strides(shapes: Shapes, x: Traced, shape: Shape) -> Shape | None:
-    """Each block of dims that is contiguous in itself must become whole dims of `shape`."""
     if 0 in x.shape:
         return x.strides if x.shape == shape else strides.contiguous(shape)
     if x.strides == strides.contiguous(x.shape):
         return strides.contiguous(shape)
-    result: list[Size] = []
-    pending = list(shape)
-    base = x.strides[-1]
-    block: Size = 1
-    for dim in reversed(range(x.ndim)):
-        block = block * x.shape[dim]
-        if dim and (x.shape[dim - 1] == 1 or shapes.equal(x.strides[dim - 1], block * base)):
-            continue
-        taken: Size = 1
-        while pending and (pending[-1] == 1 or shapes.less(taken, block)):
-            result.append(taken * base)
-            taken = taken * pending.pop()
-        if not shapes.equal(taken, block):
-            return None
-        base, block = x.strides[dim - 1], 1
-    return tuple(reversed(result))
+    return view_strides(shapes, x.shape, x.strides, shape)
 
 
 def _reshaped(call: Call, x: Traced, wanted: Shape, may_copy: bool = True) -> Traced:
