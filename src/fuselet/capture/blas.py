@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselet import config
+from fuselet.ir.packing import Encoding
 from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private.tensors import direct_apply
 
@@ -41,6 +42,17 @@ def most_rows(device: torch.device, dtype: torch.dtype, *, suits_blas: bool = Tr
     return 8 if _has_any(("avx512f", "neon")) else 32
 
 
+def most_packed_rows(device: torch.device, dtype: torch.dtype, encoding: Encoding) -> int:
+    """Up to so many rows, the kernels beat unpacking a tile at a time for BLAS. Zero if there is none."""
+    if (
+        not encoding.suits_kernels
+        or device.type != "cpu"
+        or dtype not in (torch.float32, *_HALF_INSTRUCTIONS)
+    ):
+        return 0
+    return 0
+
+
 @functools.cache
 def _has_any(features: tuple[str, ...]) -> bool:
     return any(map(llvm.get_host_cpu_features().get, features))
@@ -51,12 +63,12 @@ def in_place_of(
 ) -> Callable[..., Any]:
     """The function to call, which is right for any sizes: `func` itself, unless it is a slow product."""
     is_product = func is F.linear or func in (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-    if is_product and not kwargs and len(args) > 1 and _is_slow(args[0]):
+    if is_product and not kwargs and len(args) > 1 and is_slow(args[0]):
         return linear if func is F.linear else matmul
     return func
 
 
-def _is_slow(x: Any) -> bool:
+def is_slow(x: Any) -> bool:
     return (
         isinstance(x, Tensor)
         and x.is_cpu
@@ -68,7 +80,7 @@ def _is_slow(x: Any) -> bool:
 def _is_usual(x: Tensor, weight: Any, bias: Any) -> bool:
     """Any other call is torch's to run or to refuse."""
     tensors = [x, weight] if bias is None else [x, weight, bias]
-    if not all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors) or not _is_slow(x):
+    if not all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors) or not is_slow(x):
         return False
     is_converted = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != x.dtype
     return (

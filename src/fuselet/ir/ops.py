@@ -367,6 +367,8 @@ CHECK = OpDef("check", 2, lambda g, y, x, valid: [g])
 PRODUCT = OpDef("product", 2, _matrix_product)
 # Nothing: the same with any number of rows, in the operands' dtype. Only gradients have it; torch runs it.
 BLAS_PRODUCT = OpDef("blas_product", 2, _matrix_product)
+# A `packing.Encoding`: the matrix that its arrays stand for. It is only ever the weights of a product.
+UNPACK = OpDef("unpack", None)
 # How capture will run this large product, which it does before any kernel is planned.
 DEFERRED = OpDef("deferred", None)
 # (scale or None, is_causal, Scoring or None, *the Scoring's numbers). The operands have four dims: q, k, v,

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fuselet.ir import ops, sizes
 from fuselet.ir.dtypes import int64
 from fuselet.ir.graph import Buffer, Graph, Node, broadcast_shape, resized
+from fuselet.ir.packing import TILE
 from fuselet.ir.sizes import Shape, Symbol
 
 Concrete = Callable[[Shape], tuple[int, ...]]
@@ -57,6 +58,10 @@ def _node_rules(node: Node, concrete: Concrete) -> Rules:
         x, w = (concrete(arg.shape) for arg in node.args)
         yield len(x) == len(w) in (2, 3) and (x[:-2], x[-1]) == (w[:-2], w[-1]), "the operands do not match"
         yield shape == (*x[:-1], w[-2]), "wrong shape"
+    elif node.op is ops.UNPACK:
+        for name, array in zip(node.attr.arrays, node.args, strict=True):
+            wanted = [-(-shape[0] // TILE), node.attr.count(name, shape[1]), TILE]
+            yield [*concrete(array.shape)] == wanted, f"the {name} have the wrong shape"
     elif node.op is ops.ATTENTION:
         q, k, v, *mask = (concrete(arg.shape) for arg in node.args)
         yield k == (q[0], *v[1:3], q[3]) and q[1] % k[1] == 0, "the operands do not match"

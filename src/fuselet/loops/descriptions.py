@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fuselet.ir import ops
 from fuselet.loops.nest import Step
-from fuselet.loops.product import Computed, Product
+from fuselet.loops.product import Computed, Matrix, Packed, Product
 
 _MOST_NAMES = 6
 
@@ -15,7 +15,8 @@ def describe(products: Sequence[Product], before: Iterable[Step], after: Iterabl
     """`before` and `after` are the steps of the nests on either side of the products."""
     xs = [step for each in products if isinstance(each.x, Computed) for step in each.x.expression.steps]
     ws = [step for each in products if isinstance(each.w, Computed) for step in each.w.expression.steps]
-    picks = ["pick"] * any(not isinstance(each.w, Computed) and each.w.pick for each in products)
+    picks = ["pick"] * any(isinstance(each.w, Matrix) and each.w.pick for each in products)
+    picks += sorted({f"{each.w.encoding.bits}-bit codes" for each in products if isinstance(each.w, Packed)})
     slots = {"x": _names([*before, *xs]), "weights": picks + _names(ws), "epilogue": _names(after)}
     joined = [
         f"{slot}: {', '.join(names[:_MOST_NAMES])}{', ...' * (len(names) > _MOST_NAMES)}"

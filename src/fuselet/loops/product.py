@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType
+from fuselet.ir.packing import Arrays, Encoding
 from fuselet.loops.nest import Nest, Part, Step
 from fuselet.loops.scatter import ScatterPart
 
@@ -83,6 +84,18 @@ class Matrix(NamedTuple):
         return self._replace(line_stride=self.depth_stride, depth_stride=self.line_stride)
 
 
+class Packed(NamedTuple):
+    """Weights in the layout of `ir.packing`, in a model of `dtype`.
+
+    Each array is a `Matrix` whose stack is the tiles, whose lines are a tile's columns, and whose depth is
+    the words or the groups.
+    """
+
+    dtype: DType
+    encoding: Encoding
+    arrays: Arrays
+
+
 Operand = Matrix | Computed
 
 
@@ -94,7 +107,7 @@ class Product(NamedTuple):
     depth: Any
     columns: Any
     x: Operand
-    w: Operand
+    w: Operand | Packed
     sums: Matrix
 
 

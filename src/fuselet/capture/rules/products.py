@@ -12,6 +12,7 @@ from fuselet.capture import blas
 from fuselet.capture.rules.arguments import broadcast, compare, same_shape
 from fuselet.capture.rules.call import Call, store
 from fuselet.capture.rules.indexing.indices import index_values, placed, take
+from fuselet.capture.rules.packed_products import packed_sums
 from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.values import strides
 from fuselet.capture.values.traced import Traced, to_ir, to_torch
@@ -72,9 +73,9 @@ def _matrix_product(call: Call, x: Traced, w: Traced, *, is_transposed: bool = F
     return sums.reshape((*leading, *[rows][: x.ndim > 1], *[columns][: w.ndim > 1]))
 
 
-def _set_dtype(call: Call, *, follows_autocast: bool = True) -> None:
+def _set_dtype(call: Call, tensors: Sequence[Traced] = (), *, follows_autocast: bool = True) -> None:
     """Without a trial call, which would start torch's BLAS."""
-    dtypes, kind = {x.dtype for x in call.tensors}, call.device.type
+    dtypes, kind = {x.dtype for x in tensors or call.tensors}, call.device.type
     require(all(x.ndim for x in call.tensors[-2:]), "a product of a scalar")
     if follows_autocast and torch.is_autocast_enabled(kind):
         dtypes = {to_ir(torch.get_autocast_dtype(kind)) if t.compute is float32 else t for t in dtypes}
@@ -101,11 +102,16 @@ def bmm(call: Call, x: Traced, mat2: Traced) -> Traced:
 
 
 @bare_rule("linear")
-def linear(call: Call, x: Traced, weight: Traced, bias: Traced | None = None) -> Traced:
-    """The bias is added before the one rounding, as BLAS adds it."""
-    _set_dtype(call)
-    require(x.ndim > 0 and weight.ndim == 2 and (bias is None or bias.ndim == 1), "unusual weights or bias")
-    sums = _matrix_product(call, x, weight, is_transposed=True)
+def linear(call: Call, x: Traced, weight: Any, bias: Traced | None = None) -> Traced:
+    """The bias is added before the one rounding, as BLAS adds it. The weight may be a `PackedWeight`."""
+    require(x.ndim > 0 and (bias is None or bias.ndim == 1), "an unusual input or bias")
+    if isinstance(weight, tuple):
+        _set_dtype(call, [x] if bias is None else [x, bias])
+        sums = packed_sums(call, call.value(x), *weight)
+    else:
+        _set_dtype(call)
+        require(weight.ndim == 2, "unusual weights")
+        sums = _matrix_product(call, x, weight, is_transposed=True)
     if bias is not None:
         sums = sums + call.expand(call.load(bias), sums.shape)
     return call.fresh(sums.cast(call.dtype))

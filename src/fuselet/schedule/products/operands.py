@@ -9,11 +9,12 @@ from typing import Any
 from fuselet.ir import ops, ranges, sizes
 from fuselet.ir.dtypes import DType, float32, int8, int64, uint8
 from fuselet.ir.graph import Buffer, Node
+from fuselet.ir.packing import TILE, Arrays
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Atom, Monomial, Polynomial, Size, Symbol
 from fuselet.loops.nest import Param, Step
 from fuselet.loops.plan import Plan
-from fuselet.loops.product import BATCH, LINE, RUN, Computed, Expression, Matrix, Read
+from fuselet.loops.product import BATCH, LINE, RUN, Computed, Expression, Matrix, Packed, Read
 from fuselet.schedule.products.positions import Index, Irregular, Position, matching_dims
 
 _VECTOR_BYTES = 16
@@ -33,6 +34,15 @@ def as_matrix(node: Node, plan: Plan) -> Matrix | None:
         return _Lowering(node, 1, plan).matrix()
     except Irregular:
         return None
+
+
+def as_packed(node: Node) -> Packed:
+    """Of an `unpack` node, whose operands are contiguous inputs."""
+    arrays = {
+        name: Matrix(array.dtype, array.attr.address, 1, TILE, array.shape[1] * TILE)
+        for name, array in zip(node.attr.arrays, node.args, strict=True)
+    }
+    return Packed(node.dtype, node.attr, Arrays(**arrays))
 
 
 def computed_weights(node: Node, runs: Sequence[int], plan: Plan) -> Computed | None:

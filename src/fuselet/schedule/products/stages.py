@@ -127,7 +127,8 @@ class _Stages:
     def _product(self, node: Node, writes: list[Write]) -> Product:
         shapes = self._plan.shapes
         batch, rows, columns = (1, *node.shape)[-3:]
-        w = self._operand(node.args[1], writes, None)
+        is_packed = node.args[1].op is ops.UNPACK
+        w = operands.as_packed(node.args[1]) if is_packed else self._operand(node.args[1], writes, None)
         lanes = w.expression.lanes if isinstance(w, Computed) else _VECTOR_BYTES // w.dtype.itemsize
         x = self._operand(node.args[0], writes, min(lanes, _MOST_LANES_OF_X))
         # With strides of their own, the batch, the rows and the columns can be told apart in any nest.

@@ -21,7 +21,7 @@ from fuselet.ir.reals import Number
 from fuselet.ir.shapes import Shapes
 from fuselet.loops import summation
 from fuselet.loops.plan import Plan
-from fuselet.loops.product import ROWS, Computed, Matrix, Product, Task
+from fuselet.loops.product import ROWS, Matrix, Packed, Product, Task
 from fuselet.targets.cpu.emit.iteration import divide
 from fuselet.targets.cpu.emit.vectors import vector_width
 from fuselet.targets.cpu.kernels.product import epilogue, tiles
@@ -53,7 +53,7 @@ class ProductBody(NamedTuple):
 
 def _layout(shapes: Shapes, product: Product) -> tuple[bool, int]:
     """Whether each column's weights lie along K, and the length of a piece."""
-    along_depth = isinstance(product.w, Computed) or shapes.equal(product.w.depth_stride, 1)
+    along_depth = not isinstance(product.w, Matrix) or shapes.equal(product.w.depth_stride, 1)
     return along_depth, summation.DOT_PIECE if along_depth else summation.SLICED_DOT_PIECE
 
 
@@ -104,7 +104,7 @@ class _Threads(NamedTuple):
 def _multiply(fn: Function, body: ProductBody, work: _Work, team: _Threads) -> None:
     product, pieces, partials, *_ = work
     x, w = product.x, product.w
-    assert isinstance(x, Matrix)
+    assert isinstance(x, Matrix) and not isinstance(w, Packed)
     schedule = tiles.AlongDepth if body.kind == "along_depth" else tiles.AlongColumns
     tiler = schedule(fn, w, body.tile_rows)
     groups = divide(product.rows + (ROWS - 1), ROWS)
