@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,12 +29,15 @@ _MOST_ROWS_AT_ONCE = 2048
 HAS_OUT_DTYPE = torch.__version__ >= "2.8"
 """Whether a product of halves can give float32 on CUDA."""
 
+avoided = contextvars.ContextVar("avoided", default=False)
+"""Set while a decoding step is traced: BLAS cannot join an executable, and its bits depend on the batch."""
+
 
 def most_rows(device: torch.device, dtype: torch.dtype, *, suits_blas: bool = True) -> int:
     """Up to so many rows, the kernels are no slower than BLAS. Thin or computed weights do not suit it."""
     if (chosen := config.matmul_rows()) is not None:
         return chosen
-    if not suits_blas:
+    if not suits_blas or avoided.get():
         return 32
     if device.type == "cuda":
         return 16 if dtype in _HALF_INSTRUCTIONS else 8
