@@ -54,7 +54,7 @@ def most_packed_rows(device: torch.device, dtype: torch.dtype, encoding: Encodin
         or dtype not in (torch.float32, *_HALF_INSTRUCTIONS)
     ):
         return 0
-    return 0
+    return 1024
 
 
 @functools.cache

@@ -54,6 +54,24 @@ def concatenated(parts: Sequence[Value]) -> Value:
     return pair(concatenated(parts[:half]), concatenated(parts[half:])) if half else parts[0]
 
 
+def look_up(table: Value, indices: Value) -> Value:
+    """A tree of selections, one level for each bit of the index, of which AVX2 does three at once."""
+    fn = table.fn
+    if "avx2" in fn.module.features and table.dtype.bits == 32 and indices.lanes % 8 == 0:
+        eights = [indices.shuffle(range(at, at + 8)) for at in range(0, indices.lanes, 8)]
+        options, bit = [], 8
+        for first in range(0, table.lanes, 8):
+            part = table.shuffle([min(first + n, table.lanes - 1) for n in range(8)]).bitcast(float32)
+            found = [fn.call("llvm.x86.avx2.permps", [part, eight], float32, 8) for eight in eights]
+            options.append(concatenated(found).bitcast(table.dtype))
+    else:
+        options, bit = [table.lane(lane) for lane in range(table.lanes)], 1
+    while len(options) > 1:
+        is_set, bit = (indices & bit).ne(0), bit * 2
+        options = [is_set.select(b, a) for a, b in zip(options[::2], [*options[1::2], options[-1]])]
+    return options[0]
+
+
 class OperandEvaluator(Evaluator):
     """Evaluates an `Expression`. A scope holds the values of one line, and is copied for each of its runs."""
 
@@ -135,7 +153,7 @@ class OperandEvaluator(Evaluator):
             case ops.SHUFFLE:
                 return self._shuffle(step, args)
             case ops.LOOKUP:
-                return self._lookup(args[0].splat(step.attr), args[1].cast(int32))
+                return look_up(args[0].splat(step.attr), args[1].cast(int32))
             case ops.CAST if step.dtype.is_half and self._is_exact(step, args[0]):
                 return halves.exactly(args[0].cast(float32), step.dtype)
             case ops.CHECK:  # On the CPU, an earlier kernel has looked for bad indices.
@@ -150,20 +168,3 @@ class OperandEvaluator(Evaluator):
         counts, picks = step.attr
         joined = concatenated([arg.splat(count) for arg, count in zip(args, counts, strict=True)])
         return joined if picks == tuple(range(joined.lanes)) else joined.shuffle(picks)
-
-    def _lookup(self, table: Value, indices: Value) -> Value:
-        """A tree of selections, one level for each bit of the index, of which AVX2 does three at once."""
-        fn = self.fn
-        if "avx2" in fn.module.features and table.dtype.bits == 32 and indices.lanes % 8 == 0:
-            eights = [indices.shuffle(range(at, at + 8)) for at in range(0, indices.lanes, 8)]
-            options, bit = [], 8
-            for first in range(0, table.lanes, 8):
-                part = table.shuffle([min(first + n, table.lanes - 1) for n in range(8)]).bitcast(float32)
-                found = [fn.call("llvm.x86.avx2.permps", [part, eight], float32, 8) for eight in eights]
-                options.append(concatenated(found).bitcast(table.dtype))
-        else:
-            options, bit = [table.lane(lane) for lane in range(table.lanes)], 1
-        while len(options) > 1:
-            is_set, bit = (indices & bit).ne(0), bit * 2
-            options = [is_set.select(b, a) for a, b in zip(options[::2], [*options[1::2], options[-1]])]
-        return options[0]

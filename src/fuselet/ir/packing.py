@@ -59,6 +59,12 @@ class Encoding:
         """Whether each run is within one group, or is two."""
         return (self.group == RUN // 2 or self.group % RUN == 0) and self.super_group % RUN == 0
 
+    @property
+    def has_whole_levels(self) -> bool:
+        """Whether they are whole numbers that span no more than a byte."""
+        levels = self.table or (0.0,)
+        return not self.is_float8 and all(x.is_integer() and -128 <= x < 128 for x in levels)
+
     def count(self, name: str, depth: Any) -> Any:
         """The middle dim of an array, for a padded `depth`."""
         if name == "codes":

@@ -152,7 +152,7 @@ def pick_checked(call: Call, stack: Traced, picks: Traced) -> Traced:
     shape = (*picks.shape, *stack.shape[1:])
     require(0 not in shape, "indexing with an empty result")
     index = placed(index_values(call, picks), 0, len(shape))
-    return call.fresh(take(call, stack.node, [None, *range(1, len(shape))], shape, index))
+    return call.fresh(take(call, stack.node, [None, *range(picks.ndim, len(shape))], shape, index))
 
 
 @bare_rule("einsum")

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselet.api.fuse import fuse_quietly
+from fuselet.capture.primitives import pick_checked
 from fuselet.ir.packing import RUN, TILE, Arrays, Encoding
 
 _SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
@@ -218,20 +219,32 @@ def _values(packing: Packing, pick: Pick, spread: Callable[[Tensor], Tensor]) ->
 @fuse_quietly
 def transposed_values(packing: Packing, first: int, stop: int, dtype: torch.dtype) -> Tensor:
     """The weights of the tiles from `first` to `stop`, as a matrix of shape [K, columns]."""
-    values = _values(
-        packing, lambda array, at: array[first:stop].transpose(0, 1)[at], lambda x: x[:, None, None]
-    )
-    return values.to(dtype).contiguous().flatten(1)
+    pick = functools.partial(_in_tiles, first, stop)
+    return _values(packing, pick, _along_tiles).to(dtype).contiguous().flatten(1)
 
 
-def row_values(packing: Packing, tiles: Tensor, columns: Tensor) -> Tensor:
-    """The weights of the rows at these places, in float32."""
-    return _values(packing, lambda array, at: array[tiles[..., None], at, columns[..., None]], lambda x: x)
+def _in_tiles(first: int, stop: int | None, array: Tensor, at: Tensor) -> Tensor:
+    return pick_checked(array[first:stop].transpose(0, 1), at)
+
+
+def _along_tiles(vector: Tensor) -> Tensor:
+    return vector[:, None, None]
+
+
+def row_values(packing: Packing, rows: Tensor) -> Tensor:
+    """The float32 weights of `rows`, whose last dim has size 1."""
+    tile, column = rows // TILE, rows & (TILE - 1)
+
+    def pick(array: Tensor, at: Tensor) -> Tensor:
+        return pick_checked(array.flatten(), (tile * array.shape[1] + at) * TILE + column)
+
+    return _values(packing, pick, lambda vector: vector)
 
 
 @fuse_quietly
 def _all_codes(packing: Packing) -> Tensor:
-    return _codes(packing, lambda array, at: array[:, at], lambda x: x[:, None]).to(torch.uint8)
+    codes = _codes(packing, functools.partial(_in_tiles, 0, None), _along_tiles)
+    return codes.to(torch.uint8).transpose(0, 1)
 
 
 def deinterleave(packing: Packing, rows: int) -> Groups:

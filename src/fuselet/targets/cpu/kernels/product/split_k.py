@@ -24,7 +24,7 @@ from fuselet.loops.plan import Plan
 from fuselet.loops.product import ROWS, Matrix, Packed, Product, Task
 from fuselet.targets.cpu.emit.iteration import divide
 from fuselet.targets.cpu.emit.vectors import vector_width
-from fuselet.targets.cpu.kernels.product import epilogue, tiles
+from fuselet.targets.cpu.kernels.product import epilogue, packed, tiles
 
 
 class _Work(NamedTuple):
@@ -68,7 +68,8 @@ def bodies(
     """The product, and then the addition of its pieces if it has several."""
     shapes = plan.shapes
     along_depth, piece = _layout(shapes, product)
-    heights = tiles.heights(features, along_depth)
+    is_packed = isinstance(product.w, Packed)
+    heights = packed.heights(features) if is_packed else tiles.heights(features, along_depth)
     height = next((h for h in heights[:-1] if shapes.at_least(h, product.rows)), heights[-1])
     work, is_whole = _Work(product, 1, product.sums, task), shapes.at_least(piece, product.depth)
     if not is_whole:
@@ -104,9 +105,13 @@ class _Threads(NamedTuple):
 def _multiply(fn: Function, body: ProductBody, work: _Work, team: _Threads) -> None:
     product, pieces, partials, *_ = work
     x, w = product.x, product.w
-    assert isinstance(x, Matrix) and not isinstance(w, Packed)
+    assert isinstance(x, Matrix)
     schedule = tiles.AlongDepth if body.kind == "along_depth" else tiles.AlongColumns
-    tiler = schedule(fn, w, body.tile_rows)
+    tiler = (
+        packed.PackedTiles(fn, w, body.tile_rows)
+        if isinstance(w, Packed)
+        else schedule(fn, w, body.tile_rows)
+    )
     groups = divide(product.rows + (ROWS - 1), ROWS)
     tasks = product.batch * groups * pieces
     with team.share(tasks, product.columns, tiler.grain, tiler.span) as (task, column, columns):
@@ -122,7 +127,9 @@ def _multiply(fn: Function, body: ProductBody, work: _Work, team: _Threads) -> N
                 (tiler.x_row(row) + k).store(value)
 
             _vector_loop(depth, x.depth_stride.eq(1), stage_x)
-        if isinstance(w, Matrix):
+        if isinstance(tiler, packed.PackedTiles):
+            tiler.multiply(column, start, rows, depth, columns)
+        elif isinstance(w, Matrix):
             layer = products.OperandEvaluator.layer_of(w, member)
             end = element(w, product.columns - 1, product.depth - 1, layer) + 1
             tiler.multiply(element(w, column, start, layer), end, rows, depth, columns)

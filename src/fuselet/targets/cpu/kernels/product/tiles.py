@@ -16,13 +16,13 @@ from fuselet.codegen.builder import Function, Pointer, Value, Variable, each
 from fuselet.codegen.steps import decode, storage
 from fuselet.ir.dtypes import float32, int32
 from fuselet.loops import product
-from fuselet.loops.product import Computed, Matrix, Operand
+from fuselet.loops.product import Computed, Matrix, Operand, Packed
 from fuselet.loops.summation import DOT_LANES, DOT_PIECE, DOT_SLICE, SLICED_DOT_PIECE
 from fuselet.targets.cpu.emit.vectors import LINE_BYTES, vector_width
 from fuselet.targets.cpu.kernels.product.scaled_codes import ScaledCodes
 
 # How many sums wait on the stack at once. Where rows are contiguous, long runs of columns stream best.
-_MOST_SUMS = 36864
+MOST_SUMS = 36864
 
 _LINE = LINE_BYTES // float32.itemsize
 
@@ -36,8 +36,11 @@ def heights(features: frozenset[str], along_depth: bool) -> tuple[int, ...]:
     return (1, 2, 4, 8) if along_depth and vector_width(features) > DOT_LANES else (1, 3, 4)
 
 
-class _Tiler:
-    def __init__(self, fn: Function, w: Operand, rows: int, piece: int, most_sums: int) -> None:
+class Tiler:
+    grain: int
+    """Threads share the columns in multiples of so many."""
+
+    def __init__(self, fn: Function, w: Operand | Packed, rows: int, piece: int, most_sums: int) -> None:
         self.fn, self.w, self.rows, self.piece = fn, w, rows, piece
         features = fn.module.features
         self.width = vector_width(features)
@@ -71,7 +74,7 @@ class _Tiler:
 
     def _pad_x(self, rows: Value, depth: Value) -> None:
         """Zeros to the end of the last tile: what the stack held may be denormal, and slow."""
-        with self.fn.loop(0, _round_up(rows, self.rows)) as row:
+        with self.fn.loop(0, round_up(rows, self.rows)) as row:
             with self.fn.loop((row < rows).select(depth, 0), depth + 1, self.width) as k:
                 (self.x_row(row) + k).store(self._zero())
 
@@ -98,11 +101,11 @@ class _Tiler:
             total.value = x.fma(w, total.value) if self.has_fma else x * w + total.value
 
 
-class AlongDepth(_Tiler):
+class AlongDepth(Tiler):
     """Each column is contiguous. A register with twice `DOT_LANES` holds the sums of two rows."""
 
     def __init__(self, fn: Function, w: Operand, rows: int) -> None:
-        super().__init__(fn, w, rows, DOT_PIECE, _MOST_SUMS // 4)
+        super().__init__(fn, w, rows, DOT_PIECE, MOST_SUMS // 4)
         if self.width > DOT_LANES:
             self.height = -(-rows // 2)
         elif self.has_fma and self.width < DOT_LANES and rows >= 4:
@@ -199,7 +202,7 @@ class AlongDepth(_Tiler):
         return [in_use.select(self._weights(source.value.as_pointer(dtype)), 0.0) for source in sources]
 
 
-def _round_up(count: Value, step: int) -> Value:
+def round_up(count: Value, step: int) -> Value:
     return (count + (step - 1)) // step * step
 
 
@@ -220,11 +223,11 @@ def _add_lanes(vectors: Sequence[Value], width: int) -> list[Value]:
     return quads
 
 
-class AlongColumns(_Tiler):
+class AlongColumns(Tiler):
     """Any other layout. A lane is one column, summed a slice of the depth at a time."""
 
     def __init__(self, fn: Function, w: Operand, rows: int) -> None:
-        super().__init__(fn, w, rows, SLICED_DOT_PIECE, _MOST_SUMS)
+        super().__init__(fn, w, rows, SLICED_DOT_PIECE, MOST_SUMS)
         self.grain = self.vectors * self.width
 
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
@@ -233,8 +236,8 @@ class AlongColumns(_Tiler):
         line = LINE_BYTES // w.dtype.itemsize
         lead = max(_ROW_BYTES_AHEAD // w.dtype.itemsize, _VECTORS_AHEAD * self.width)
         self._pad_x(rows, depth)
-        with fn.loop(0, _round_up(rows, self.rows)) as row:
-            with fn.loop(0, _round_up(columns, self.grain), self.width) as n:
+        with fn.loop(0, round_up(rows, self.rows)) as row:
+            with fn.loop(0, round_up(columns, self.grain), self.width) as n:
                 (self.sums_row(row) + n).store(self._zero())
         with each(0, depth, DOT_SLICE) as top, fn.loop(0, columns, self.grain) as n:
             length = (depth - top).min(DOT_SLICE)
