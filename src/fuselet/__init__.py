@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fuselet.api.explain import explain
     from fuselet.api.foreach import foreach
     from fuselet.api.fuse import fuse
+    from fuselet.integrations.checkpoints.loading import load
+    from fuselet.integrations.checkpoints.quantizing import quantize
     from fuselet.integrations.patching import patch, unpatch
     from fuselet.ops.clip import clip_grad_norm_
     from fuselet.ops.embedding import embedding, embedding_backward
@@ -39,9 +41,11 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_scan",
+    "load",
     "lora",
     "matmul",
     "patch",
+    "quantize",
     "stats",
     "unpatch",
     "unscale",
@@ -60,9 +64,11 @@ _HOMES = {
     "linear": "ops.matmul",
     "linear_cross_entropy": "ops.linear_cross_entropy",
     "linear_scan": "ops.linear_scan",
+    "load": "integrations.checkpoints.loading",
     "lora": "ops.lora",
     "matmul": "ops.matmul",
     "patch": "integrations.patching",
+    "quantize": "integrations.checkpoints.quantizing",
     "unpatch": "integrations.patching",
     "unscale": "ops.unscale",
     "weight_norm": "ops.weight_norm",
@@ -70,7 +76,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "optim"):
+    if name in ("formats", "nn", "optim"):
         return importlib.import_module(f"fuselet.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fuselet' has no attribute {name!r}")

@@ -48,13 +48,15 @@ def most_rows(device: torch.device, dtype: torch.dtype, *, suits_blas: bool = Tr
 
 def most_packed_rows(device: torch.device, dtype: torch.dtype, encoding: Encoding) -> int:
     """Up to so many rows, the kernels beat unpacking a tile at a time for BLAS. Zero if there is none."""
-    if (
-        not encoding.suits_kernels
-        or device.type != "cpu"
-        or dtype not in (torch.float32, *_HALF_INSTRUCTIONS)
-    ):
+    if not encoding.suits_kernels or dtype == torch.float64:
         return 0
-    return 1024
+    if device.type != "cpu":
+        return 0
+    # In fixed point, the kernels do more in a cycle than float32 BLAS can.
+    is_faster = dtype in _HALF_INSTRUCTIONS and not _has_any(_HALF_INSTRUCTIONS[dtype])
+    if is_faster and encoding.has_whole_levels and config.matmul_rows() is None:
+        return _MOST_ROWS_AT_ONCE
+    return most_rows(device, dtype, suits_blas=False)
 
 
 @functools.cache

@@ -66,6 +66,29 @@ class PackedWeight(NamedTuple):
         checked = F.embedding(ids, torch.arange(self.out_features, device=self.device)[:, None])
         return row_values(self.packing, checked).to(self.dtype)
 
+    def moved(self, device: torch.device, dtype: torch.dtype) -> PackedWeight:
+        """As a parameter's do, its tensors move as the same objects, so that tied weights stay tied."""
+
+        def move(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or leaf.device == device:
+                return leaf
+            if leaf.is_meta or device.type == "meta":
+                return leaf.to(device)
+            leaf.data = leaf.to(device)
+            return leaf
+
+        return self._replace(packing=trees.map_leaves(move, self.packing)._replace(dtype=dtype))
+
+    def overwritten_by(self, other: PackedWeight) -> PackedWeight:
+        """The other's values, in this one's memory if they fit, where a tied layer sees them too."""
+        pairs = [*zip(trees.leaves(self), trees.leaves(other), strict=True)]
+        if any(_form(mine) != _form(theirs) for mine, theirs in pairs):
+            return other
+        for mine, theirs in pairs:
+            if isinstance(mine, Tensor):
+                mine.copy_(theirs)
+        return self
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"a packed weight has no attribute {name!r}")
@@ -88,6 +111,10 @@ class PackedWeight(NamedTuple):
         if is_write:
             raise RuntimeError(_READ_ONLY)
         return func(*map(_expanded, args), **{name: _expanded(x) for name, x in kwargs.items()})
+
+
+def _form(leaf: Any) -> Any:
+    return (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf
 
 
 def _expanded(value: Any) -> Any:

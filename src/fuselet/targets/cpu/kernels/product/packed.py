@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -152,14 +151,14 @@ class PackedTiles(Tiler):
 
     def _codes(self, place: _Place, k: int, vector: int, *, in_pairs: bool) -> Value:
         """Weight `k` of each column, in 32 bits; or it and the next, in 16 bits each."""
-        fields = []
+        fields: list[Value] = []
         for plane in self._encoding.planes:
             word, shift = plane.place(k)
             bits = self._entry(place, "codes", word, vector).load(self.width)
             bits = bits.bitcast(uint16 if in_pairs else uint32)
             moved = bits >> shift - plane.low if shift >= plane.low else bits << plane.low - shift
             fields.append(moved & (1 << plane.width) - 1 << plane.low)
-        return functools.reduce(operator.or_, fields)
+        return functools.reduce(Value.__or__, fields)
 
     def _terms(self, block: int, step: int) -> list[int]:
         """Those that share a word come together."""

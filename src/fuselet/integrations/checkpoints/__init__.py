@@ -1,0 +1,1 @@
+"""`load` and `quantize`: models whose weights stay packed."""
