@@ -47,12 +47,12 @@ def _dtype(header: Header) -> torch.dtype:
 
 
 def _contents(model: Any, header: Header) -> Contents:
-    kind = conversions.TENSOR_PROCESSORS.get(
-        header.metadata["general.architecture"], conversions.TensorProcessor
+    architecture = header.metadata["general.architecture"]
+    kind = conversions.TENSOR_PROCESSORS.get(architecture, conversions.TensorProcessor
     )
     processor = kind(config={**model.config.to_dict(), "hidden_size": model.config.hidden_size})
     with blaming(header.path, "transformers cannot name its tensors"):
-        names = _names(model, processor)
+        names = _names(model, processor, architecture)
     placed = _unstacked_experts(model, left := dict(header.tensors))
     for stored in left.values():
         if stored.name in names:
@@ -85,7 +85,7 @@ def _contents(model: Any, header: Header) -> Contents:
     return contents
 
 
-def _names(model: Any, processor: Any) -> dict[str, str]:
+def _names(model: Any, processor: Any, architecture: str) -> dict[str, str]:
     """The model's name for each of GGUF's, whose table knows some names only without the base's prefix.
 
     transformers would ask every submodule, and build the table anew for each, which takes seconds.
@@ -93,7 +93,7 @@ def _names(model: Any, processor: Any) -> dict[str, str]:
     names: dict[str, str] = {}
     for part, prefix in ((model.base_model, model.base_model_prefix + "."), (model, "")):
         whole = types.SimpleNamespace(config=model.config, state_dict=part.state_dict, named_children=tuple)
-        names |= conversions.get_gguf_hf_weights_map(whole, processor, qual_name=prefix * (part is not model))
+        names |= conversions.get_gguf_hf_weights_map(whole, processor, architecture, qual_name=prefix * (part is not model))
     return names
 
 
@@ -121,7 +121,7 @@ def _in_model_order(rows: Tensor, stored: Stored, processor: Any, module: Any) -
         return rows
     numbers = np.broadcast_to(np.arange(len(rows), dtype=np.int32)[:, None], stored.shape)
     moved = processor.process(weights=numbers, name=stored.name).weights
-    return rows if moved is numbers else rows[torch.tensor(moved[:, 0])]
+    return rows if moved is numbers else rows[torch.tensor(moved.reshape(stored.shape)[:, 0])]
 
 
 def _read_packed(stored: Stored, processor: Any, module: Any) -> dict[str, Tensor]:

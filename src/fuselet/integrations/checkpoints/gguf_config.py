@@ -20,6 +20,7 @@ from fuselet.integrations.checkpoints.gguf_file import Header
 ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 _LEFT_OUT = {
+    "rope.freq_base": "rope_theta",
     "attention.key_length": "head_dim",
     "attention.sliding_window": "sliding_window",
     "attn_logit_softcapping": "attn_logit_softcapping",
@@ -37,11 +38,15 @@ def config_of(header: Header) -> Any:
     own.setdefault("vocab_size", own.get("tokenizer.ggml.tokens") or tensors["token_embd.weight"].shape[0])
     settings = _by_transformers(header, {f"{architecture}.vocab_size": own["vocab_size"]})
     settings = {name: own[key] for key, name in _LEFT_OUT.items() if own.get(key)} | settings
+    settings = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | settings
     settings["vocab_size"] = own["vocab_size"]
     if architecture in ("llama", "qwen3", "qwen3moe"):
         settings["attention_bias"] = "blk.0.attn_output.bias" in tensors
     if architecture == "llama":
         settings["mlp_bias"] = "blk.0.ffn_down.bias" in tensors
+    if architecture == "llama" and own.get("expert_count"):
+        settings.update(model_type="mixtral", num_local_experts=own["expert_count"])
+        settings["num_experts_per_tok"] = own["expert_used_count"]
     if architecture == "gpt2":
         settings.update(n_positions=own["context_length"], n_inner=own["feed_forward_length"])
     if architecture in ("phi3", "stablelm", "nemotron", *_LAYERS_OF_27B):
