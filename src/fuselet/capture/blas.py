@@ -48,7 +48,7 @@ def most_rows(device: torch.device, dtype: torch.dtype, *, suits_blas: bool = Tr
 
 def most_packed_rows(device: torch.device, dtype: torch.dtype, encoding: Encoding) -> int:
     """Up to so many rows, the kernels beat unpacking a tile at a time for BLAS. Zero if there is none."""
-    if not encoding.suits_kernels or dtype == torch.float64:
+    if not encoding.suits_kernels or dtype not in (torch.float32, *_HALF_INSTRUCTIONS):
         return 0
     if device.type != "cpu":
         return 0

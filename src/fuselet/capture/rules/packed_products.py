@@ -23,6 +23,7 @@ def packed_sums(call: Call, x: Node, columns: Size, packing: Any) -> Node:
     """The float32 sums. `columns` and `packing` are the fields of a `PackedWeight`, with traced tensors."""
     shapes, encoding = call.shapes, packing.encoding
     rows, most = sizes.product(x.shape[:-1]), blas.most_packed_rows(call.device, to_torch(x.dtype), encoding)
+    require(packing.fingerprint == repr(encoding), "an encoding that no guard covers")
     require(most > 0, "no kernel reads these packed weights")
     require(shapes.at_least(most, rows), f"it has more than {most} rows")
     require(not (x.needs_grad and torch.is_grad_enabled()), "its gradient unpacks the weights in tiles")

@@ -48,8 +48,7 @@ def _dtype(header: Header) -> torch.dtype:
 
 def _contents(model: Any, header: Header) -> Contents:
     architecture = header.metadata["general.architecture"]
-    kind = conversions.TENSOR_PROCESSORS.get(architecture, conversions.TensorProcessor
-    )
+    kind = conversions.TENSOR_PROCESSORS.get(architecture, conversions.TensorProcessor)
     processor = kind(config={**model.config.to_dict(), "hidden_size": model.config.hidden_size})
     with blaming(header.path, "transformers cannot name its tensors"):
         names = _names(model, processor, architecture)
@@ -93,7 +92,9 @@ def _names(model: Any, processor: Any, architecture: str) -> dict[str, str]:
     names: dict[str, str] = {}
     for part, prefix in ((model.base_model, model.base_model_prefix + "."), (model, "")):
         whole = types.SimpleNamespace(config=model.config, state_dict=part.state_dict, named_children=tuple)
-        names |= conversions.get_gguf_hf_weights_map(whole, processor, architecture, qual_name=prefix * (part is not model))
+        names |= conversions.get_gguf_hf_weights_map(
+            whole, processor, architecture, qual_name=prefix * (part is not model)
+        )
     return names
 
 

@@ -68,7 +68,8 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
         return end - offset, [np.array([count], np.uint64)], [0], [gguf.GGUFValueType.UINT64]
 
     def _build_tensors(self, start: int, fields: Sequence[Any]) -> None:
-        self.entries = [(each.name, *(part.tolist() for part in each.parts[3:])) for each in fields]
+        described = ((each.name, *each.parts[3:]) for each in fields)
+        self.entries = [(name, dims.tolist(), kind.item(), at.item()) for name, dims, kind, at in described]
 
 
 def read(folder: Folder, name: str) -> Header:
@@ -99,7 +100,7 @@ def _read_one(path: Path) -> Header:
     if reader.byte_order != "I":
         raise FileError(f"{path}: its byte order is not this machine's")
     tensors, end = {}, start
-    for name, dims, (number,), (offset,) in sorted(reader.entries, key=lambda entry: entry[3]):
+    for name, dims, number, offset in sorted(reader.entries, key=lambda entry: entry[3]):
         stored = _stored(path, name, tuple(reversed(dims)), number, start + offset)
         if name in tensors:
             raise bad_tensor(path, name, "is there twice")

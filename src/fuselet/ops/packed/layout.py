@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,8 @@ class Packing(NamedTuple):
 
     in_features: int
     encoding: Encoding
+    fingerprint: str
+    """The encoding's `repr`. A trace guards the text that it gives to torch, but only the type of an object."""
     arrays: Arrays
     dtype: torch.dtype
     """That of the model."""
@@ -65,10 +68,6 @@ class Packing(NamedTuple):
     """The input feature at each position, or `in_features` for padding. None if nothing moves."""
     places: Tensor | None = None
     """The position of each input feature."""
-
-
-# Traces guard an encoding's identity, so equal ones are one object.
-_shared: Callable[[Encoding], Encoding] = functools.cache(lambda encoding: encoding)
 
 
 def interleave(chunks: Iterable[Groups], rows: int, dtype: torch.dtype, device: torch.device) -> Packing:
@@ -109,7 +108,9 @@ def _empty(groups: Groups, rows: int, dtype: torch.dtype, device: torch.device) 
         )
         for name, source in groups.arrays().present().items()
     }
-    return Packing(features, encoding, Arrays(**arrays), dtype, levels, order, places)
+    return Packing(
+        features, encoding, sys.intern(repr(encoding)), Arrays(**arrays), dtype, levels, order, places
+    )
 
 
 def _encoding(groups: Groups) -> Encoding:
@@ -126,7 +127,7 @@ def _encoding(groups: Groups) -> Encoding:
     )
     if groups.super_scales is not None:
         encoding = dataclasses.replace(encoding, super_group=features // groups.super_scales.shape[1])
-    return _shared(encoding)
+    return encoding
 
 
 def _check(groups: Groups) -> None:
@@ -143,6 +144,7 @@ def _check(groups: Groups) -> None:
         "codes and zero points must be uint8": all(
             x is None or x.dtype == torch.uint8 for x in (codes, zeros)
         ),
+        "the codes must fit their bits": int(codes.max()).bit_length() <= bits,
         "a zero point must be from 0 to 255": zeros is not None or groups.zero in range(256),
         f"scales and mins must be one of {_SCALE_DTYPES}": all(x.dtype in _SCALE_DTYPES for x in factors),
         "the groups must divide K": count > 0

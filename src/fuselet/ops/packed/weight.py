@@ -113,6 +113,15 @@ class PackedWeight(NamedTuple):
         return func(*map(_expanded, args), **{name: _expanded(x) for name, x in kwargs.items()})
 
 
+def _on_expansion(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self.dequantize(), name)(*map(_expanded, others))
+
+
+# Or they would be a tuple's.
+for _name in "getitem neg add radd sub rsub mul rmul truediv matmul rmatmul".split():
+    setattr(PackedWeight, f"__{_name}__", _on_expansion(f"__{_name}__"))
+
+
 def _form(leaf: Any) -> Any:
     return (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf
 
