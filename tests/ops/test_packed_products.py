@@ -225,3 +225,13 @@ def test_other_uses_read_the_expansion_and_writes_are_refused():
     for write in (lambda: weight.data, lambda: weight.zero_(), lambda: torch.nn.init.normal_(weight)):
         with pytest.raises((AttributeError, RuntimeError), match="cannot be changed in place"):
             write()
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_layer_of_very_few_outputs(columns, device):
+    weight, values = packed("q4_0", columns, 32, torch.float32, device)
+    x, bias = (normal(*shape, dtype=torch.float32, device=device) for shape in [(3, 32), (columns,)])
+    fused = fuselet.fuse(lambda x, w, b: (F.linear(x, w, b) + x[:, :columns]).squeeze(1).sum(0))
+    torch.testing.assert_close(
+        fused(x, weight, bias), (x @ values.T + bias + x[:, :columns]).squeeze(1).sum(0)
+    )

@@ -33,6 +33,8 @@ def packed_sums(call: Call, x: Node, columns: Size, packing: Any) -> Node:
         order = packing.order.node.cast(int64)
         taken = matrix.gather((0, None), (rows, *order.shape), order.reshape((1, *order.shape)))
         matrix = order.is_below(x.shape[-1]).select(taken, taken.like(0))
+    # A size, unlike a Python number, can be factored, as a reshape into heads needs.
+    columns = 1 if shapes.equal(columns, 1) else shapes.symbol("s", shapes.hint(columns), 2, columns).size
     shape = columns, matrix.shape[-1]
     arrays = [_array(call, encoding, name, getattr(packing.arrays, name), *shape) for name in encoding.arrays]
     weights = Node(ops.UNPACK, arrays, x.dtype, shape, encoding)

@@ -58,7 +58,7 @@ class Packing(NamedTuple):
     in_features: int
     encoding: Encoding
     fingerprint: str
-    """The encoding's `repr`. A trace guards the text that it gives to torch, but only the type of an object."""
+    """The encoding's `repr`. Of what it gives to torch, a trace guards text, but only an object's type."""
     arrays: Arrays
     dtype: torch.dtype
     """That of the model."""
