@@ -1,8 +1,8 @@
 """Runs CUDA plans on the CPU, so that a machine with no GPU still tests the GPU's schedules.
 
-Inside `with emulated():`, whatever is compiled for CPU tensors is planned and emitted as for sm_70. Each CUDA
-thread is a coroutine. A warp runs as far ahead of the others as barriers let it, and every other block takes
-its warps in reverse, so a missing barrier gives a wrong value. It says nothing about speed or about PTX.
+Inside `with emulated():`, whatever is compiled for CPU tensors is planned and emitted as for sm_70 or sm_80.
+Each CUDA thread is a coroutine. A warp runs as far ahead of the others as barriers let it, and every other
+block takes its warps in reverse, so a missing barrier gives a wrong value. It says nothing about speed.
 """
 
 import ctypes
@@ -12,9 +12,10 @@ import re
 from contextlib import contextmanager
 from unittest import mock
 
+import gpu_instructions
 from fuselet import compiler
 from fuselet.codegen.builder import Module
-from fuselet.ir.dtypes import int32, int64, uint32
+from fuselet.ir.dtypes import bool_, int32, int64, uint32
 from fuselet.loops.plan import Kernel, Launch
 from fuselet.targets.cpu.loading import CpuLoader
 from fuselet.targets.cuda.emit.threads import LARGEST_BLOCK, WARP
@@ -201,8 +202,19 @@ def _match(fn, s):
     return _call(fn, "meet", value).as_pointer(int64).load(WARP).eq(value).bitcast(int32)
 
 
+def _ballot(fn, s):
+    _, value = fn.parameter(int32), fn.parameter(bool_).cast(int64)
+    return _call(fn, "meet", value).as_pointer(int64).load(WARP).ne(0).bitcast(int32)
+
+
+def _offer(fn, word):
+    return _call(fn, "meet", word).as_pointer(int64), _Fields(fn).thread.load() % WARP
+
+
 # NVVM's intrinsics, by what follows "llvm.nvvm.": a builder of the function, or its text.
 INTRINSICS = {
+    **gpu_instructions.INTRINSICS,
+    "vote.ballot.sync": _ballot,
     "read.ptx.sreg.tid.x": lambda fn, s: s.thread.load().cast(int32),
     "read.ptx.sreg.ntid.x": lambda fn, s: s.threads.load().cast(int32),
     "read.ptx.sreg.ctaid.x": lambda fn, s: s.block.load().cast(int32),
@@ -212,7 +224,7 @@ INTRINSICS = {
     "bar.warp.sync": _wait_for_warp,
     "match.any.sync.i32": _match,
     "shfl.sync.bfly.i32": _shuffle(lambda lane, distance: lane ^ distance),
-    "shfl.sync.idx.i32": _shuffle(lambda lane, source: source % WARP),
+    "shfl.sync.idx.i32": _shuffle(lambda lane, source: source & WARP - 1),
     "shfl.sync.up.i32": _shuffle(lambda lane, distance: lane - distance),
     "shfl.sync.down.i32": _shuffle(lambda lane, distance: lane + distance),
     "rcp.approx.ftz.f": "float @NAME(float %x) { %y = fdiv float 1.0, %x  ret float %y }",
@@ -233,7 +245,7 @@ def _for_cpu(kernel):
     text = re.sub(r"declare .* @llvm\.nvvm\..*|call .*prefetch.*", "", text).replace("@llvm.nvvm.", "@nvvm.")
     text = text.replace(f"@{kernel.name}(", "@device(")
     module = Module()
-    module.globals["device"] = text
+    module.globals["device"] = gpu_instructions.without_ptx(text, module, _offer) + gpu_instructions.ROUNDING
     for name in set(re.findall(r"@nvvm\.([\w.]+)", text)):
         if isinstance(INTRINSICS[name], str):
             module.globals[name] = "define internal " + INTRINSICS[name].replace("NAME", f"nvvm.{name}")
@@ -253,27 +265,27 @@ def _for_cpu(kernel):
     return module
 
 
-def on_cpu(kernel):
-    key = kernel.key, "emulated", ctypes.addressof(_state), *map(int, _scheduler().values())
+def on_cpu(kernel, card=TARGET.name):
+    key = kernel.key, "emulated", card, ctypes.addressof(_state), *map(int, _scheduler().values())
     return Kernel(kernel.name, key, functools.partial(_for_cpu, kernel))
 
 
-def _emulating(plan_for, hints, _):
-    plan = plan_for(hints, TARGET)
+def _emulating(target, plan_for, hints, _):
+    plan = plan_for(hints, target)
     for number, (kernel, params, blocks, threads, *_) in enumerate(plan.launches):
         assert plan.shapes.hint(threads) in range(WARP, LARGEST_BLOCK + 1, WARP)
-        plan.launches[number] = Launch(on_cpu(kernel), [blocks, threads, *params], 1)
+        plan.launches[number] = Launch(on_cpu(kernel, target.name), [blocks, threads, *params], 1)
     return plan
 
 
 @contextmanager
-def emulated():
+def emulated(capability=70):
     """A function that was fused outside the block keeps the plans that it has."""
     _start_threads()
-    load = compiler._plan_and_load
+    load, target = compiler._plan_and_load, CudaTarget(capability)
 
     def load_emulated(plan_for, *rest):
-        return load(functools.partial(_emulating, plan_for), *rest)
+        return load(functools.partial(_emulating, target, plan_for), *rest)
 
     try:
         with mock.patch.object(compiler, "_plan_and_load", load_emulated):

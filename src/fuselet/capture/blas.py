@@ -51,7 +51,8 @@ def most_packed_rows(device: torch.device, dtype: torch.dtype, encoding: Encodin
     if not encoding.suits_kernels or dtype not in (torch.float32, *_HALF_INSTRUCTIONS):
         return 0
     if device.type != "cpu":
-        return 0
+        has_cores = dtype in _HALF_INSTRUCTIONS and config.matmul_rows() is None
+        return 128 if has_cores else most_rows(device, dtype, suits_blas=False)
     # In fixed point, the kernels do more in a cycle than float32 BLAS can.
     is_faster = dtype in _HALF_INSTRUCTIONS and not _has_any(_HALF_INSTRUCTIONS[dtype])
     if is_faster and encoding.has_whole_levels and config.matmul_rows() is None:

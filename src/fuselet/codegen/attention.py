@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fuselet.codegen import elementwise, halves
@@ -42,18 +43,27 @@ class QueryRow(NamedTuple):
 
 
 class Unit:
-    """Pieces come last in the numbering, so that the filled start of a cache is spread over all workers."""
+    """Pieces come last in the numbering, so that the filled start of a cache is spread over all workers.
 
-    def __init__(self, a: Attention, form: Form, index: Value) -> None:
+    A piece's keys lie within `span` of its `first`.
+    """
+
+    def __init__(
+        self,
+        a: Attention,
+        form: Form,
+        index: Value,
+        span: int = PIECE,
+        first: Callable[[Value], Value] = lambda piece: piece * PIECE,
+    ) -> None:
         self._a, self._form = a, form
         self._tile, self._head, self._batch, self.piece = split(index, a.tiles, a.key_heads, a.batch)
-        self.first: Value = self.piece * PIECE
-        self.length: Value = (a.keys - self.first).min(PIECE)
+        self.first = first(self.piece)
+        self.length: Value = (a.keys - self.first).min(span)
+        self.count: Value = (a.group * a.rows - self._tile * form.tile).min(form.tile)
+        """How many rows the tile has."""
         self.k, self.v = (line(x, self._batch, self._head, self.first) for x in (a.k, a.v))
         self.rows = [self.row(number) for number in range(form.tile)]
-
-    def has_row(self, number: Value | int) -> Value:
-        return self._tile * self._form.tile + number < self._a.group * self._a.rows  # type: ignore[no-any-return]
 
     def row(self, number: Value | int) -> QueryRow:
         """Past the last row of a tile, that row again."""
@@ -105,8 +115,10 @@ def score(a: Attention, form: Form, dot: Value, bias: Value) -> Value:
     return bias.eq(-math.inf).select(bias, x)
 
 
-def weight(value: Value, top: Value) -> Value:
-    return elementwise.apply("exp_up_to_one", value - top.eq(-math.inf).select(0, top))
+def weight(value: Value, top: Value, *, is_rough: bool = False) -> Value:
+    """A rough one takes a GPU's own exponential, which is plenty for half precision."""
+    name = "exp_for_sum" if is_rough else "exp_up_to_one"
+    return elementwise.apply(name, value - top.eq(-math.inf).select(0, top))
 
 
 class PartialSoftmax(NamedTuple):

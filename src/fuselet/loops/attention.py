@@ -1,8 +1,8 @@
 """Attention for a few query rows, as the scheduler hands it to a target.
 
-The keys are cut into pieces of a fixed length. A *unit* of work takes one piece of one key head for a tile of
+The keys are cut into pieces at fixed places. A *unit* of work takes one piece of one key head for a tile of
 the query rows that share that head. It gives each row a maximum, a sum of weights and a weighted sum of
-values, and a second kernel merges those *partials* in a fixed order. An empty piece changes no bit, so a
+values, and those *partials* are then merged in a fixed order. An empty piece changes no bit, so a
 row's result depends neither on the batch nor on the capacity of the cache.
 """
 
@@ -10,15 +10,19 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fuselet.ir.dtypes import DType
+from fuselet.ir import sizes
+from fuselet.ir.dtypes import DType, float32
+from fuselet.ir.graph import Buffer
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
+from fuselet.loops.plan import Plan
 
 Word = Any
 """A `Size` in a plan, and an int64 `Value` in a kernel."""
 
 PIECE = 256
-MOST_ROWS, WIDEST_HEAD, LARGEST_TILE = 8, 256, 4
+MOST_ROWS, WIDEST_HEAD = 8, 256
+TILES = (1, 2, 4)
 
 
 def fits_counters(shapes: Shapes, rows: Size, keys: Size) -> bool:
@@ -37,7 +41,7 @@ class Heads(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """`group` query heads share each of `key_heads`. With one piece there are no `partials`."""
+    """`group` query heads share each of `key_heads`. The last three are set by `divided`."""
 
     q: Heads
     k: Heads
@@ -45,18 +49,18 @@ class Attention(NamedTuple):
     mask: Heads | None
     sinks: Heads | None
     out: Heads
-    partials: Word | None
-    """Float32 (batch, head, row, piece): the weighted sum, then the maximum and the sum of weights."""
     batch: Word
     key_heads: Word
     group: Word
     rows: Word
     keys: Word
-    tiles: Word
-    pieces: Word
     scale: Word
     numbers: tuple[Word, ...]
     """Those of the `Constant`s."""
+    tiles: Word = 1
+    pieces: Word = 1
+    partials: Word | None = None
+    """Float32 (batch, head, row, piece): the weighted sum, then the maximum and the sum of weights."""
 
 
 class Constant(NamedTuple):
@@ -93,10 +97,23 @@ class Form(NamedTuple):
 
     depth: int
     value_depth: int
-    tile: int
     is_causal: bool
     scoring: Scoring | None
+    tile: int = 1
 
     @property
     def partial(self) -> int:
         return self.value_depth + 2
+
+
+def divided(
+    plan: Plan, a: Attention, form: Form, tiles: tuple[int, ...], pieces: Size, *, is_merged: bool
+) -> tuple[Attention, Form]:
+    """Into units, with the least of `tiles` that serves. Partials that a second kernel merges get memory."""
+    rows = a.group * a.rows
+    tile = next((n for n in tiles[:-1] if plan.shapes.at_least(n, rows)), tiles[-1])
+    a = a._replace(tiles=sizes.ceil_div(rows, tile), pieces=pieces)
+    if not is_merged:
+        count = a.batch * a.key_heads * rows * pieces * form.partial
+        a = a._replace(partials=plan.placed(Buffer(float32, (count,), (1,))).address)
+    return a, form._replace(tile=tile)

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fuselet
+from transformer_parts import feed_forward
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
@@ -37,7 +39,7 @@ def test_a_chain_of_dependent_kernels(rows, replayed):
     else:
         torch.cuda._sleep(10**8)  # so that the launches queue up
         result = chain(step, fuselet.linear, x, weight)
-    assert torch.equal(result, chain(shuffle, torch.nn.functional.linear, x, weight))
+    assert torch.equal(result, chain(shuffle, F.linear, x, weight))
 
 
 @pytest.mark.parametrize("replayed", [False, True])
@@ -65,3 +67,38 @@ def test_a_kernel_waits_for_copies_and_for_other_streams(replayed):
     for _ in range(ROUNDS - 1):
         graph.replay() if replayed else work()
     assert total.eq(3 * ROUNDS).all()
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+def test_a_decoding_step_gives_the_same_bits_however_its_kernels_overlap(rows):
+    """Each lets the next start at once, even one of BLAS's. The mask and x are written over and over."""
+
+    def layer(x, gain, caches, mask, query, *weights):
+        mask.copy_(F.linear(x, weights[0]).view(mask.shape) > 0)
+        q = F.linear(x, query).view(len(x), 4, 1, 64)
+        x += F.scaled_dot_product_attention(q, *caches, mask, enable_gqa=True).flatten(1)
+        return feed_forward(x, gain, *weights[1:])
+
+    def step(pause):
+        x = start.clone()
+        for _ in range(ROUNDS):
+            x = fused(x, *args)
+            pause()
+            x = torch.addmm(x, x, args[3], alpha=0.1).tanh()
+        return x
+
+    def make(*shape):
+        return torch.randn(shape, device="cuda").div(16 if len(shape) == 2 else 1).bfloat16()
+
+    start, fused, graph = make(rows, 256), fuselet.fuse(layer, strict=True), torch.cuda.CUDAGraph()
+    mask, shapes = (
+        torch.ones(rows, 1, 1, 1024, dtype=torch.bool, device="cuda"),
+        [(256, 256), (1024, 256), (2048, 256), (2048, 256), (256, 2048)],
+    )
+    args = make(256), [make(rows, 2, 1024, 64) for _ in range(2)], mask, *(make(*shape) for shape in shapes)
+    expected = step(torch.cuda.synchronize)
+    with torch.cuda.graph(graph):
+        result = step(lambda: None)
+    for _ in range(5):
+        graph.replay()
+        assert torch.equal(result, expected)

@@ -15,6 +15,8 @@ import fuselet
 from fuselet import compiler
 from fuselet.runtime.lists.launches import Queue
 from fuselet.targets.cuda.kernels.lists import PIECE, list_kernel
+from fuselet.targets.cuda.target import CudaTarget
+from packed_weights import packed
 from transformer_parts import feed_forward, low_then_high
 
 ARCHITECTURES = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
@@ -39,6 +41,7 @@ def assemble(tmp_path_factory):
         command = [ptxas, f"-arch={card}", "-c", "-v", "kernel.ptx", "-o", "kernel.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
+        assert all(int(n) <= 48 * 1024 for n in re.findall(r"(\d+) bytes smem", done.stderr))
         return done.stderr
 
     return run
@@ -174,14 +177,53 @@ def test_products_use_what_the_card_has(assemble, card):
         assert " 0 bytes spill stores" in assemble(kernel.assembly, card)
 
 
-@pytest.mark.parametrize("card", ["sm_70", "sm_90"])
+def attention_kernels(depth, card):
+    q, k, mask = half(1, 8, 1, depth), half(1, 2, 600, depth), torch.ones(1, 600, dtype=torch.bool)
+    return listings(
+        lambda *args: F.scaled_dot_product_attention(*args, enable_gqa=True), q, k, k + 1, mask, target=card
+    )
+
+
+@pytest.mark.parametrize("card", ["sm_70", "sm_80", "sm_90"])
 @pytest.mark.parametrize("depth", [64, 128, 256])
 def test_attention_moves_whole_vectors_and_stays_in_registers(assemble, card, depth):
-    q, k, mask = half(1, 8, 1, depth), half(1, 2, 600, depth), torch.ones(1, 600, dtype=torch.bool)
-    explain = fuselet.explain(F.scaled_dot_product_attention, target=card)
-    pieces, merge = (kernel.assembly for kernel in explain(q, k, k + 1, mask, enable_gqa=True).kernels)
-    assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", pieces)
-    assert all(" 0 bytes spill stores" in assemble(ptx, card) for ptx in (pieces, merge))
+    kernels = attention_kernels(depth, card)
+    assert len(kernels) == (1 if card == "sm_90" else 2) and ("mma.sync" in kernels[0]) == (card != "sm_70")
+    assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernels[0])
+    assert all(" 0 bytes spill stores" in assemble(ptx, card) for ptx in kernels)
+
+
+def test_attention_only_peeks_at_its_mask_before_it_waits():
+    before, _ = attention_kernels(64, "sm_90")[0].split("griddepcontrol.wait")
+    assert "launch_dependents" in before and "prefetch.global" in before
+    assert re.findall(r"(?:ld|st)\S*\.global", before) == ["ld.volatile.global"]
+
+
+@pytest.mark.parametrize(("card", "version"), [(70, 11000), (80, 11000), (90, 11080)])
+def test_the_oldest_drivers_take_every_family_of_kernels(assemble, monkeypatch, card, version):
+    monkeypatch.setattr(
+        compiler,
+        "target_for",
+        lambda name, real=compiler.target_for: (
+            CudaTarget(card, None, version) if isinstance(name, str) else real(name)
+        ),
+    )
+    x, w, ids = half(3, 256), half(64, 256), torch.randint(64, (300,))
+    programs = [
+        (feed_forward, x, x[0], w, w + 1, w.view(256, 64)),
+        (fuselet.lora, x, w[:8], w.view(-1, 8)),
+        (lambda x, w: F.linear(x, w), x, packed("q5_1", 32, 256)[0]),
+        (lambda x, w: F.linear(x, w.to(x.dtype) * 2), x, w.to(torch.int8)),
+        (lambda x: x.cumsum(1).softmax(1) + torch.rand_like(x), x),
+        (lambda x: x.softmax(1).sum(0), half(2, 40000)),
+        (lambda x, ids: fuselet.embedding_backward(x, ids, 64), half(300, 8), ids),
+    ]
+    for ptx in [
+        *attention_kernels(64, "sm_70"),
+        *(ptx for program in programs for ptx in listings(*program)),
+    ]:
+        assert f".version 7.{version % 100 // 10}\n.target sm_{card}" in ptx
+        assemble(ptx, f"sm_{card}")
 
 
 @pytest.mark.parametrize("rows", [1, 32])
@@ -194,8 +236,20 @@ def test_what_joins_a_product_stays_in_registers(assemble, monkeypatch, rows):
     )
     for ptx in kernels:
         before, after = ptx.split("griddepcontrol.wait")
-        assert "prefetch.global" in before and "mma.sync" in after and ".v4." in after
+        assert (
+            "prefetch.global" in before
+            and ("mma.sync" in after or "matmul_rows" in before)
+            and ".v4." in after
+        )
         assert " 0 bytes spill stores" in assemble(ptx, "sm_90")
+
+
+def test_few_columns_of_tall_tiles_fit_in_shared_memory(assemble):
+    x = half(11, 8192)
+    for ptx in listings(
+        lambda x, w, codes: (x @ w, F.linear(x + 1, codes)), x, half(8192, 32), packed("q4_0", 32, 8192)[0]
+    ):
+        assemble(ptx, "sm_90")
 
 
 @pytest.mark.parametrize("columns", [16, 4096])

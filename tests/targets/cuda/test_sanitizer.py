@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import fuselet
 import transformer_parts as parts
+from packed_weights import packed
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -116,14 +117,30 @@ def products():
 
 def joined_products():
     os.environ["FUSELET_MATMUL_ROWS"] = "32"
-    for count, width, inner in [(3, 264, 41), (27, 136, 24)]:
+    for count, width, inner in [(3, 264, 41), (27, 136, 24), (9, 24, 1032)]:
         shapes = (count, width), (width,), (inner, width), (inner, width), (width, inner)
         fuselet.fuse(parts.feed_forward)(*(ones(*shape) for shape in shapes)).cpu()
     shapes = (3, 1, 40), (40,), (36, 40), (12, 40), (12, 40), (12,), (12,), (3, 1, 5, 12), (3, 1, 5, 12)
     fuselet.fuse(parts.attention_inputs)(*(ones(*shape) for shape in shapes), torch.tensor([4]).cuda()).cpu()
-    packed = ones(19, 3, 16, dtype=torch.uint8), ones(19, 3, 1), ones(16)
+    codes = ones(19, 3, 16, dtype=torch.uint8), ones(19, 3, 1), ones(16)
     for unpack in parts.FORMATS[1:3]:
-        fuselet.fuse(lambda x, unpack=unpack: x @ unpack(*packed).T)(ones(2, 96)).cpu()
+        fuselet.fuse(lambda x, unpack=unpack: x @ unpack(*codes).T)(ones(2, 96)).cpu()
+
+
+def packed_products():
+    for kind, count, depth in [
+        ("gptq4", 3, 384),
+        ("q5_1", 11, 2336),
+        ("q6_k", 1, 256),
+        ("nf4", 20, 64),
+        ("fp8", 2, 96),
+    ]:
+        for dtype in DTYPES[kind != "q5_1" :]:
+            run(
+                lambda x, w: F.linear(x / 4, w),
+                ones(count, depth, dtype=dtype),
+                packed(kind, 37, depth, dtype, "cuda")[0],
+            )
 
 
 def scans():
@@ -133,7 +150,7 @@ def scans():
 
 
 def attention():
-    for count, keys, depth in [(1, 40, 64), (3, 601, 128), (2, 257, 13), (1, 300, 256)]:
+    for count, keys, depth in [(1, 40, 64), (3, 601, 128), (2, 257, 13), (1, 300, 256), (1, 8200, 8)]:
         q, k, mask = (
             ones(2, 4, count, depth),
             ones(2, 2, keys, depth),
@@ -145,7 +162,18 @@ def attention():
 
 FAMILIES = {
     family.__name__: family
-    for family in (maps, rows, columns, lists, embeddings, products, joined_products, scans, attention)
+    for family in (
+        maps,
+        rows,
+        columns,
+        lists,
+        embeddings,
+        products,
+        joined_products,
+        packed_products,
+        scans,
+        attention,
+    )
 }
 
 

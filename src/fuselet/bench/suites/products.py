@@ -67,9 +67,12 @@ def layer(
 ) -> Tensor:
     hidden = _norm(x, norm)
     q, k, v = (F.linear(hidden, w).view(1, 1, -1, _HEAD).transpose(1, 2) for w in weights[:3])
-    caches[0].index_copy_(2, at, _rotary(k, *angles))
-    caches[1].index_copy_(2, at, v)
-    heads = F.scaled_dot_product_attention(_rotary(q, *angles), caches[0], caches[1], enable_gqa=True)
+    q, k, v = (
+        _rotary(q, *angles),
+        caches[0].index_copy_(2, at, _rotary(k, *angles)),
+        caches[1].index_copy_(2, at, v),
+    )
+    heads = F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     attended = heads.transpose(1, 2).flatten(2)
     return feed_forward(x + F.linear(attended, weights[3]), norm, *weights[4:])
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fuselet.ir import graph, ops, rewrite, sizes
-from fuselet.ir.dtypes import DType, float32
+from fuselet.ir import graph, ops, rewrite
+from fuselet.ir.dtypes import DType
 from fuselet.ir.graph import Buffer, Graph, Node, resized
 from fuselet.ir.shapes import Shapes, view_strides
-from fuselet.ir.sizes import Shape, Size, Symbol
-from fuselet.loops.attention import LARGEST_TILE, PIECE, Attention, Form, Heads
+from fuselet.ir.sizes import Shape, Symbol
+from fuselet.loops.attention import Attention, Form, Heads
 from fuselet.loops.plan import Plan
 from fuselet.schedule.attention.written_out import join_attention
 from fuselet.schedule.indexing import dense_strides
@@ -110,21 +110,15 @@ class _Cut:
         shapes, (q, k, v, *mask) = self._shapes, self._operands
         scale, is_causal, scoring, *numbers = self._node.attr
         sinks = _heads(mask.pop()) if scoring and scoring.has_sinks else None
+        depth, value_depth = shapes.pin(q.shape[3]), shapes.pin(v.shape[3])
+        shapes.equal(v.shape[3], value_depth)  # The next product then sees joined heads as a plain matrix.
         out = self._stored[self._node] = self._result()
         batch, heads, rows, _ = q.shape
-        depth, value_depth = shapes.pin(q.shape[3]), shapes.pin(v.shape[3])
         group, keys = heads // self._key_heads, shapes.min(k.shape[2], rows) if is_causal else k.shape[2]
-        tile = next((n for n in (1, 2) if shapes.at_least(n, group * rows)), LARGEST_TILE)
-        form, partials = Form(depth, value_depth, tile, is_causal, scoring), None
-        pieces: Size = 1
-        if shapes.less(PIECE, keys):
-            pieces = sizes.ceil_div(keys, PIECE)
-            partials = self._temporary(float32, (batch * heads * rows * pieces * form.partial,)).address
-        tensors = *map(_heads, (q, k, v)), _heads(mask[0]) if mask else None, sinks, _heads(out)
-        counts = batch, self._key_heads, group, rows, keys, sizes.ceil_div(group * rows, tile), pieces
-        return Attention._make(
-            (*tensors, partials, *counts, depth**-0.5 if scale is None else scale, (*numbers,))
-        ), form
+        scale = depth**-0.5 if scale is None else scale
+        tensors = _heads(q), _heads(k), _heads(v), _heads(mask[0]) if mask else None, sinks, _heads(out)
+        found = Attention(*tensors, batch, self._key_heads, group, rows, keys, scale, (*numbers,))
+        return found, Form(depth, value_depth, is_causal, scoring)
 
     def rest(self) -> list[Write]:
         reads = {

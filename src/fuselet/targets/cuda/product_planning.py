@@ -21,9 +21,12 @@ def add_launches(result: Plan, graph: Graph, features: frozenset[str]) -> None:
         if waiting and len(stage.products) == len(tasks) == 1 and not before:
             both = lora.launch(result, waiting.products[0], tasks[0], features)
         if waiting and not both:
-            result.launches += split_k.launches(result, join(waiting, result.shapes)[1], features)
+            split_k.add_launches(result, join(waiting, result.shapes)[1], features)
         planning.add_launches(result, before, features)
         waiting = stage if stage.feeds_next and len(stage.products) == 1 and not both else None
+        if both:
+            result.launches.append(both)
+        elif not waiting:
+            split_k.add_launches(result, tasks, features)
         if not waiting:
-            result.launches += [both] if both else split_k.launches(result, tasks, features)
             planning.add_launches(result, after, features)

@@ -19,7 +19,7 @@ class CudaTarget(CudaLoader):
             return planning.plan(graph, hints, self.features)
         from fuselet.schedule.attention.cuts import plan_around
         from fuselet.targets.cuda import product_planning
-        from fuselet.targets.cuda.kernels import attention
+        from fuselet.targets.cuda.kernels.attention import planning as attention
 
         return plan_around(graph, hints, self.features, product_planning.add_launches, attention.add_launches)
 

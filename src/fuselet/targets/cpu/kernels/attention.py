@@ -10,8 +10,9 @@ from fuselet.codegen.arguments import Static
 from fuselet.codegen.attention import PartialSoftmax, QueryRow, Unit, line, multiply_add, score, split, weight
 from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.products import read
+from fuselet.ir import sizes
 from fuselet.ir.dtypes import DType, float32, int32, int64
-from fuselet.loops.attention import PIECE, Attention, Form
+from fuselet.loops.attention import PIECE, TILES, Attention, Form, divided
 from fuselet.loops.plan import Plan
 from fuselet.targets.cpu.emit.costs import WORK_PER_THREAD
 from fuselet.targets.cpu.kernels.launching import Worker, launch
@@ -22,6 +23,10 @@ _KEYS_AHEAD, _CACHE_LINE = 12, 64
 
 
 def add_launches(plan: Plan, a: Attention, form: Form, features: frozenset[str]) -> None:
+    is_short = plan.shapes.at_least(PIECE, a.keys)
+    a, form = divided(
+        plan, a, form, TILES, 1 if is_short else sizes.ceil_div(a.keys, PIECE), is_merged=is_short
+    )
     rows, args = a.batch * a.key_heads * a.group * a.rows, (a, Static(form))
     work = rows * a.keys * (form.depth + form.value_depth)
     plan.launches.append(launch("attention", _pieces, args, work // WORK_PER_THREAD + 1, features))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from fuselet.codegen.builder import Function, Module, Pointer, Value
+from fuselet.codegen.syntax import type_name
 from fuselet.ir.dtypes import DType, uint32, uint64
 from fuselet.targets.cuda.emit.ptx import ptx
 
@@ -23,25 +26,41 @@ def entry_point(name: str, features: frozenset[str], most_threads: int, **direct
 
     `directives` are further attributes of NVVM's, such as `minctasm` and `cluster_dim`.
     """
-    fn = early_entry_point(name, features, most_threads, **directives)
+    fn = _kernel(name, features, most_threads, directives)
     wait_for_last_kernel(fn)
     return fn
 
 
 def early_entry_point(name: str, features: frozenset[str], most_threads: int, **directives: int) -> Function:
-    """The same, for a kernel that calls `wait_for_last_kernel` itself."""
+    """The same, for a kernel of a decoding step, which calls `wait_for_last_kernel` itself.
+
+    It lets the next kernel start at once, so that its blocks prefetch and wait wherever there is room.
+    """
+    fn = _kernel(name, features, most_threads, directives)
+    if "early_start" in features:
+        ptx(fn, "griddepcontrol.launch_dependents;")
+    return fn
+
+
+def _kernel(name: str, features: frozenset[str], most_threads: int, directives: dict[str, int]) -> Function:
     settings = {"maxntid": most_threads, **directives}
     attributes = " ".join(f'"nvvm.{key}"="{value}"' for key, value in settings.items())
     return Module(features, table_space=GLOBAL).function(name, prefix="ptx_kernel", attributes=attributes)
 
 
 def wait_for_last_kernel(fn: Function) -> None:
-    """Every thread of a kernel that starts early must do this, and before it only prefetch.
+    """Every thread of a kernel that starts early must do this, and before it only prefetch or `peek`.
 
     What the last kernel may have written is not `invariant`: compilers move such loads ahead of the wait.
     """
     if "early_start" in fn.module.features:
         ptx(fn, "griddepcontrol.wait;")
+
+
+def peek(pointer: Pointer) -> Value:
+    """A load before the wait, good only as a hint. It leaves nothing stale in the L1 cache."""
+    text = f"load volatile {type_name(pointer.dtype)}, {pointer}, align {pointer.dtype.itemsize}"
+    return pointer.fn.value(text, pointer.dtype)
 
 
 def thread_index(fn: Function) -> Value:
@@ -70,9 +89,16 @@ def warp_barrier(fn: Function) -> None:
     fn.call_void("llvm.nvvm.bar.warp.sync", [fn.constant(-1, uint32)])
 
 
+def keep_loads_ahead(fn: Function) -> None:
+    """To save registers, the assembler moves a load down to its first use, but not past this.
+
+    The whole warp must get here.
+    """
+    warp_barrier(fn)
+
+
 def has_clusters(features: frozenset[str]) -> bool:
-    """The relaxed barrier and `st.async` came with the same PTX as large parameters."""
-    return {"sm_90", "large_parameters"} <= features
+    return "clusters" in features
 
 
 def arrive_in_cluster(fn: Function, *, with_writes: bool = False) -> None:
@@ -112,3 +138,23 @@ def exchange(value: Value, distance: int) -> Value:
     everyone, step, last = (fn.constant(number, uint32) for number in (-1, distance, WARP - 1))
     moved = fn.call("llvm.nvvm.shfl.sync.bfly.i32", [everyone, value.bitcast(uint32), step, last], uint32)
     return moved.bitcast(dtype)
+
+
+def value_of(value: Value, lane: Value) -> Value:
+    """The 32-bit `value` of the thread at that place in the warp, modulo 32. The whole warp must get here."""
+    everyone, last = (value.fn.constant(number, uint32) for number in (-1, WARP - 1))
+    operands = [everyone, value.bitcast(uint32), lane.bitcast(uint32), last]
+    return value.fn.call("llvm.nvvm.shfl.sync.idx.i32", operands, uint32).bitcast(value.dtype)
+
+
+def ballot(condition: Value) -> Value:
+    """A bit for each thread of the warp, all of which must get here."""
+    fn = condition.fn
+    return fn.call("llvm.nvvm.vote.ballot.sync", [fn.constant(-1, uint32), condition], uint32)
+
+
+def across(value: Value, combine: Callable[[Value, Value], Value], apart: int = 1) -> Value:
+    """Combines over the threads of the warp that are a multiple of `apart` from this one."""
+    while apart < WARP:
+        value, apart = combine(value, exchange(value, apart)), 2 * apart
+    return value

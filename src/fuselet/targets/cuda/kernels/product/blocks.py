@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Function, Value
-from fuselet.ir import sizes
+from fuselet.ir import packing, sizes
 from fuselet.ir.dtypes import int32, int64, uint32
 from fuselet.ir.shapes import Shapes
 from fuselet.loops.plan import Plan
-from fuselet.loops.product import ROWS, Computed, Matrix, Operand, Product
-from fuselet.targets.cuda.emit import threads
+from fuselet.loops.product import ROWS, Computed, Matrix, Packed, Product
+from fuselet.targets.cuda.emit import instructions, threads
+from fuselet.targets.cuda.emit.instructions import QUAD
 from fuselet.targets.cuda.emit.threads import WARP
-from fuselet.targets.cuda.kernels.product import instructions
 from fuselet.targets.cuda.kernels.product.loads import VECTOR_BYTES, is_aligned
-from fuselet.targets.cuda.kernels.product.tiles import QUAD, Tiling
+from fuselet.targets.cuda.kernels.product.packed import OWN, STEP
+from fuselet.targets.cuda.kernels.product.tiles import Tiling
 
 # For each layout, a quad's columns and a chunk's steps. A warp then reads runs of 64 bytes or more.
 _ALONG_DEPTH, _ALONG_COLUMNS = (2, 4), (4, 2)
 # The weights that a thread computes of one column in a chunk, unless one run is longer.
 _COMPUTED_IN_CHUNK = 32
+# For packed weights, a quad's columns and a chunk's length.
+_PACKED_COLUMNS, _PACKED_CHUNK = 4, 128
 
 
 class Block(NamedTuple):
@@ -37,8 +40,8 @@ class Block(NamedTuple):
     def narrowed(self, product: Product) -> Product:
         """A stride that is known to fit 32 bits takes one instruction to multiply, and not four."""
 
-        def narrow(operand: Operand) -> Operand:
-            if isinstance(operand, Computed) or not self.short_strides:
+        def narrow(operand: Any) -> Any:
+            if not isinstance(operand, Matrix) or not self.short_strides:
                 return operand
             line, depth, stack = (stride.cast(uint32).cast(int64) for stride in operand[2:5])
             return operand._replace(line_stride=line, depth_stride=depth, stack_stride=stack)
@@ -55,6 +58,16 @@ def has_short_strides(shapes: Shapes, *products: Product) -> bool:
 def tiling_for(plan: Plan, product: Product, features: frozenset[str]) -> Tiling:
     """All that decides the order of the sums follows from the operands, and not from the number of rows."""
     shapes, x, w = plan.shapes, product.x, product.w
+    tensor_cores = "sm_80" in features and w.dtype.is_half and x.dtype is w.dtype
+    one_row = not tensor_cores and shapes.equal(product.rows, 1)
+    if isinstance(w, Packed):
+        assert isinstance(x, Matrix)
+        aligned_x = is_aligned(plan, x, product.depth, OWN)
+        aligned_w = all(plan.is_aligned(array.address, VECTOR_BYTES) for array in w.arrays.present().values())
+        steps = _PACKED_CHUNK // STEP
+        unrolled = steps if tensor_cores else packing.RUN // STEP
+        choices = tensor_cores, one_row, aligned_x, aligned_w, instructions.STREAMING, unrolled, True
+        return Tiling(False, _PACKED_COLUMNS, OWN, steps, *choices)
     along_depth = isinstance(w, Computed) or shapes.equal(w.depth_stride, 1)
     quad_columns, steps = _ALONG_DEPTH if along_depth else _ALONG_COLUMNS
     if isinstance(w, Computed):
@@ -64,8 +77,6 @@ def tiling_for(plan: Plan, product: Product, features: frozenset[str]) -> Tiling
         vector = VECTOR_BYTES // w.dtype.itemsize
         along = (w, product.depth, vector) if along_depth else (w.transposed(), product.columns, quad_columns)
         aligned_w = is_aligned(plan, *along)
-    tensor_cores = "sm_80" in features and w.dtype.is_half and x.dtype is w.dtype
-    one_row = not tensor_cores and shapes.equal(product.rows, 1)
     aligned_x = (
         shapes.divisible(product.depth, vector)
         if isinstance(x, Computed)

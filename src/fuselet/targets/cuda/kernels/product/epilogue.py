@@ -10,8 +10,7 @@ from fuselet.ir import ops
 from fuselet.ir.dtypes import int32, int64, uint32
 from fuselet.loops.nest import Access, Param, Step
 from fuselet.loops.product import Dot, Task
-from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.kernels.product import instructions
+from fuselet.targets.cuda.emit import instructions, threads
 from fuselet.targets.cuda.kernels.product.operands import checked
 
 
@@ -36,6 +35,7 @@ class Element:
 
     def __init__(self, task: Task, member: Value, row: Value, column: Value) -> None:
         self._fn, self._epilogue, self._params = row.fn, task.epilogue, task.params
+        self._loaded: dict[Access, Value] = {}
         roles = self._epilogue.batch_axes, self._epilogue.row_axes, self._epilogue.column_axes
         parts = (_unflatten(task, axes, flat) for axes, flat in zip(roles, (member, row, column)))
         self._index = {axis: at.cast(int64) for part in parts for axis, at in part.items()}
@@ -45,6 +45,12 @@ class Element:
         for number, step in enumerate(self._epilogue.nest.steps):
             if step.op is ops.LOAD and number not in self._epilogue.sums:
                 instructions.prefetch_if(is_wanted, self._pointer(step.attr))
+
+    def preload(self) -> None:
+        """Starts its plain loads, such as a residual's, so that they are not waited for after the sums."""
+        for number, step in enumerate(self._epilogue.nest.steps):
+            if step.op is ops.LOAD and not step.args and number not in self._epilogue.sums:
+                self._loaded[step.attr] = self._pointer(step.attr).load()
 
     def finish(self, sums: Sequence[Value]) -> None:
         nest, values = self._epilogue.nest, dict(zip(self._epilogue.sums, sums, strict=True))
@@ -86,7 +92,7 @@ class Element:
             return first + self._offset(step.attr)
         pointer = self._pointer(step.attr)
         if not args:
-            return pointer.load()
+            return self._loaded[step.attr] if step.attr in self._loaded else pointer.load()
         is_valid, *offsets = args
         loaded = self._fn.variable(self._fn.constant(0, pointer.dtype))
         with self._fn.when(is_valid):

@@ -11,7 +11,7 @@ from fuselet.ir.dtypes import DType, int64, uint32
 from fuselet.ir.sizes import Size
 from fuselet.loops.plan import Plan
 from fuselet.loops.product import Computed, Matrix
-from fuselet.targets.cuda.kernels.product import instructions
+from fuselet.targets.cuda.emit import instructions
 from fuselet.targets.cuda.kernels.product.operands import WarpOperandEvaluator, layer_of
 
 VECTOR_BYTES = 16
@@ -106,8 +106,9 @@ class ComputedLine:
         depth: Value,
         has_tail: bool,
         known: Values | None = None,
+        hints: str = "",
     ) -> None:
-        self._evaluator, self._dtype = WarpOperandEvaluator(line.fn, operand), operand.dtype
+        self._evaluator, self._dtype = WarpOperandEvaluator(line.fn, operand, hints), operand.dtype
         self._values, self._has_tail = self._evaluator.line(member, line.unsigned_bits(), known), has_tail
         self._runs = depth.cast(uint32) // self._evaluator.lanes
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from fuselet.codegen import halves, products
-from fuselet.codegen.builder import Value
-from fuselet.codegen.steps import Reader
+from fuselet.codegen.builder import Function, Value
+from fuselet.codegen.steps import Reader, storage
 from fuselet.ir import ops
-from fuselet.ir.dtypes import UNSIGNED, DType, bfloat16, float16, float32, int32, uint8, uint16, uint32
+from fuselet.ir.dtypes import UNSIGNED, DType, bfloat16, bool_, float16, float32, int32, uint8, uint16, uint32
 from fuselet.loops.nest import Step
-from fuselet.loops.product import Matrix
-from fuselet.targets.cuda.emit import assertions
+from fuselet.loops.product import LINE, Computed, Matrix, Read
+from fuselet.targets.cuda.emit import assertions, instructions, threads
 
 _MAGIC = 1.5 * 2**23  # Its last place is 1, and it has room for a 22-bit integer on either side.
 _EACH_BYTE = 0x01010101
@@ -28,6 +28,21 @@ def layer_of(matrix: Matrix, member: Value) -> Value:
 
 
 class WarpOperandEvaluator(products.OperandEvaluator):
+    """`hints` are for the whole vectors that it streams."""
+
+    def __init__(self, fn: Function, operand: Computed, hints: str = "") -> None:
+        super().__init__(fn, operand)
+        self._hints = hints
+
+    def _parameter(self, step: Step, args: list[Value]) -> Value:
+        is_stream = self._hints and step.op is ops.READ and step.axes >> LINE == 0b11 and args[0].lanes == 1
+        if is_stream and step.attr == Read(tuple(range(lanes := 16 // step.dtype.itemsize)), 16):
+            pointer = args[0].as_pointer(storage(step.dtype), threads.GLOBAL)
+            return instructions.load_if(self.fn.constant(1, bool_), pointer, lanes, self._hints).bitcast(
+                pointer.dtype
+            )
+        return super()._parameter(step, args)
+
     def _step(self, step: Step, args: list[Value], read: Reader) -> Value:
         if step.op is ops.CHECK:
             return checked(*args)
@@ -44,8 +59,9 @@ class WarpOperandEvaluator(products.OperandEvaluator):
             # A GPU converts integers at an eighth of the rate at which it adds.
             (value,), (low, high) = args, self.intervals[step.args[0]] or (0, 1 << 32)
             if value.dtype.bits == 8 and value.lanes % 4 == 0 and "sm_80" in self.fn.module.features:
-                is_small = step.dtype is float16 or (step.dtype is bfloat16 and low >= 0 and high < 128)
-                if is_small:
+                if step.dtype is bfloat16 and low < 0:
+                    return halves.widen(_from_signed_bytes(value).bitcast(uint16), step.dtype)
+                if step.dtype is float16 or (step.dtype is bfloat16 and high < 128):
                     return halves.widen(_from_bytes(value, step.dtype, low < 0).bitcast(uint16), step.dtype)
                 args = [_from_bytes(value, float32, low < 0)]
             elif low >= -(1 << 22) and high < 1 << 22:
@@ -66,3 +82,17 @@ def _from_bytes(value: Value, dtype: DType, is_signed: bool) -> Value:
     ]
     leading = fn.constant((top << dtype.bits - 8) + offset, UNSIGNED[dtype.bits], value.lanes)
     return fn.pack(placed).bitcast(dtype) - leading.bitcast(dtype)
+
+
+def _from_signed_bytes(value: Value) -> Value:
+    """Seven bits fit a bfloat16, with 128 added. The sign bit says whether 128 or 256 is taken away."""
+    fn, words = value.fn, value.bitcast(uint32)
+    top = fn.constant(_TOP_BYTES[bfloat16], uint32)
+    placed = fn.pack(
+        [
+            fn.call("llvm.nvvm.prmt", [words.lane(n), top, top.like(pick)], uint32)
+            for n in range(words.lanes)
+            for pick in (0x4140, 0x4342)
+        ]
+    )
+    return (placed & 0xFF7FFF7F).bitcast(bfloat16) - (placed & 0xFF80FF80).bitcast(bfloat16)

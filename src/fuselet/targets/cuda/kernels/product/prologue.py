@@ -35,7 +35,7 @@ def reduce_rows(x: Operand, tile: Tile, height: int, warps: int, name: str) -> C
     }
     thread = threads.thread_index(fn)
     with each((thread // WARP).cast(int32), tile.rows, warps) as row:
-        values = _reduce(x, tile, tile.row + row)
+        values = reduce_row(x, tile, tile.row + row)
         with fn.when((thread % WARP).eq(0)):
             for number, table in tables.items():
                 (table + row).store(values[number].cast(table.dtype))
@@ -43,7 +43,8 @@ def reduce_rows(x: Operand, tile: Tile, height: int, warps: int, name: str) -> C
     return lambda row: {n: (table + row).load().cast(steps[n].dtype) for n, table in tables.items()}
 
 
-def _reduce(x: Computed, tile: Tile, row: Value) -> Values:
+def reduce_row(x: Computed, tile: Tile, row: Value) -> Values:
+    """A scope with the results for this row of x. The whole warp must get here."""
     fn = row.fn
     evaluator = WarpOperandEvaluator(fn, x)
     steps, runs = x.expression.steps, tile.depth.cast(uint32) // evaluator.lanes
@@ -63,7 +64,5 @@ def _reduce(x: Computed, tile: Tile, row: Value) -> Values:
         for number, total in zip(numbers, totals):
             combine = functools.partial(elementwise.apply, steps[number].attr)
             result = functools.reduce(combine, map(total.value.lane, range(evaluator.lanes)))
-            for distance in (1, 2, 4, 8, 16):
-                result = combine(result, threads.exchange(result, distance))
-            values[number] = result
+            values[number] = threads.across(result, combine)
     return values

@@ -9,26 +9,26 @@ give the same bits.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fuselet.codegen import arguments
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Module, Value
-from fuselet.codegen.products import Values, element
+from fuselet.codegen.products import Values
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import float32, int32, uint32
+from fuselet.ir.packing import Encoding
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 from fuselet.loops.descriptions import describe
 from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.loops.product import ROWS, Computed, Task
+from fuselet.loops.product import ROWS, Computed, Packed, Task
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
-from fuselet.targets.cuda.kernels.product import blocks, instructions, prologue
+from fuselet.targets.cuda.kernels.product import blocks, prefetching, prologue, stored_rows
 from fuselet.targets.cuda.kernels.product.cluster_reduce import CLUSTER, Inbox
 from fuselet.targets.cuda.kernels.product.epilogue import Element, column_of
-from fuselet.targets.cuda.kernels.product.operands import WarpOperandEvaluator
 from fuselet.targets.cuda.kernels.product.tiles import (
     Chunks,
     Tile,
@@ -40,10 +40,7 @@ from fuselet.targets.cuda.kernels.product.tiles import (
 )
 
 _SPLITS = CLUSTER
-_CLUSTER_WARPS = (4, 8, 16)
-
-# A block asks for this many lines of weights before it waits. More only hold up its loads.
-_EARLY_LINES, _LINE_BYTES = 128, 128
+_CLUSTER_WARPS = (4, 8, 16, 32)
 
 # A large card has about 132 multiprocessors, with room for 256 warps of clustered blocks, 8 times over.
 _FEW_TILES, _MOST_CLUSTER_WARPS = 132, 256
@@ -53,6 +50,9 @@ _TALL_TILES = {16: (16, 2, 4), 32: (32, 4, 1)}
 
 # Weights that take no more steps than this are computed within 64 registers.
 _FEW_STEPS = 64
+
+# A block has 48 KB of shared memory.
+_MOST_SHARED_SUMS = 12 * 1024
 
 # Every driver takes 4 KB of parameters.
 _MOST_PARAMS = 512
@@ -76,15 +76,15 @@ class _BlockWork(NamedTuple):
     blocks: Word
 
 
-def launches(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> Iterator[Launch]:
+def add_launches(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> None:
     batch: list[Task] = []
-    for task in tasks:
+    for task in stored_rows.add_launches(plan, tasks, features):
         if batch and len(arguments.split((*batch, task))[1]) + 3 * (len(batch) + 1) > _MOST_PARAMS:
-            yield _launch(plan, batch, features)
+            plan.launches.append(_launch(plan, batch, features))
             batch = []
         batch.append(task)
     if batch:
-        yield _launch(plan, batch, features)
+        plan.launches.append(_launch(plan, batch, features))
 
 
 def _launch(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> Launch:
@@ -109,32 +109,45 @@ def _launch(plan: Plan, tasks: Sequence[Task], features: frozenset[str]) -> Laun
 
 
 def _passes(plan: Plan, task: Task, features: frozenset[str]) -> list[_Pass]:
-    """All have tiles of one shape. Where dots come in pairs, a quad takes half as many columns of each."""
+    """All have tiles of one shape. Where dots come in pairs, a quad takes half as many columns of each.
+
+    Packed weights keep all their columns, since fewer would make short loads.
+    """
     shapes, products = plan.shapes, [dot.product for dot in task.dots]
     tilings = [blocks.tiling_for(plan, product, features) for product in products]
     lines, height, unrolled = max(tiling.quad_columns for tiling in tilings), ROWS, 4
     if all(tiling.tensor_cores for tiling in tilings) and shapes.less(ROWS, products[0].rows):
-        height, wide, unrolled = _TALL_TILES[16 if shapes.at_least(16, products[0].rows) else 32]
+        is_lower = any(isinstance(p.w, Packed) for p in products) or shapes.at_least(16, products[0].rows)
+        height, wide, unrolled = _TALL_TILES[16 if is_lower else 32]
         lines = max(lines, wide)
-    alike: dict[object, list[int]] = {}
-    for number, (dot, tiling) in enumerate(zip(task.dots, tilings)):
+    alike: dict[tuple[Tiling, Encoding | None, object], list[int]] = {}
+    for number, (product, tiling) in enumerate(zip(products, tilings)):
+        encoding = product.w.encoding if isinstance(product.w, Packed) else None
         if not tiling.along_depth and not _has_whole_vectors(task, number, lines, shapes):
-            tiling = tiling._replace(aligned_w=False, unrolled=1)
-        tiling = tiling._replace(height=height, unrolled=min(tiling.unrolled, unrolled))
-        alike.setdefault((dot.product.x, dot.product.depth, dot.product.w.dtype, tiling), []).append(number)
-    kinds = [(key[-1], dots) for key, dots in alike.items()]  # type: ignore[index]
-    can_pair = all(t.along_depth and (len(dots) % 2 == 0 or not t.tensor_cores) for t, dots in kinds)
-    together = 2 if can_pair and any(len(dots) > 1 for _, dots in kinds) else 1
-    sources = [product.x for product in products]
-    return [
-        _Pass(
-            (*dots[at : at + together],),
-            t._replace(quad_columns=lines // together),
-            sources.index(sources[dots[0]]),
+            tiling = tiling._replace(aligned_w=False, unrolled=tiling.unrolled if encoding else 1)
+        tiling = tiling._replace(
+            height=height, unrolled=tiling.unrolled if encoding else min(tiling.unrolled, unrolled)
         )
-        for t, dots in kinds
-        for at in range(0, len(dots), together)
-    ]
+        alike.setdefault((tiling, encoding, (product.x, product.depth, product.w.dtype)), []).append(number)
+    can_halve = all(
+        t.along_depth and (len(dots) % 2 == 0 or not t.tensor_cores) for (t, *_), dots in alike.items()
+    )
+    halves = can_halve and any(len(dots) > 1 for dots in alike.values())
+    sources, passes = [(product.x, product.depth) for product in products], []
+    for (tiling, encoding, _), dots in alike.items():
+        has_room = encoding and tiling.tensor_cores and height == ROWS and _is_light(encoding)
+        together, tiling = (
+            2 if halves or has_room else 1,
+            tiling._replace(quad_columns=lines // 2 if halves else lines),
+        )
+        for at in range(0, len(dots), together):
+            passes.append(_Pass((*dots[at : at + together],), tiling, sources.index(sources[dots[0]])))
+    return passes
+
+
+def _is_light(encoding: Encoding) -> bool:
+    """Whether the registers hold a chunk of two such weights."""
+    return encoding.bits == 4 and not encoding.super_group
 
 
 def _has_whole_vectors(task: Task, number: int, lanes: int, shapes: Shapes) -> bool:
@@ -143,7 +156,8 @@ def _has_whole_vectors(task: Task, number: int, lanes: int, shapes: Shapes) -> b
     if not axes or not shapes.equal(strides[-1], 1):
         return False
     length = task.params[task.epilogue.nest.kept[axes[-1]].slot]
-    return all(shapes.divisible(size, lanes) for size in (first, length, *strides[:-1]))
+    is_padded = len(axes) == 1 and isinstance(task.dots[number].product.w, Packed)
+    return all(shapes.divisible(size, lanes) for size in (first, 0 if is_padded else length, *strides[:-1]))
 
 
 def _block(
@@ -161,11 +175,16 @@ def _block(
     chunks = functools.reduce(shapes.max, (sizes.ceil_div(p.depth, _SPLITS * t.chunk) for p, t in every))
     tilings = [tiling for _, tiling in every]
     if threads.has_clusters(features) and len(products) == len(tasks) and shapes.less(2, chunks):
-        for warps in _CLUSTER_WARPS:
-            fits = all(warps * WARP >= t.places for t in tilings) and shapes.at_least(
-                _MOST_CLUSTER_WARPS, warps * tiles
+        # With 32 warps, a thread has 64 registers.
+        for warps in _CLUSTER_WARPS[: None if all(t.one_row for t in tilings) else -1]:
+            fits = all(
+                t.places <= warps * WARP and (warps + CLUSTER) * t.places < _MOST_SHARED_SUMS for t in tilings
             )
-            if fits and shapes.at_least(warps, chunks):
+            if (
+                fits
+                and shapes.at_least(_MOST_CLUSTER_WARPS, warps * tiles)
+                and shapes.at_least(warps, chunks)
+            ):
                 return block._replace(warps=warps, cluster=CLUSTER)
     # With 32 sums, or with 8 rows of widened halves, a thread takes over 128 registers.
     if any(t.height > 2 * ROWS for t in tilings) or any(
@@ -179,9 +198,11 @@ def _block(
     (product, tiling), *others = every
     if others or tiling.height > ROWS or isinstance(product.x, Computed) or not tiling.tensor_cores:
         return block._replace(resident=2)
+    if isinstance(product.w, Packed):
+        return block._replace(resident=2)
     if isinstance(product.w, Computed):  # More warps hide the time that unpacking takes.
         is_light = tiling.vector <= 32 and len(product.w.expression.steps) <= _FEW_STEPS
-        return block._replace(resident=4 if is_light else 2)
+        return block._replace(resident=(4 if tiling.vector <= 16 else 3) if is_light else 2)
     # Tiles along the columns are fewer and longer, so it matters more that all of them run at once.
     return block._replace(resident=2 if tiling.along_depth else 3)
 
@@ -227,13 +248,21 @@ def _emit_task(work: _BlockWork, passes: Sequence[_Pass], block: blocks.Block, n
     spots = [shape.position(place) for place in places]
     are_real = [(place < shape.places) & (m < rows) & (n < columns) for place, (m, n) in zip(places, spots)]
 
-    for each in passes if "early_start" in fn.module.features and block.cluster == 1 else ():
-        for dot in each.dots:
-            _prefetch_weights(
-                each.tiling, weights[dot], tiles[dot], _EARLY_LINES // len(each.dots), block.warps * WARP
-            )
-    Element(task, member, row, column).prefetch(thread.eq(0))
+    if "early_start" in fn.module.features:
+        # Later blocks start with no kernel left to wait for.
+        with fn.when(rank.eq(0) & (threads.block_index(fn) < _FEW_TILES * max(block.resident, 2))):
+            for each in passes:
+                for dot in each.dots:
+                    prefetching.weights(
+                        each.tiling, weights[dot], tiles[dot], len(each.dots), block.warps * WARP
+                    )
+            for source in dict.fromkeys(each.source for each in passes):
+                prefetching.shared_by_rows(products[source].x, tiles[source])
+    elements = [Element(task, member, row + m.min(rows - 1), column + n.min(columns - 1)) for m, n in spots]
+    elements[0].prefetch(thread.eq(0))
     threads.wait_for_last_kernel(fn)
+    if len(elements) == 1 and block.resident < 3:
+        elements[0].preload()
     inbox = Inbox(fn, shape.places, rows * columns.min(shape.width)) if block.cluster > 1 else None
 
     apart = block.warps * block.cluster
@@ -260,32 +289,11 @@ def _emit_task(work: _BlockWork, passes: Sequence[_Pass], block: blocks.Block, n
             found.update((dot, total.value) for dot, total in zip(dots, own))
     if inbox is not None:
         inbox.wait_until_open()
-    for (m, n), is_real, found in zip(spots, are_real, totals):
+    for own_element, is_real, found in zip(elements, are_real, totals):
         with fn.when(is_real):
             if inbox is None:
-                Element(task, member, row + m, column + n).finish([found[dot] for dot in sorted(found)])
+                own_element.finish([found[dot] for dot in sorted(found)])
             else:
                 inbox.send(thread, found[0], [0])
                 with fn.when(rank.eq(0)):
-                    Element(task, member, row + m, column + n).finish([inbox.receive(thread)])
-
-
-def _prefetch_weights(tiling: Tiling, weights: Weights, tile: Tile, lines: int, block_size: int) -> None:
-    """Asks for the first lines of a tile, so that the memory works while the last kernel's writes drain."""
-    fn, w = tile.row.fn, weights.operand
-    if not isinstance(w, Computed) and w.pick:
-        return  # The last kernel may be what picks the matrix.
-    for first in range(0, lines, block_size):
-        line = threads.thread_index(fn).cast(int32) + first
-        n, k = (line % tiling.width, line // tiling.width) if tiling.along_depth else (line.like(0), line)
-        if isinstance(w, Computed):
-            k *= _LINE_BYTES  # A weight takes about a byte.
-            evaluator = WarpOperandEvaluator(fn, w)
-            pointers = evaluator.addresses(
-                evaluator.stream_scope(tile.member, weights.column(n)), k // evaluator.lanes
-            )
-        else:
-            k *= _LINE_BYTES // w.dtype.itemsize if tiling.along_depth else 1
-            pointers = [element(w, weights.column(n), k, tile.member)]
-        for pointer in pointers:
-            instructions.prefetch_if((line < lines) & (n < tile.columns) & (k < tile.depth), pointer)
+                    own_element.finish([inbox.receive(thread)])

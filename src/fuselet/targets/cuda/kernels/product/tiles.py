@@ -14,15 +14,14 @@ from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Pointer, Value, Variable, each
 from fuselet.codegen.products import Values
-from fuselet.codegen.steps import decode
-from fuselet.ir.dtypes import DType, float32, int32, uint32
-from fuselet.loops.product import ROWS, Matrix, Operand
+from fuselet.ir.dtypes import float32, int32
+from fuselet.loops.product import ROWS, Matrix, Operand, Packed
 from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.instructions import QUAD, QUADS
 from fuselet.targets.cuda.emit.threads import WARP
-from fuselet.targets.cuda.kernels.product import instructions
+from fuselet.targets.cuda.kernels.product.cores import PlainCores, TensorCores
 from fuselet.targets.cuda.kernels.product.loads import ComputedLine, CrossLines, Lines, StoredLine
-
-QUAD, QUADS = 4, 8
+from fuselet.targets.cuda.kernels.product.packed import PackedColumns, Stretch
 
 
 class Tiling(NamedTuple):
@@ -63,7 +62,7 @@ class Tiling(NamedTuple):
 
 
 class Weights(NamedTuple):
-    operand: Operand
+    operand: Operand | Packed
     column: Callable[[Value], Value]
     """The operand's column for each of the tile's."""
 
@@ -78,67 +77,6 @@ class Tile(NamedTuple):
     depth: Value
 
 
-class _TensorCores:
-    def __init__(self, tiling: Tiling, dtypes: tuple[DType, DType], columns: int, quad: Value) -> None:
-        self._dtype = dtypes[1]
-        self.x_rows = [quad + first for first in range(0, tiling.height, ROWS)]
-        self.count = 2 * columns * len(self.x_rows)
-
-    def add(self, sums: list[Variable], xs: Sequence[list[Value]], ws: Sequence[list[Value]]) -> None:
-        """Any order of the depth will do, as long as x and w agree on it."""
-        weights = [*map(_pairs, ws)]
-        for group, b in enumerate(map(_pairs, xs)):
-            for column in range(0, len(ws), 2):
-                (upper, lower), c = weights[column : column + 2], sums[2 * (group * len(ws) + column) :][:4]
-                for at in range(0, len(b), 2):
-                    a = upper[at], lower[at], upper[at + 1], lower[at + 1]
-                    results = instructions.multiply_fragments(
-                        self._dtype, a, b[at : at + 2], [s.value for s in c]
-                    )
-                    for total, result in zip(c, results):
-                        total.value = result
-
-    def registers(self, sums: list[Value], member: Value) -> list[Value]:
-        return sums
-
-
-def _pairs(halves: Sequence[Value]) -> list[Value]:
-    pack = halves[0].fn.pack
-    return [pack(halves[at : at + 2]).bitcast(uint32) for at in range(0, len(halves), 2)]
-
-
-class _PlainCores:
-    def __init__(self, tiling: Tiling, dtypes: tuple[DType, DType], columns: int, quad: Value) -> None:
-        self._dtypes, self._rows, self._columns = dtypes, 1 if tiling.one_row else tiling.height, columns
-        self.x_rows, self.count = [*map(quad.like, range(self._rows))], self._rows * columns
-
-    def add(self, sums: list[Variable], xs: Sequence[list[Value]], ws: Sequence[list[Value]]) -> None:
-        weights = [_widened(column, self._dtypes[1]) for column in ws]
-        for row, x in enumerate(xs):
-            factors = _widened(x, self._dtypes[0])
-            for total, column in zip(sums[row :: self._rows], weights):
-                for factor, weight in zip(factors, column):
-                    total.value = factor.fma(weight, total.value)
-
-    def registers(self, sums: list[Value], member: Value) -> list[Value]:
-        """Adds up the quad, and spreads its rows as the tensor cores do."""
-        for distance in (1, 2):
-            sums = [total + threads.exchange(total, distance) for total in sums]
-        spread = []
-        for group in range(0, self._rows, ROWS):
-            for first in range(group, len(sums), self._rows):
-                for odd in range(2):
-                    own = sums[first + odd % self._rows]
-                    for row in range(2 + odd, min(self._rows, ROWS), 2):
-                        own = member.eq(row // 2).select(sums[first + row], own)
-                    spread.append(own)
-        return spread
-
-
-def _widened(raws: Sequence[Value], dtype: DType) -> list[Value]:
-    return [decode(raw, dtype) for raw in raws]
-
-
 def _x_line(tiling: Tiling, x: Operand, tile: Tile, row: Value, known: Callable[[Value], Values]) -> Lines:
     """Rows past the edge repeat the last, and their sums go unused. So do columns."""
     row = row.min(tile.rows - 1)
@@ -149,6 +87,7 @@ def _x_line(tiling: Tiling, x: Operand, tile: Tile, row: Value, known: Callable[
 
 def _weight_lines(tiling: Tiling, weights: Weights, tile: Tile, quad: Value) -> list[Lines]:
     (w, column), count = weights, tiling.quad_columns
+    assert not isinstance(w, Packed)
     if isinstance(w, Matrix) and tiling.aligned_w and not tiling.along_depth:
         first = column((quad * count).min(tile.columns - count))
         return [CrossLines(w, tile.member, first, tile.depth, count, tiling.aligned_x, tiling.hints)]
@@ -156,7 +95,21 @@ def _weight_lines(tiling: Tiling, weights: Weights, tile: Tile, quad: Value) -> 
     if isinstance(w, Matrix):
         hints = tiling.hints * tiling.aligned_w
         return [StoredLine(w, tile.member, line, tile.depth, tiling.aligned_w, hints) for line in lines]
-    return [ComputedLine(w, tile.member, line, tile.depth, tiling.has_tail) for line in lines]
+    return [
+        ComputedLine(w, tile.member, line, tile.depth, tiling.has_tail, hints=tiling.hints) for line in lines
+    ]
+
+
+def _packed_columns(tiling: Tiling, weights: Weights, tile: Tile, quad: Value) -> list[PackedColumns]:
+    """The last columns may be padding."""
+    (w, column), count = weights, min(tiling.quad_columns, 4) if tiling.aligned_w else 1
+    assert isinstance(w, Packed)
+    firsts = [quad * tiling.quad_columns + at for at in range(0, tiling.quad_columns, count)]
+    last, hints = (tile.columns - 1) & -count, tiling.hints * tiling.aligned_w
+    return [
+        PackedColumns(w, column(first.min(last)), count, tile.depth, hints, tiling.tensor_cores)
+        for first in firsts
+    ]
 
 
 class Chunks(NamedTuple):
@@ -185,18 +138,27 @@ def sum_tile(
     thread, columns = threads.thread_index(fn), len(weights) * tiling.quad_columns
     quad, member = (thread // QUAD % QUADS).cast(int32), (thread % QUAD).cast(int32)
     dtypes = x.dtype, weights[0].operand.dtype
-    cores = (_TensorCores if tiling.tensor_cores else _PlainCores)(tiling, dtypes, columns, quad)
+    cores = (TensorCores if tiling.tensor_cores else PlainCores)(
+        1 if tiling.one_row else tiling.height, dtypes, columns, quad
+    )
     x_lines = [_x_line(tiling, x, tile, row, known) for row in cores.x_rows]
-    w_lines = [lines for own in weights for lines in _weight_lines(tiling, own, tile, quad)]
+    is_packed = isinstance(weights[0].operand, Packed)
+    packed = [lines for own in weights if is_packed for lines in _packed_columns(tiling, own, tile, quad)]
+    w_lines = [lines for own in weights if not is_packed for lines in _weight_lines(tiling, own, tile, quad)]
     count = len(weights) * tiling.places // WARP
     totals, others = _zeros(fn, count), _zeros(fn, count * chunks.alternates)
 
     def take_steps(sums: list[Variable], k: Value) -> None:
         offsets = range(0, tiling.unrolled * step, step)
+        stretches = [Stretch(lines, k - member * tiling.vector, offsets.stop) for lines in packed]
         ws, xs = (
             [[run for lines in side for run in lines.load(k, offset, tiling.vector)] for offset in offsets]
             for side in (w_lines, x_lines)
         )
+        if tiling.tensor_cores and not isinstance(weights[0].operand, Matrix):
+            threads.keep_loads_ahead(fn)
+        if is_packed:
+            return cores.add_packed(sums, xs, stretches)
         for factors, runs in zip(xs, ws):
             cores.add(sums, factors, runs)
 

@@ -1,4 +1,4 @@
-"""Attention on CUDA. A block takes a unit, and in it a team of threads reads each key and each value.
+"""Attention without tensor cores. A block takes a unit, and a team of its threads each key and each value.
 
 Scores and weights pass through shared memory, so that each exponential is taken once.
 """
@@ -8,73 +8,45 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-from fuselet.codegen import arguments
-from fuselet.codegen.attention import PartialSoftmax, QueryRow, Unit, line, score, split, weight
+from fuselet.codegen.attention import PartialSoftmax, Unit, line, score, weight
 from fuselet.codegen.builder import Function, Module, Pointer, Value, Variable
 from fuselet.codegen.steps import decode
+from fuselet.ir import sizes
 from fuselet.ir.dtypes import DType, float32, int64, uint32
+from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
-from fuselet.loops.attention import PIECE, Attention, Form, Heads
-from fuselet.loops.plan import Kernel, Launch, Plan
+from fuselet.loops.attention import PIECE, TILES, Attention, Form, Heads
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
+from fuselet.targets.cuda.kernels.attention import blocks
+from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, VECTOR_BYTES, Code
+from fuselet.targets.cuda.kernels.attention.merging import Output, nothing
 
-_RUN, _VECTOR_BYTES, _CACHE_LINE = 8, 16, 128
 _LOADS_IN_FLIGHT = 4
 _WARPS = PIECE // WARP
-# With so few blocks, memory is kept busy only if each asks for all its keys and values at once.
-_MOST_BLOCKS_TO_PREFETCH = 64
-_MERGE_WARPS, _MERGE_LOADS = 16, 4
 
 
-class _Code(NamedTuple):
-    form: Form
-    is_aligned: bool
-    prefetches: bool
+def tiles(form: Form) -> tuple[int, ...]:
+    return TILES
 
 
-def add_launches(plan: Plan, a: Attention, form: Form, features: frozenset[str]) -> None:
-    blocks = a.pieces * a.batch * a.key_heads * a.tiles
-    is_aligned = not (form.depth % _RUN or form.value_depth % _RUN) and all(
-        _is_aligned(plan, x) for x in (a.q, a.k, a.v)
-    )
-    code = _Code(form, is_aligned, plan.shapes.at_least(_MOST_BLOCKS_TO_PREFETCH, blocks))
-    plan.launches.append(_launch("attention", _piece, a, code, blocks, PIECE, features))
-    if a.partials is not None:
-        blocks = a.batch * a.key_heads * a.group * a.rows * math.ceil(form.value_depth / WARP)
-        plan.launches.append(
-            _launch("attention_merge", _merge, a, form, blocks, _MERGE_WARPS * WARP, features)
-        )
+def pieces(shapes: Shapes, keys: Size, has_clusters: bool) -> tuple[Size, bool]:
+    """How many there are, and whether one launch merges them."""
+    return (1, True) if shapes.at_least(PIECE, keys) else (sizes.ceil_div(keys, PIECE), False)
 
 
-def _is_aligned(plan: Plan, x: Heads) -> bool:
-    strides = x.batch_stride, x.head_stride, x.line_stride
-    return plan.is_aligned(x.address, _VECTOR_BYTES) and all(plan.shapes.divisible(s, _RUN) for s in strides)
-
-
-def _launch(
-    name: str,
-    body: Callable[..., None],
-    a: Attention,
-    code: Any,
-    blocks: Size,
-    size: int,
-    features: frozenset[str],
-) -> Launch:
-    tree, params = arguments.split(a)
+def emit(tree: Attention, code: Code, features: frozenset[str]) -> Module:
     resident = 3 if "sm_90" in features else 2  # Older cards would spill.
-
-    def emit() -> Module:
-        fn = threads.entry_point(name, features, size, minctasm=resident * PIECE // size)
-        body(fn, arguments.replace(tree, lambda _: fn.parameter(int64)), code)
-        fn.finish()
-        return fn.module
-
-    return Launch(Kernel(name, (tree, code), emit), params, blocks, size)
+    fn, a, number = blocks.start(tree, code, features, resident)
+    block = _Block(fn, a, code, number)
+    threads.wait_for_last_kernel(fn)
+    fn.either(block.find_biases(), block.attend, block.write_nothing)
+    fn.finish()
+    return fn.module
 
 
 class _Teams:
@@ -82,27 +54,27 @@ class _Teams:
 
     def __init__(self, thread: Value, depth: int, is_aligned: bool) -> None:
         self._depth, self._is_aligned = depth, is_aligned
-        self.size = 1 << (math.ceil(depth / _RUN) - 1).bit_length()
+        self.size = 1 << (math.ceil(depth / RUN) - 1).bit_length()
         self.count, self.turns = PIECE // self.size, min(self.size, _LOADS_IN_FLIGHT)
         self.member, self.number = thread % self.size, thread // self.size
 
     def load(self, start: Pointer) -> list[Value]:
         """Whole vectors, or else single elements. Past the line's end they repeat its last."""
-        first = self.member * _RUN
+        first = self.member * RUN
         if not self._is_aligned:
-            return [(start + (first + n).min(self._depth - 1).cast(int64)).load() for n in range(_RUN)]
+            return [(start + (first + n).min(self._depth - 1).cast(int64)).load() for n in range(RUN)]
         start, lanes = (
-            start + first.min(self._depth - _RUN).cast(int64),
-            _VECTOR_BYTES // start.dtype.itemsize,
+            start + first.min(self._depth - RUN).cast(int64),
+            VECTOR_BYTES // start.dtype.itemsize,
         )
-        return [(start + at).load(lanes, align=_VECTOR_BYTES) for at in range(0, _RUN, lanes)]
+        return [(start + at).load(lanes, align=VECTOR_BYTES) for at in range(0, RUN, lanes)]
 
     def widened(self, loaded: Sequence[Value], dtype: DType) -> list[Value]:
         """Zero past the line's end."""
         values = [x.lane(n) for x in (decode(raw, dtype) for raw in loaded) for n in range(x.lanes)]
-        if self._depth == self.size * _RUN:
+        if self._depth == self.size * RUN:
             return values
-        return [(self.member * _RUN + n < self._depth).select(x, 0) for n, x in enumerate(values)]
+        return [(self.member * RUN + n < self._depth).select(x, 0) for n, x in enumerate(values)]
 
     @contextmanager
     def keys(self, length: Value, carry: Sequence[Variable] = ()) -> Iterator[list[Value]]:
@@ -110,16 +82,11 @@ class _Teams:
             yield [first + self.number + turn * self.count for turn in range(self.turns)]
 
 
-def _piece(fn: Function, a: Attention, code: _Code) -> None:
-    block = _Block(fn, a, code)
-    has_keys = block.find_biases()
-    fn.either(has_keys, block.attend, block.write_nothing)
-
-
 class _Block:
-    def __init__(self, fn: Function, a: Attention, code: _Code) -> None:
+    def __init__(self, fn: Function, a: Attention, code: Code, number: Value) -> None:
         self._fn, self._a, self._code, self._form = fn, a, code, code.form
-        self._thread, self._unit = threads.thread_index(fn), Unit(a, code.form, threads.block_index(fn))
+        self._thread, self._unit = threads.thread_index(fn), Unit(a, code.form, number)
+        self._output = Output(a, code, self._unit)
         self._length, tile = self._unit.length.cast(uint32), code.form.tile
         self._is_masked = a.mask is not None
         self._biases, self._scores = (
@@ -142,15 +109,15 @@ class _Block:
                     (unit.k, a.k, self._form.depth),
                     (unit.v, a.v, self._form.value_depth),
                 ):
-                    for at in range(0, depth, _CACHE_LINE // x.dtype.itemsize):
+                    for at in range(0, depth, CACHE_LINE // x.dtype.itemsize):
                         threads.prefetch(start + key * x.line_stride + at)
         if not self._is_masked:
             return self._length.ne(0)
         (self._is_used + thread).store(is_used.cast(uint32))
         threads.barrier(fn)
-        flags = (self._is_used + thread % WARP * _WARPS).load(_WARPS, align=_VECTOR_BYTES)
+        flags = (self._is_used + thread % WARP * _WARPS).load(_WARPS, align=VECTOR_BYTES)
         own = functools.reduce(operator.or_, map(flags.lane, range(_WARPS)))
-        return _across(own, operator.or_, 1).ne(0)
+        return threads.across(own, operator.or_).ne(0)
 
     def attend(self) -> None:
         self._score()
@@ -160,7 +127,7 @@ class _Block:
         threads.barrier(self._fn)
         sums, width = self._sum()
         threads.barrier(self._fn)
-        self._write(
+        self._output.write(
             lambda row, at: PartialSoftmax(
                 (self._statistics + row * 2).load(),
                 (self._statistics + row * 2 + 1).load(),
@@ -173,9 +140,7 @@ class _Block:
 
     def write_nothing(self) -> None:
         if self._is_masked:
-            self._write(
-                lambda *_: PartialSoftmax(*(self._fn.constant(x, float32) for x in (-math.inf, 0, 0)))
-            )
+            self._output.write(lambda *_: nothing(self._fn))
 
     def _lines(
         self, start: Pointer, x: Heads, teams: _Teams, keys: Sequence[Value]
@@ -209,13 +174,13 @@ class _Block:
             score(self._a, self._form, (self._scores + at).load(), (self._biases + at).load())
             for at in places
         ]
-        top = _across(
-            functools.reduce(lambda top, x: x.max(top), scores, scores[0].like(-math.inf)), Value.max, 1
+        top = threads.across(
+            functools.reduce(lambda top, x: x.max(top), scores, scores[0].like(-math.inf)), Value.max
         )
         weights = [weight(x, top) for x in scores]
         for at, x in zip(places, weights, strict=True):
             (self._scores + at).store(x)
-        total = _across(functools.reduce(operator.add, weights), operator.add, 1)
+        total = threads.across(functools.reduce(operator.add, weights), operator.add)
         with self._fn.when((self._thread % WARP).eq(0)):
             (self._statistics + row * 2).store(self._fn.pack([top, total]))
 
@@ -223,7 +188,7 @@ class _Block:
         """Leaves each warp's weighted sums in shared memory. Gives them, and the length of a row there."""
         fn, v, tile = self._fn, self._a.v, self._form.tile
         teams = _Teams(self._thread, self._form.value_depth, self._code.is_aligned)
-        totals = [[fn.variable(fn.constant(0, float32)) for _ in range(_RUN)] for _ in range(tile)]
+        totals = [[fn.variable(fn.constant(0, float32)) for _ in range(RUN)] for _ in range(tile)]
         with teams.keys(self._length, [x for row in totals for x in row]) as keys:
             for key, (is_used, loaded) in zip(keys, self._lines(self._unit.v, v, teams, keys), strict=True):
                 values = teams.widened([is_used.select(x, 0) for x in loaded], v.dtype)
@@ -231,34 +196,14 @@ class _Block:
                 for number, row in enumerate(totals):
                     for total, value in zip(row, values, strict=True):
                         total.value = value.fma(weights.lane(number), total.value)
-        width = teams.size * _RUN
+        width = teams.size * RUN
         sums = threads.shared_array(fn, threads.SCRATCH, float32, _WARPS * tile * width)
-        rows = [fn.pack([_across(x.value, operator.add, teams.size) for x in row]) for row in totals]
+        rows = [fn.pack([threads.across(x.value, operator.add, teams.size) for x in row]) for row in totals]
         with fn.when(self._thread % WARP < teams.size):
             for number, values_of_row in enumerate(rows):
-                place = (self._thread // WARP * tile + number) * width + teams.member * _RUN
-                (sums + place).store(values_of_row, align=_VECTOR_BYTES)
+                place = (self._thread // WARP * tile + number) * width + teams.member * RUN
+                (sums + place).store(values_of_row, align=VECTOR_BYTES)
         return sums, width
-
-    def _write(self, partial_at: Callable[[Value, Value], PartialSoftmax]) -> None:
-        fn, a, form, unit = self._fn, self._a, self._form, self._unit
-        for first in range(0, form.tile * form.value_depth, PIECE):
-            number, at = (index := self._thread + first) // form.value_depth, index % form.value_depth
-            with fn.when((number < form.tile) & unit.has_row(number.cast(int64))):
-                row, partial = unit.row(number.cast(int64)), partial_at(number, at)
-                if a.partials is None:
-                    partial.store(a, form, row, at.cast(int64))
-                    continue
-                (row.partial(a, form, unit.piece) + at.cast(int64)).store(partial.values)
-                with fn.when(at.eq(0)):
-                    (row.partial(a, form, unit.piece) + form.value_depth).store(fn.pack(partial[:2]))
-
-
-def _across(value: Value, combine: Callable[[Value, Value], Value], apart: int) -> Value:
-    """Over the threads of the warp that are a multiple of `apart` from this one."""
-    while apart < WARP:
-        value, apart = combine(value, threads.exchange(value, apart)), 2 * apart
-    return value
 
 
 def _team_sums(values: list[Value], member: Value, size: int) -> Iterator[tuple[Value, Value]]:
@@ -278,46 +223,3 @@ def _team_sums(values: list[Value], member: Value, size: int) -> Iterator[tuple[
             values, is_owner = [values[0] + threads.exchange(values[0], size)], is_owner & ~is_upper
     with member.fn.when(is_owner):
         yield from ((first + number, value) for number, value in enumerate(values))
-
-
-def _merge(fn: Function, a: Attention, form: Form) -> None:
-    """A block takes 32 columns of a row. Each warp merges every 16th piece, and the first merges those."""
-    thread, chunks = threads.thread_index(fn), fn.constant(math.ceil(form.value_depth / WARP))
-    chunk, *digits = split(threads.block_index(fn), chunks, a.rows, a.key_heads * a.group)
-    row, warp, at = (
-        QueryRow(*digits[::-1]),
-        (thread // WARP).cast(int64),
-        chunk * WARP + (thread % WARP).cast(int64),
-    )
-    nothing = PartialSoftmax(*(fn.constant(x, float32) for x in (-math.inf, 0, 0)))
-    state = list(map(fn.variable, nothing))
-    with fn.loop(0, a.pieces, _MERGE_WARPS * _MERGE_LOADS, carry=state) as first:
-        found = []
-        for piece in (first + warp + turn * _MERGE_WARPS for turn in range(_MERGE_LOADS)):
-            start = row.partial(a, form, piece.min(a.pieces - 1))
-            places: Any = form.value_depth, form.value_depth + 1, at.min(form.value_depth - 1)
-            found.append(
-                PartialSoftmax(
-                    *((piece < a.pieces).select((start + p).load(), x) for p, x in zip(places, nothing))
-                )
-            )
-        merged = _merged([PartialSoftmax(*(x.value for x in state)), *found])
-        for variable, value in zip(state, merged, strict=True):
-            variable.value = value
-    shared = threads.shared_array(fn, "partials", float32, 3 * _MERGE_WARPS * WARP)
-    for number, variable in enumerate(state):
-        (shared + thread * 3 + number).store(variable.value)
-    threads.barrier(fn)
-    with fn.when(warp.eq(0) & (at < form.value_depth)):
-        starts = [shared + (thread + w * WARP) * 3 for w in range(_MERGE_WARPS)]
-        whole = _merged([PartialSoftmax(*((start + n).load() for n in range(3))) for start in starts])
-        whole.store(a, form, row, at)
-
-
-def _merged(partials: Sequence[PartialSoftmax]) -> PartialSoftmax:
-    top = functools.reduce(Value.max, (x.top for x in partials))
-    total = values = top.like(0)
-    for each in partials:
-        share = weight(each.top, top)
-        total, values = each.total.fma(share, total), each.values.fma(share, values)
-    return PartialSoftmax(top, total, values)

@@ -1,0 +1,1 @@
+"""Attention for a few query rows on CUDA."""

@@ -1,0 +1,35 @@
+"""What attention's kernels share: what their code depends on, and how a block starts."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuselet.codegen import arguments
+from fuselet.codegen.builder import Function, Value
+from fuselet.ir.dtypes import int64
+from fuselet.loops.attention import PIECE, Attention, Form
+from fuselet.targets.cuda.emit import threads
+
+# A thread loads so many neighbours of a line.
+RUN = 8
+VECTOR_BYTES, CACHE_LINE = 16, 128
+
+
+class Code(NamedTuple):
+    form: Form
+    cluster: int
+    is_aligned: bool
+    shares_mask: bool
+    """Whether all the rows of a key head take the same keys."""
+    prefetches: bool
+
+
+def start(
+    tree: Attention, code: Code, features: frozenset[str], resident: int
+) -> tuple[Function, Attention, Value]:
+    """A kernel that has not yet waited, its parameters, and its block's unit. A cluster takes all pieces."""
+    cluster = {"cluster_dim": code.cluster} if code.cluster > 1 else {}
+    fn = threads.early_entry_point("attention", features, PIECE, minctasm=resident, **cluster)
+    block, clusters = threads.block_index(fn), threads.block_count(fn) // code.cluster
+    unit = block % code.cluster * clusters + block // code.cluster
+    return fn, arguments.replace(tree, lambda _: fn.parameter(int64)), unit
