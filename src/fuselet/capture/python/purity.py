@@ -94,7 +94,7 @@ _PURE_CLASSES_OF_TORCH = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
 _SETTING = re.compile(
     r"_get_(deterministic_algorithms\w*|float32_matmul_precision|\w+_sdp_enabled|warnAlways|"
     r"(cudnn|cublas|mkldnn)_(enabled|benchmark|deterministic|allow_tf32))|"
-    r"get_num_(interop_)?threads|is_anomaly_enabled|_cuda_getDevice|get_autocast_(.pu_)?dtype"
+    r"get_num_(interop_)?threads|is_anomaly_enabled|_cuda_(getDevice|isCurrentStreamCapturing)|get_autocast_(.pu_)?dtype"
 )
 _SEEDERS = ("manual_seed", "seed", "set_state", "get_state")
 # These cannot be given a proxy: newer torch refuses to retype what `__torch_dispatch__` returns.

@@ -89,7 +89,8 @@ def _identity(r: Recorder, value: Any, function: Callable[[Any], int] = id) -> A
     """An ordinary tensor is another object on each call."""
     if (source := r.guards.source_of(value)) and type(value) is not torch.Tensor:
         r.guards.identify(value)
-        return concrete(r.guards.result(function, source))
+        found = r.guards.result(function, source)
+        return found if function is id else concrete(found)
     r.guards.refuse(f"it takes the id of a {type_of(value).__name__}, which a later call would not have")
     return function(value)
 

@@ -10,6 +10,7 @@ from typing import Any
 from fuselet.capture.python import purity
 from fuselet.capture.python.models import arguments, attributes, containers, operators
 from fuselet.capture.python.recorder import Opaque, Recorder, type_of
+from fuselet.capture.symbolic import SymbolicInt
 from fuselet.runtime.instructions import MISSING
 
 CONSTRUCTORS: dict[type, str] = {
@@ -20,7 +21,7 @@ CONSTRUCTORS: dict[type, str] = {
 
 _SET_ALGEBRA = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _READERS = {
-    **dict.fromkeys("copy __copy__ __reversed__ numel __add__ __or__ __ror__".split(), "k"),
+    **dict.fromkeys("copy __copy__ __reversed__ numel __add__ __radd__ __or__ __ror__".split(), "k"),
     **dict.fromkeys("__and__ __rand__ __sub__ __rsub__ __xor__ __rxor__".split(), "k"),
     **dict.fromkeys(("__mul__", "__rmul__", "__getitem__"), "v"),
     **dict.fromkeys(_SET_ALGEBRA.split(), "H"),
@@ -35,6 +36,7 @@ _WRITERS = {
     **dict.fromkeys("__iand__ __isub__ __ixor__".split(), "k"),
     **{"insert": "vk", "__setitem__": "vk", "add": "h", "discard": "h", "remove": "e", "move_to_end": "hv"},
 }
+_FEW_KEYS = 8
 _COMPARERS = ("index", "count", "remove")
 # For a subclass, an OrderedDict's C code goes through these.
 _ITEM_METHODS = ("__getitem__", "__setitem__", "__delitem__", "__contains__", "__iter__")
@@ -68,13 +70,23 @@ def _contains(r: Recorder, holder: Any, base: type, item: Any) -> bool:
         holder, base = containers.viewed(r, holder), dict
     is_own = r.guards.source_of(holder) is None
     if issubclass(base, dict):
-        return containers.lookup(r, holder, arguments.key(r, item) if is_own else item) is not MISSING
+        return containers.lookup(r, holder, _sought(r, holder, item) if is_own else item) is not MISSING
     if base in (set, frozenset):
         return containers.is_member(r, holder, arguments.key(r, item))
     return any(
         operators.identical(r, each, item) or r.call(bool, r.call(operator.eq, each, item))
         for each in containers.iterate(r, holder)
     )
+
+
+def _sought(r: Recorder, holder: Any, key: Any) -> Any:
+    """A number that is only looked for, such as an `id`, need only stay unlike the dict's other keys."""
+    keys = (
+        list(dict.keys(holder)) if type(key) is SymbolicInt and dict.__len__(holder) <= _FEW_KEYS else [None]
+    )
+    if any(type(each) is not int for each in keys):
+        return arguments.key(r, key)
+    return next((each for each in keys if key == each), key.example())
 
 
 def _of_dict(r: Recorder, method: Any, holder: Any, args: tuple[Any, ...]) -> Any:
@@ -85,7 +97,8 @@ def _of_dict(r: Recorder, method: Any, holder: Any, args: tuple[Any, ...]) -> An
     if not args or name not in ("get", "setdefault", "pop", "__getitem__", "__setitem__", "__delitem__"):
         return MISSING
     key, *rest = args
-    key = arguments.key(r, key) if r.guards.source_of(holder) is None else key
+    if r.guards.source_of(holder) is None:
+        key = _sought(r, holder, key) if name == "get" else arguments.key(r, key)
     base = containers.base_of(type(holder))
 
     def store(value: Any) -> None:
