@@ -68,7 +68,9 @@ def _matrix_product(call: Call, x: Traced, w: Traced, *, is_transposed: bool = F
     right = (
         right.reshape((1, *right.shape)) if w.ndim == 1 else right if is_transposed else right.transposed()
     )
-    sums = _sums(call, left, right)
+    # As in `W @ x`, the few rows may be the right side's columns.
+    is_turned = right.shape[-2] == 1 and left.shape[-2] != 1 and not is_transposed
+    sums = _sums(call, right, left).transposed() if is_turned else _sums(call, left, right)
     *leading, rows, columns = sums.shape
     return sums.reshape((*leading, *[rows][: x.ndim > 1], *[columns][: w.ndim > 1]))
 
