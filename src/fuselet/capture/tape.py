@@ -84,6 +84,8 @@ class CallStep:
     result: Any = ...
     modes: Modes | None = None
     effect: Effect = Effect.NONE
+    computes: bool = True
+    """False if it only makes views, counts versions or tests a flag, which an executable need not do."""
 
 
 @dataclass(eq=False)
@@ -163,6 +165,10 @@ class Tape:
     def add(self, step: Step) -> None:
         self.steps.append(step)
         self.effect = max(self.effect, step.effect)
+
+    @property
+    def only_launches(self) -> bool:
+        return not any(type(x) is GuardStep or (type(x) is CallStep and x.computes) for x in self.steps)
 
     def forbid_replay(self, reason: str) -> None:
         self.unrepeatable = self.unrepeatable or reason

@@ -95,6 +95,16 @@ class Program(NamedTuple):
     words: bytes
     frame: list[Any]
     code: list[Instruction]
+    guards: int
+    """How many of the first instructions only read and check."""
+
+    def bits(self) -> list[int]:
+        words = memoryview(self.words).cast("q")
+        return list(words[len(ProgramHeader) :][: words[ProgramHeader.REGISTERS]])
+
+    def owners(self) -> list[int]:
+        words = memoryview(self.words).cast("q")
+        return list(words[len(ProgramHeader) + len(self.frame) :][: words[ProgramHeader.OWNERS]])
 
     def __repr__(self) -> str:
         return "\n".join(f"{op.name.lower()} {' '.join(map(str, operands))}" for op, operands in self.code)
@@ -111,11 +121,13 @@ class ProgramHeader(IntEnum):
     SCRATCH = auto()
 
 
-def assemble(frame: list[Any], bits: list[int], owners: list[int], code: list[Instruction]) -> Program:
+def assemble(
+    frame: list[Any], bits: list[int], owners: list[int], code: list[Instruction], guards: int
+) -> Program:
     """`bits` is `frame` with each object replaced by its address."""
     longest = max(len(operands) for _, operands in code)
     words = [len(bits), len(owners), longest, *bits, *owners]
     for op, operands in code:
         words += (op, len(operands))
         words += operands
-    return Program(array("q", words).tobytes(), frame, code)
+    return Program(array("q", words).tobytes(), frame, code, guards)

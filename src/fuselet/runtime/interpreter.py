@@ -5,7 +5,7 @@ Each instruction is a function of the frame and its operands, which returns True
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -20,6 +20,7 @@ from fuselet.runtime.instructions import (
     NO_KEYWORDS,
     REAL_OPERATORS,
     Holder,
+    Instruction,
     Op,
     Program,
 )
@@ -27,15 +28,21 @@ from fuselet.runtime.overlap import clash
 from fuselet.runtime.program_cache import ProgramCache
 
 Frame = list[Any]
+Steps = list[Callable[..., bool | None] | None]
 
 
 def execute(program: Program, inputs: Sequence[Any]) -> list[Any] | None:
     """The program's results, or None if it misses."""
     frame = program.frame.copy()
     frame[: len(inputs)] = inputs
+    return run(program.code, frame)
+
+
+def run(code: Iterable[Instruction], frame: Frame, steps: Steps | None = None) -> list[Any] | None:
     commit: tuple[int, ...] = ()
-    for op, operands in program.code:
-        if (step := _STEPS[op]) is not None:
+    steps = steps or STEPS
+    for op, operands in code:
+        if (step := steps[op]) is not None:
             if step(frame, *operands):
                 break
         elif op is Op.COMMIT:
@@ -289,6 +296,4 @@ def _launcher(launch: Callable[..., None]) -> Callable[..., None]:
 
 _launch_cpu, _launch_cuda = _launcher(launching.launch_cpu), _launcher(launching.launch_cuda)
 
-_STEPS: list[Callable[..., bool | None] | None] = [
-    None if op in (Op.COMMIT, Op.RETURN) else globals()[f"_{op.name.lower()}"] for op in Op
-]
+STEPS: Steps = [None if op in (Op.COMMIT, Op.RETURN) else globals()[f"_{op.name.lower()}"] for op in Op]

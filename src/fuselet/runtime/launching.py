@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,13 +39,16 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
 
 
 def launch_cpu(blocks: int, entry: int, *params: int) -> None:
+    run_on_team(entry, array("q", (1, *params)), is_shared=blocks > 1)
+
+
+def run_on_team(entry: int, words: array[int], *, is_shared: bool = True) -> None:
     # Always torch's whole team: libgomp ends the threads that a smaller one leaves out, and makes them anew.
-    team = torch.get_num_threads() if blocks > 1 and threads.parallel.value else 1
-    words = (ctypes.c_int64 * (len(params) + 1))(team, *params)
+    words[0] = team = torch.get_num_threads() if is_shared and threads.parallel.value else 1
     if team > 1:
-        _Parallel(threads.parallel.value)(entry, words, team, 0)
+        _Parallel(threads.parallel.value)(entry, words.buffer_info()[0], team, 0)
     else:
-        _Entry(entry)(words)
+        _Entry(entry)(words.buffer_info()[0])
 
 
 def launch_cuda(
@@ -71,6 +75,11 @@ def raise_launch_error(status: int) -> None:
     from fuselet.targets.cuda import driver
 
     driver.check(status, "cuLaunchKernel")
+
+
+def raise_if(flag: torch.Tensor, kind: type[Exception], message: str) -> None:
+    if flag:
+        raise kind(message)
 
 
 def begin_range(name: str) -> Any:

@@ -152,7 +152,7 @@ class ObjectBuilder(ArithmeticBuilder):
             code.append(instruction)
             if position in released and instruction[0] is not Op.RETURN:
                 code.append((Op.RELEASE, builtins.tuple(released[position])))
-        return assemble(self._frame, self._bits, [*self._last_uses], code)
+        return assemble(self._frame, self._bits, [*self._last_uses], code, self._first_commit)
 
 
 class ProgramBuilder(ObjectBuilder):

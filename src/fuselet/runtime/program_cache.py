@@ -17,7 +17,10 @@ class ProgramCache(list[Any]):
     There is no lock: a race can lose a program or bring one back, and each checks for itself that it applies.
     """
 
-    __slots__ = ("limit",)
+    __slots__ = ("limit", "plan")
+
+    plan: Callable[[tuple[int, ...]], Program]
+    """Of a region's table: adds a program for these inputs, and does not run it."""
 
     def __init__(self, miss: Callable[..., Any], limit: int) -> None:
         super().__init__([(), miss])

@@ -43,7 +43,7 @@ class Region:
         self.fallible = [number for number in distinct if isinstance(number, Real)]
         self.allocated, self.device = allocated, device
         self.table = ProgramCache(self._plan_and_run, MOST_PLANS)
-        self._planner, self._name = planner, name
+        self.table.plan, self._planner, self._name = self._plan, planner, name
 
     def run(self, values: Mapping[Symbol, int]) -> list[torch.Tensor]:
         """The caller answers for the memory at each address."""
@@ -51,11 +51,14 @@ class Region:
         results = interpreter.dispatch(self.table, inputs)
         return self._plan_and_run(inputs) if results is None else results
 
-    def _plan_and_run(self, inputs: tuple[int, ...]) -> list[Any]:
+    def _plan(self, inputs: tuple[int, ...]) -> Program:
         plan, entries = self._planner(dict(zip(self.symbols, inputs)))
         program = _PlanBuilder(self.symbols, self.device, self._name).build(plan, entries, self.allocated)
         self.table.add(program)
-        if (results := interpreter.execute(program, inputs)) is None:
+        return program
+
+    def _plan_and_run(self, inputs: tuple[int, ...]) -> list[Any]:
+        if (results := interpreter.execute(self._plan(inputs), inputs)) is None:
             _refuse()
         return results
 

@@ -21,6 +21,7 @@ from fuselet.errors import Unsupported, require
 from fuselet.ir import graph, ops
 from fuselet.ir.graph import Node
 from fuselet.runtime import private
+from fuselet.runtime.launching import raise_if
 from fuselet.runtime.private.assertions import assert_on_device
 
 # Compile time grows faster than a region does, and a GPU kernel takes only so many parameters.
@@ -121,10 +122,10 @@ class LazyCalls:
         (flag,) = trace.regions.run([(anywhere, ())], [], torch.device("cpu"))
         require(not flag.tensor, str(error))
         if trace.tape.effect:
-            trace.tape.add(CallStep(_raise_if, [flag.known, type(error), str(error)]))
+            trace.tape.add(CallStep(raise_if, [flag.known, type(error), str(error)], computes=False))
         else:
             # As a guard, it leaves the raising to torch, inside the function's own `try`.
-            trace.tape.add(CallStep(bool, [flag.known], result=False))
+            trace.tape.add(CallStep(bool, [flag.known], result=False, computes=False))
 
     def compute(self, tensor: Traced) -> None:
         holders = [x for x in self._trace.proxies.alive() if proxy.traced(x).storage is tensor.storage]
@@ -254,8 +255,3 @@ def _saved_by_eager(name: str, args: Sequence[Any]) -> list[Traced]:
 
 def _draw_seed(device: torch.device) -> torch.Tensor:
     return torch.randint(2**63 - 1, (), device=device)
-
-
-def _raise_if(flag: torch.Tensor, kind: type[Exception], message: str) -> None:
-    if flag:
-        raise kind(message)

@@ -190,7 +190,7 @@ class Regions:
         tracked = (write.memory for write in writes if write.memory.known not in self.unversioned)
         if written := [memory for memory in tracked if not memory.tensor.is_inference()]:
             private.bump_versions(tuple(memory.tensor for memory in written))
-            self._tape.add(CallStep(private.bump_versions, [tuple(memory.known for memory in written)]))
+            self._tape.add(CallStep(private.bump_versions, [tuple(x.known for x in written)], computes=False))
         return memories
 
     def _attach(

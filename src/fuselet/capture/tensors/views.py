@@ -74,9 +74,8 @@ class Views:
         args, kwargs = trees.map_leaves(
             lambda leaf: parent.known if isinstance(leaf, Traced) else leaf, arguments
         )
-        self._tape.add(
-            CallStep(origin.function, args, kwargs, slots if origin.is_sequence else slots[0], origin.modes)
-        )
+        made = slots if origin.is_sequence else slots[0]
+        self._tape.add(CallStep(origin.function, args, kwargs, made, origin.modes, computes=False))
 
 
 def _existing(tensor: Traced) -> Memory:

@@ -32,6 +32,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    tables = module._forward_pre_hooks, module._forward_hooks
+    tables += registry._global_forward_pre_hooks, registry._global_forward_hooks  # type: ignore[assignment]
+    return [hook for table in tables for hook in table.values()]
+
+
 def pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
@@ -81,6 +87,8 @@ class Override(NamedTuple):
     forward: Callable[..., Any]
     bind: Bind
     is_pickled: bool
+    attributes: dict[str, Any]
+    """What else it was given: the result of `bind.attributes(module)`, if there is such a method."""
 
 
 def override_of(module: nn.Module) -> Override | None:
@@ -94,9 +102,13 @@ def set_forward(module: nn.Module, bind: Bind, *, is_pickled: bool = False) -> N
 
     Unless `is_pickled`, a pickle holds the plain module, and loads without fuselet.
     """
-    forward = bind(module)
+    forward, attributes = bind(module), bind.attributes(module) if hasattr(bind, "attributes") else {}
+    for name in set(_added_names(module)) - {"forward", _OVERRIDE, *_PROTOCOLS, *attributes}:
+        del vars(module)[name]
     vars(module).update({name: functools.partial(hook, module) for name, hook in _PROTOCOLS.items()})
-    vars(module).update({"forward": forward, _OVERRIDE: Override(forward, bind, is_pickled)})
+    vars(module).update(
+        {**attributes, "forward": forward, _OVERRIDE: Override(forward, bind, is_pickled, attributes)}
+    )
 
 
 def reset_forward(module: nn.Module) -> None:
@@ -108,7 +120,8 @@ def reset_forward(module: nn.Module) -> None:
 def _added_names(module: nn.Module) -> list[str]:
     if _OVERRIDE not in vars(module):
         return []
-    return [_OVERRIDE, *_PROTOCOLS, *(["forward"] if override_of(module) else [])]
+    given = {"forward": vars(module)[_OVERRIDE].forward, **vars(module)[_OVERRIDE].attributes}
+    return [_OVERRIDE, *_PROTOCOLS, *(name for name, x in given.items() if vars(module).get(name) is x)]
 
 
 def _replicate(module: nn.Module) -> nn.Module:

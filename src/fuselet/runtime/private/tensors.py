@@ -47,6 +47,11 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return int(_C._storage_address(tensor))
 
 
+def storage_users(tensor: torch.Tensor) -> int:
+    """It counts each view of the tensor's memory."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
 _top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
 
 

@@ -72,23 +72,23 @@ def check(status: int, call: str) -> None:
         raise error(f"fuselet: {call} failed with CUDA error {reason}")
 
 
-def _call(name: str, *args: Any) -> None:
+def call(name: str, *args: Any) -> None:
     check(getattr(library(), name)(*args), name)
 
 
-def _ask(name: str, kind: type[c_int] | type[c_void_p], *args: Any) -> int:
+def ask(name: str, kind: type[c_int] | type[c_void_p], *args: Any) -> int:
     answer = kind()
-    _call(name, byref(answer), *args)
+    call(name, byref(answer), *args)
     return answer.value or 0
 
 
 def version() -> int:
     """The newest CUDA that the driver supports: 12040 for 12.4."""
-    return _ask("cuDriverGetVersion", c_int)
+    return ask("cuDriverGetVersion", c_int)
 
 
 def _attribute(index: int, attribute: int) -> int:
-    return _ask("cuDeviceGetAttribute", c_int, attribute, _ask("cuDeviceGet", c_int, index))
+    return ask("cuDeviceGetAttribute", c_int, attribute, ask("cuDeviceGet", c_int, index))
 
 
 def capability(index: int) -> int:
@@ -99,20 +99,20 @@ def capability(index: int) -> int:
 @functools.cache
 def primary_context(index: int) -> int:
     """The context that torch uses for this device."""
-    return _ask("cuDevicePrimaryCtxRetain", c_void_p, _ask("cuDeviceGet", c_int, index))
+    return ask("cuDevicePrimaryCtxRetain", c_void_p, ask("cuDeviceGet", c_int, index))
 
 
 @contextmanager
-def _current(context: int) -> Iterator[None]:
+def current(context: int) -> Iterator[None]:
     """A new thread has no current context, and any thread may have another device's."""
-    if _ask("cuCtxGetCurrent", c_void_p) == context:
+    if ask("cuCtxGetCurrent", c_void_p) == context:
         yield
         return
-    _call("cuCtxPushCurrent_v2", context)
+    call("cuCtxPushCurrent_v2", context)
     try:
         yield
     finally:
-        _ask("cuCtxPopCurrent_v2", c_void_p)
+        ask("cuCtxPopCurrent_v2", c_void_p)
 
 
 def assemble(index: int, ptx: str) -> bytes:
@@ -121,11 +121,11 @@ def assemble(index: int, ptx: str) -> bytes:
     options = (c_int * 2)(_JIT_ERROR_LOG, _JIT_ERROR_LOG_SIZE)
     values = (c_void_p * 2)(ctypes.addressof(log), len(log))
     linker, cubin, size = c_void_p(), c_void_p(), c_size_t()
-    with _current(primary_context(index)):
-        _call("cuLinkCreate_v2", len(options), options, values, byref(linker))
+    with current(primary_context(index)):
+        call("cuLinkCreate_v2", len(options), options, values, byref(linker))
         try:
-            _call("cuLinkAddData_v2", linker, _JIT_INPUT_PTX, text, len(text) + 1, b"fuselet", 0, None, None)
-            _call("cuLinkComplete", linker, byref(cubin), byref(size))
+            call("cuLinkAddData_v2", linker, _JIT_INPUT_PTX, text, len(text) + 1, b"fuselet", 0, None, None)
+            call("cuLinkComplete", linker, byref(cubin), byref(size))
             return ctypes.string_at(cubin, size.value)
         except DriverError as error:
             raise DriverError(f"{error}\n{log.value.decode(errors='replace')}".strip()) from None
@@ -135,9 +135,9 @@ def assemble(index: int, ptx: str) -> bytes:
 
 def load(index: int, cubin: bytes, name: str) -> int:
     """The handle of the kernel `name`."""
-    with _current(primary_context(index)):
-        module = _ask("cuModuleLoadData", c_void_p, cubin)
-        return _ask("cuModuleGetFunction", c_void_p, module, name.encode())
+    with current(primary_context(index)):
+        module = ask("cuModuleLoadData", c_void_p, cubin)
+        return ask("cuModuleGetFunction", c_void_p, module, name.encode())
 
 
 def early_config(blocks: Any, threads: Any, stream: Any, attribute: Any) -> list[Any]:
@@ -156,10 +156,10 @@ def launch(
     size = c_size_t(8 * words)
     buffer = (c_void_p * 5)(LAUNCH_BUFFER, address, LAUNCH_BUFFER_SIZE, ctypes.addressof(size), LAUNCH_END)
     extra = buffer if words else None
-    with _current(context):
+    with current(context):
         for function, blocks, threads in launches:
             if early:
                 config = array("Q", early_config(blocks, threads, stream, _early_attribute.buffer_info()[0]))
-                _call("cuLaunchKernelEx", config.buffer_info()[0], function, None, extra)
+                call("cuLaunchKernelEx", config.buffer_info()[0], function, None, extra)
             else:
-                _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, None, extra)
+                call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, None, extra)
