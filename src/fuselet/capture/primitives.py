@@ -51,6 +51,13 @@ def pick_checked(stack: Tensor, picks: Tensor) -> Tensor:
     return stack[picks]
 
 
+def put_checked(table: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor:
+    """`table.index_copy_(dim, index, values)`, for an index that is known to be inside the table."""
+    if not torch.compiler.is_compiling() and is_traced():
+        return torch.overrides.handle_torch_function(put_checked, (table, values), table, dim, index, values)
+    return table.index_copy_(dim, index, values)
+
+
 def add_rows(table: Tensor, rows: Tensor, values: Tensor, ordered: bool) -> Tensor:
     """`table`, with each of `values` added to its row, and rounded once. Rows outside it are skipped.
 

@@ -56,7 +56,7 @@ class Tracer(KnowsSymbols):
         self.mode_calls = 0
         devices = [mode for mode in state.function_modes if isinstance(mode, torch.device)]
         self._lazy = LazyCalls(self.trace, devices[-1] if devices else torch.device("cpu"))
-        self._python = Recorder(self.trace.guards, self.trace.numbers, self, calls.resolve)
+        self.python = Recorder(self.trace.guards, self.trace.numbers, self, calls.resolve)
         self._refusal: NotFusable | None = None
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,8 +64,8 @@ class Tracer(KnowsSymbols):
         trace.numbers.open &= not inspect.isgeneratorfunction(fn)  # Its frame would outlive the trace.
         try:
             args, kwargs = trace.guards.arguments(args, kwargs)
-            with self, self._python.installed():
-                result = self._python.call(trace.guards.fixed(fn).loaded, *args, **kwargs)
+            with self, self.python.installed():
+                result = self.python.call(trace.guards.fixed(fn).loaded, *args, **kwargs)
             with private.without_function_modes():
                 result = self._finish(result)
         except BaseException:
@@ -91,9 +91,7 @@ class Tracer(KnowsSymbols):
     def note_guards(self) -> dict[str, list[str]]:
         """Gives a table that the trace fills with the guards on sizes and numbers that each line adds."""
         notes: dict[str, list[str]] = collections.defaultdict(list)
-        self.trace.tape.shapes.on_guard = lambda g: notes[frames.location(self._python) or "it"].append(
-            str(g)
-        )
+        self.trace.tape.shapes.on_guard = lambda g: notes[frames.location(self.python) or "it"].append(str(g))
         return notes
 
     def close(self) -> None:
@@ -103,15 +101,15 @@ class Tracer(KnowsSymbols):
 
     @property
     def is_recording(self) -> bool:
-        return self._python.is_active
+        return self.python.is_active
 
     def inline(self, owner: int, fn: Callable[..., Any], args: Any, kwargs: Any, *, strict: bool) -> Any:
         """Traces a fused function that this one calls as a part of it. `owner` is its `id`."""
         if source := self.trace.guards.objects.get(owner):
-            fn = attributes.get(self._python, source.value, "__wrapped__")
+            fn = attributes.get(self.python, source.value, "__wrapped__")
         outer, self.strict = self.strict, self.strict or (strict and self.obeys_strict)
         try:
-            return self._python.call(fn, *args, **kwargs)
+            return self.python.call(fn, *args, **kwargs)
         finally:
             self.strict = outer
 
@@ -133,7 +131,7 @@ class Tracer(KnowsSymbols):
                 return answer
             elif rule := rules.find(func):
                 try:
-                    self._lazy.line = frames.location(self._python) if self.trace.tape.log else None
+                    self._lazy.line = frames.location(self.python) if self.trace.tape.log else None
                     return self._lazy.call(rule, func, args, kwargs)
                 except Unsupported as error:
                     why = str(error)
@@ -153,7 +151,7 @@ class Tracer(KnowsSymbols):
                 func, args = deferral.einsum_as_product(*args)
             if not (tensors := deferral.operands_of(func, args, kwargs)):
                 return None
-            call = deferral.Deferred(func, Modes.current(), tensors[0].device, frames.location(self._python))
+            call = deferral.Deferred(func, Modes.current(), tensors[0].device, frames.location(self.python))
             return deferral.Products(self.trace, self._note_late_call).defer(call, tensors)
 
     def _note_late_call(self, call: TorchCall) -> None:
@@ -188,7 +186,7 @@ class Tracer(KnowsSymbols):
             return "it changes one of torch's modes"
         table, proxies = self.trace.tensors, self.trace.proxies
         new = [x for x in tensors if x not in proxies and not table.lookup(x)]
-        if self._python.has_met_array and any(map(_may_share_with_numpy, new)):
+        if self.python.has_met_array and any(map(_may_share_with_numpy, new)):
             return _SHARED_WITH_NUMPY
         return next(filter(None, map(why_foreign, new)), None)
 
@@ -197,7 +195,7 @@ class Tracer(KnowsSymbols):
             behaviour = effects.classify(func, args, kwargs)
             call = EagerCall(self.trace, behaviour, args, kwargs)
             func = blas.in_place_of(func, call.args, call.kwargs)
-        if frames.may_catch(self._python):
+        if frames.may_catch(self.python):
             self._forbid_replay(f"it may catch an error from {behaviour.name}")
         if self.strict and behaviour.computes and behaviour.effect is Effect.WRITE:
             call.rehearse(func)  # Eager's own error comes first.
@@ -232,7 +230,7 @@ class Tracer(KnowsSymbols):
         step = GuardStep(behaviour.name)
         given = (guards.objects.get(id(x)) for x in (*call.args, *call.kwargs.values()))
         step.containers.update(source.label for source in given if source)
-        with self._python.suspended(), stores.watched(step):
+        with self.python.suspended(), stores.watched(step):
             yield step
 
     def _guard_later_reads(self, step: GuardStep | None) -> None:
@@ -245,7 +243,7 @@ class Tracer(KnowsSymbols):
 
     def _note_torch_call(self, name: str, why: str) -> None:
         if log := self.trace.tape.log:
-            log.forward.append(TorchCall(name, why, frames.location(self._python)))
+            log.forward.append(TorchCall(name, why, frames.location(self.python)))
         if config.debug_level():
             print(f"fuselet: {name} runs in torch: {why}", file=sys.stderr)
         if self.strict:
@@ -275,7 +273,7 @@ class Tracer(KnowsSymbols):
 
     def _forbid_replay(self, reason: str) -> None:
         if self.fallback is None and self.trace.tape.unrepeatable is None:
-            self.location = frames.location(self._python)
+            self.location = frames.location(self.python)
         self.trace.tape.forbid_replay(reason)
 
     def give_up(self, reason: str) -> None:
@@ -285,9 +283,9 @@ class Tracer(KnowsSymbols):
 
     def _abandon(self, reason: str) -> None:
         if self.fallback is None:
-            if frames.is_inside(self._python, "torch.distributions") and "__bool__" in reason:
+            if frames.is_inside(self.python, "torch.distributions") and "__bool__" in reason:
                 reason += ", to validate a distribution: give that validate_args=False"
-            self.fallback, self.location = reason, frames.location(self._python)
+            self.fallback, self.location = reason, frames.location(self.python)
             self.trace.numbers.open = False
             with private.without_function_modes():
                 self.trace.materializer.flush()
@@ -332,13 +330,13 @@ class Tracer(KnowsSymbols):
                 return function(*concrete(args), **concrete(kwargs))
             behaviour = Behaviour(name, Effect.HIDDEN, is_opaque=True, runs_python=why != calls.SCRIPT)
             self._note_torch_call(name, why)
-            if frames.may_catch(self._python):
+            if frames.may_catch(self.python):
                 self._forbid_replay(f"it may catch an error from {name}")
             with private.without_function_modes():
                 call = EagerCall(self.trace, behaviour, args, kwargs)
         try:
             # The mode stays, to protect what regions have saved from the call's writes.
-            with self._python.suspended(), self._unfollowed(behaviour, call) as after:
+            with self.python.suspended(), self._unfollowed(behaviour, call) as after:
                 result = function(*call.args, **call.kwargs)
         except Exception as error:
             self._abandon(f"{name} raised {type(error).__name__}")

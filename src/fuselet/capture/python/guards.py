@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -151,13 +151,15 @@ class Guards:
 
     def changed(self) -> Source | None:
         """Something that the function has stored to, and not restored."""
+        return next(self.changes(), None)
+
+    def changes(self) -> Iterator[Source]:
         for source in self._written:
             assert source.parent is not None
             if not sources.is_unchanged(
                 source.value, sources.read(source.kind, source.parent.value, source.key)
             ):
-                return source
-        return None
+                yield source
 
     def drop_symbols(self) -> None:
         """The function has returned. A symbol that is still alive after this has been stored somewhere."""

@@ -59,6 +59,8 @@ class Recorder:
         self.has_leaked = False
         """Whether other code may have come to hold one of the call's own containers."""
         self.has_met_array = False
+        self.redirect: Callable[[Any], Any] | None = None
+        """Gives what to call in place of each callable."""
         self._deepest = sum(1 for _ in traceback.walk_stack(None)) + MOST_FRAMES
 
     @property
@@ -92,7 +94,7 @@ class Recorder:
     def prepare(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Thunk:
         if self.is_suspended or self.observer.fallback:
             return partial(function, *self.plain(args), **self.plain(kwargs))
-        return self._resolve(self, function, args, kwargs)
+        return self._resolve(self, self.redirect(function) if self.redirect else function, args, kwargs)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.prepare(function, args, kwargs)()

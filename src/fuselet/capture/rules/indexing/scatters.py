@@ -196,6 +196,14 @@ def index_copy(call: Call, x: Traced, dim: Any, index: Traced, source: Traced) -
     return call.fresh(put(call, x.node, "set", *_slices(call, x, dim, index, source, IndexError, [int64])))
 
 
+@bare_rule("fuselet.put_checked")
+def put_checked(call: Call, x: Traced, dim: Any, index: Traced, source: Traced) -> Traced:
+    at, shape, picked = along_one_dim(call, x, dim, index, [int64])
+    require(arguments.same_shape(call.shapes, source.shape, shape), "sizes that do not match")
+    values = call.respell(_values(call, x, source), shape)
+    return store(call, x, put(call, x.node, "set", axes_along(at, x.ndim), values, picked))
+
+
 @rule("index_fill", probed=False)
 def index_fill(call: Call, x: Traced, dim: Any, index: Traced, value: Any) -> Traced:
     at, shape, picked = along_one_dim(call, x, dim, index, [int64])
