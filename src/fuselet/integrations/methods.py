@@ -20,7 +20,11 @@ class Patch:
     """
 
     def __init__(
-        self, target: Callable[..., Any], original: Callable[..., Any], on_change: Callable[[nn.Module], Any]
+        self,
+        target: Callable[..., Any],
+        original: Callable[..., Any],
+        on_change: Callable[[nn.Module], Any],
+        attributes: Callable[[nn.Module], dict[str, Any]],
     ) -> None:
         # A true function, which is what Dynamo and `inspect` expect behind a method.
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -32,7 +36,7 @@ class Patch:
 
         functools.update_wrapper(forward, original, updated=())
         forward.__name__ = "forward"  # A bound method is pickled by this name.
-        self.target, self.function = target, forward
+        self.target, self.function, self.attributes = target, forward, attributes
 
     def __call__(self, module: nn.Module) -> Callable[..., Any]:
         return types.MethodType(self.function, module)

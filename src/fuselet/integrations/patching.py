@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fuselet.integrations import helpers, layers, losses, peft
+from fuselet.integrations.decoding import methods as decoding
 from fuselet.integrations.helpers import Helped
 from fuselet.integrations.layers import Replacement
 from fuselet.integrations.methods import Patch, has_foreign_forward, patch_of
@@ -68,6 +69,7 @@ class _Patcher:
         self._helped: dict[Callable[..., Any], Helped | None] = {}
         self._patches: dict[tuple[Callable[..., Any], Callable[..., Any]], Patch] = {}
         self._with_loss = functools.cache(losses.with_fused_loss)
+        self._with_steps = functools.cache(decoding.with_steps)
         self.keeps_logits = True
 
     def install(self, root: nn.Module) -> None:
@@ -76,16 +78,21 @@ class _Patcher:
             forward = route.forward if route else None
             if self._fuses_loss(module):
                 forward = self._with_loss(forward or type(module).forward, self.keeps_logits)
+            if self._decodes(module):
+                forward = self._with_steps(forward or type(module).forward)
             if forward:
                 key = forward, type(module).forward
                 if key not in self._patches:
-                    self._patches[key] = Patch(*key, self._reinstall)
+                    self._patches[key] = Patch(*key, self._reinstall, decoding.attributes)
                 modules.set_forward(module, self._patches[key])
             elif patch_of(module):
                 modules.reset_forward(module)
 
     def _fuses_loss(self, module: nn.Module) -> bool:
         return losses.has_loss(module) and not _why_untouched(module)
+
+    def _decodes(self, module: nn.Module) -> bool:
+        return decoding.decodes(module) and not _why_untouched(module)
 
     def _reinstall(self, module: nn.Module) -> Callable[..., Any]:
         """Gives the function behind the module's new `forward`."""
@@ -109,6 +116,9 @@ class _Patcher:
             if self._fuses_loss(module):
                 note = "its own code" if self.keeps_logits else "with the head, in chunks of rows"
                 yield Entry(f"{name}:loss_function", f"loss of {kind}", Status.FUSED, note)
+            if (state := decoding.decoding_of(module)) and state.note:
+                verdict = Status.FUSED if state.is_engaged else Status.LEFT
+                yield Entry(f"{name}:generate", f"decoding step of {kind}", verdict, state.note)
             for hook in layers.weight_norm_hooks(module):
                 yield Entry(
                     f"{name}:{hook.name}", f"weight norm of {kind}", Status.ROUTED, "weight norm kernels"

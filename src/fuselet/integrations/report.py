@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import inspect
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Status(enum.Enum):
@@ -21,6 +22,13 @@ class Entry(NamedTuple):
     kind: str
     status: Status
     note: str
+
+
+def line_of(function: Any) -> str:
+    """Where a function, or else its class, is defined."""
+    inner = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else type(inner).__name__
 
 
 class PatchReport:

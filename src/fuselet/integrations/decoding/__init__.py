@@ -1,0 +1,1 @@
+"""Decoding with a transformers model, each token's forward as one executable."""

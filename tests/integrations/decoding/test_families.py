@@ -1,0 +1,134 @@
+"""Whole steps on each family of model, dtype and adapter."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+import fuselet
+from decoders import CACHE, FAMILIES, Pair, build, prompt, renamed_llama, same_caches
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gives_the_unpatched_tokens_and_cache(family, device):
+    pair = Pair(build(family, device))
+    wanted, got = pair.generate(prompt(device, 2, padded=True), return_dict_in_generate=True)
+    assert (type(got), list(got)) == (type(wanted), list(wanted))
+    same_caches(got[CACHE], wanted[CACHE])
+
+
+def test_needs_no_known_names(tmp_path, device):
+    Pair(renamed_llama(tmp_path, device)).generate(prompt(device, 2))
+
+
+def test_layers_of_one_kind_share_their_traces(device):
+    def traces(layers):
+        before = fuselet.stats().traces
+        Pair(build("Llama", device, num_hidden_layers=layers)).generate(prompt(device, 2))
+        return fuselet.stats().traces - before
+
+    traces(2)
+    assert traces(9) == traces(3)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Gemma3"])
+def test_the_cache_grows_with_the_text(family, device):
+    pair = Pair(build(family, device, max_position_embeddings=1 << 20))
+    wanted, got = pair.generate(
+        prompt(device, 2, 380, padded=True), max_new_tokens=400, return_dict_in_generate=True
+    )
+    same_caches(got[CACHE], wanted[CACHE])
+
+
+def test_a_window_that_only_the_cache_applies(device):
+    Pair(build("Llama", device, sliding_window=4)).generate(prompt(device, 2))
+
+
+def logits_of(model, ids, cache=None):
+    """Of each token after the fourth, from a loop of the user's own."""
+    with torch.no_grad():
+        cache = cache or model(ids[:, :4])[CACHE]
+        return torch.cat([model(token, **{CACHE: cache}).logits for token in ids[:, 4:].split(1, 1)], 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2", "GPT2"])
+def test_halves_are_as_close_to_float32_as_unpatched(family, dtype, device):
+    pair, ids = Pair(build(family, device).to(dtype)), prompt(device, 2, 40)["input_ids"]
+    exact = logits_of(copy.deepcopy(pair.plain).float(), ids)
+    theirs, ours = ((logits_of(model, ids) - exact).norm() for model in pair)
+    assert "one executable" in pair.note
+    assert ours < 1.15 * theirs
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sequence_has_the_same_bits_alone_and_in_a_batch(dtype, device):
+    pair, ids = Pair(build("Llama", device).to(dtype)), prompt(device, 32, 8)["input_ids"]
+    with torch.no_grad():
+        cache = pair.plain(ids[:, :4])[CACHE]
+    (alone := copy.deepcopy(cache)).batch_select_indices(torch.tensor([5], device=device))
+    together = logits_of(pair.patched, ids, cache)
+    assert "one executable" in pair.note
+    assert torch.equal(logits_of(pair.patched, ids[5:6], alone), together[5:6])
+
+
+@pytest.mark.filterwarnings("ignore:Already unmerged")
+def test_adapters_can_be_switched_disabled_and_merged(device):
+    peft = pytest.importorskip("peft")
+    model = build("Llama", device)
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    )
+    model.add_adapter("other", peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False))
+    pair, inputs = Pair(model.eval()), prompt(device, 2)
+    texts = [pair.generate(inputs)[0].tolist()]
+    with pair.plain.disable_adapter(), pair.patched.disable_adapter():
+        texts.append(pair.generate(inputs)[0].tolist())
+    for change in (
+        lambda m: m.set_adapter("other"),
+        lambda m: m.merge_adapter(),
+        lambda m: m.unmerge_adapter(),
+    ):
+        for each in pair:
+            change(each)
+        texts.append(pair.generate(inputs)[0].tolist())
+    assert texts[0] != texts[1] != texts[2] != texts[0]
+
+
+class Sorting(torch.nn.Module):
+    def forward(self, x):
+        return x + x.sort().values
+
+
+def test_a_step_with_a_torch_call_is_still_replayed(device):
+    model = build("Llama", device)
+    model.model.layers[1].mlp.act_fn = Sorting()
+    pair = Pair(model)
+    pair.generate(prompt(device, 2), engages=False)
+    assert "one replay a token" in pair.note
+    assert f"{__file__}:{Sorting.forward.__code__.co_firstlineno + 1}: sort" in pair.note
+
+
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls**0.1
+
+
+def test_a_model_that_keeps_state_in_python_runs_its_own_forward(device):
+    model = build("Llama", device)
+    model.model.layers[1].mlp.act_fn = Counting()
+    pair = Pair(model)
+    pair.generate(prompt(device, 2), engages=False)
+    assert "it changes" in pair.note
+    assert [each.model.layers[1].mlp.act_fn.calls for each in pair] == [12, 12]
+
+
+def test_other_versions_of_transformers_keep_their_own_loop(monkeypatch, device):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.0")
+    pair = Pair(build("Llama", device))
+    pair.generate(prompt(device, 2), engages=False)
+    assert "transformers is 4.57.0" in pair.note
