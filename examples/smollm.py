@@ -6,12 +6,12 @@ from pydoc_data.topics import topics
 from statistics import median
 
 import torch
+from fuselet.bench.smol import SHAPE
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import fuselet
-from fuselet.bench.smol import SHAPE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "\n\n".join(topics.values())  # Python's language reference, which comes with Python

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fuselet
-from fuselet.bench import smol
+from fuselet.bench import llamas
 from fuselet.bench.checking import size_in_bytes
 from fuselet.bench.contenders import three_ways, with_backward
 from fuselet.bench.meters import PEAK_MEMORY, WALL_TIME, Call
@@ -22,15 +22,6 @@ from fuselet.bench.targets import at_most, faster, within
 
 _MATMULS = "its three matmuls"
 _GIB = 1 << 30
-_LLAMA_1B = {
-    **smol.SHAPE,
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 
 
 def suites(device: torch.device) -> Iterator[Suite]:
@@ -94,8 +85,8 @@ def _head_memory(shape: tuple[int, int, int], trains_weight: bool, device: torch
 
 def _step(keep_logits: bool, device: torch.device) -> Workload:
     on_gpu = device.type == "cuda"
-    dtype, shape = (torch.bfloat16, _LLAMA_1B) if on_gpu else (torch.float32, smol.SHAPE)
-    model = smol.build("plain", dtype, device, shape).train()
+    dtype, shape = (torch.bfloat16, llamas.SHAPES["1B"]) if on_gpu else (torch.float32, llamas.SHAPES["135M"])
+    model = llamas.build("plain", dtype, device, shape).train()
     ids = torch.randint(shape["vocab_size"], (4 if on_gpu else 1, 1024), device=device)
 
     def use(contender: str) -> Call:

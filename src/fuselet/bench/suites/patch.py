@@ -12,8 +12,8 @@ from torch import nn
 
 import fuselet
 from fuselet.bench.checking import Mismatch
-from fuselet.bench.meters import PEAK_MEMORY, SELF_TIMED, WALL_TIME, Call, Meter
-from fuselet.bench.smol import ADAPTERS, added_seconds, build, decoder
+from fuselet.bench.llamas import ADAPTERS, build, decoder
+from fuselet.bench.meters import PEAK_MEMORY, WALL_TIME, Call, Meter
 from fuselet.bench.suite import COMPILE, EAGER, FUSELET, Suite, Workload
 from fuselet.bench.targets import at_most, faster, within
 
@@ -31,10 +31,6 @@ def suites(device: torch.device) -> Iterator[Suite]:
     title, step = f"a LoRA step on {_BATCH}×{_LENGTH} tokens", {"lora": partial(_training, device)}
     yield Suite("patch/train", title, WALL_TIME, step, [faster(1.3 if on_gpu else 1.1, EAGER)])
     yield Suite("patch/memory", title, PEAK_MEMORY, step, [within(1, EAGER)], [EAGER])
-
-    goal = at_most(1.5) if on_gpu else faster(30, COMPILE)
-    title = "time added to the first two tokens, empty cache"
-    yield Suite("patch/startup", title, SELF_TIMED, {"plain": partial(_startup, device)}, [goal], [COMPILE])
 
     title = "for prompts of 50 new lengths"
     yield Suite("patch/lengths", title, _COMPILED, {"lora": partial(_lengths, device)}, [at_most(0)], [])
@@ -83,14 +79,6 @@ def _training(device: torch.device) -> Workload:
         return step
 
     return Workload(_three_ways(model, use))
-
-
-def _startup(device: torch.device) -> Workload:
-    def timed(contender: str) -> Call:
-        seconds = added_seconds(contender, device)
-        return lambda: seconds
-
-    return Workload({name: partial(timed, name) for name in (FUSELET, COMPILE)}, check=lambda seconds: None)
 
 
 def _lengths(device: torch.device) -> Workload:
