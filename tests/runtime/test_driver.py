@@ -12,7 +12,8 @@ from fuselet.ir.sizes import Symbol
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.runtime import kernels, launching, private
 from fuselet.runtime.region import Region
-from fuselet.targets.cuda import driver, loading
+from fuselet.targets.cuda import driver, loading, occupancy
+from marks import needs_cuda
 
 CONTEXT, FUNCTION, STREAM = 0x7F00_0000_1000, 0x7F00_0000_2000, 0x7F00_0000_3000
 
@@ -133,11 +134,23 @@ def test_a_grid_is_never_cut_short(launch, stand_in):
 )
 def test_the_ptx_suits_the_card_and_its_driver(monkeypatch, capability, version, architecture, ptx):
     monkeypatch.setattr(driver, "version", lambda: version)
+    monkeypatch.setattr(occupancy, "fits_cluster", lambda index, blocks: capability != 103)
     machine = loading.CudaLoader(capability, 0)
     lines = machine.assembly("define ptx_kernel void @kernel() {\n ret void\n}").splitlines()
     assert {f".version {ptx}", f".target {architecture}"} <= set(lines)
     assert ("large_parameters" in machine.features) == (version >= 12010)
     assert ("early_start" in machine.features) == (capability >= 90)
+    assert ("load_hints" in machine.features) == (version >= 11040)
+    assert ("clusters" in machine.features) == (capability in (90, 150))
+
+
+@pytest.mark.cuda
+@needs_cuda
+def test_the_driver_says_how_large_a_cluster_may_be():
+    if driver.capability(0) < 90:
+        pytest.skip("no clusters")
+    assert 1 <= occupancy.largest_cluster(0, 8) <= 8
+    assert occupancy.fits_cluster(0, 8) == (occupancy.largest_cluster(0, 8) == 8)
 
 
 def test_an_old_card_is_refused():

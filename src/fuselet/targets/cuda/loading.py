@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import llvmlite
 
-from fuselet.targets.cuda import driver
+from fuselet.targets.cuda import driver, occupancy
+from fuselet.targets.cuda.emit.clusters import CLUSTER
 
 if TYPE_CHECKING:
     from fuselet.targets.llvm_backend import Backend
@@ -47,8 +48,10 @@ class CudaLoader:
         optional = ["large_parameters"] if self._ptx >= _LARGE_PARAMETERS else []
         optional += ["load_hints"] if self._ptx >= _LOAD_HINTS else []
         # The relaxed barrier and `st.async` came with the same PTX as large parameters.
-        if 90 in levels and self._ptx >= _LARGE_PARAMETERS:
-            optional.append("clusters")
+        has_clusters = 90 in levels and self._ptx >= _LARGE_PARAMETERS
+        optional += (
+            ["clusters"] if has_clusters and (index is None or occupancy.fits_cluster(index, CLUSTER)) else []
+        )
         optional += ["early_start"] if 90 in levels and version >= _EARLY_START_DRIVER else []
         self.features = frozenset(["cuda", *(f"sm_{level}" for level in levels), *optional])
         self.name = f"sm_{capability} (PTX {self._ptx / 10}, CUDA {version // 1000}.{version % 1000 // 10})"

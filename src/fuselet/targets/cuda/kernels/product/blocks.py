@@ -62,7 +62,7 @@ def tiling_for(plan: Plan, product: Product, features: frozenset[str]) -> Tiling
     one_row = not tensor_cores and shapes.equal(product.rows, 1)
     if isinstance(w, Packed):
         assert isinstance(x, Matrix)
-        aligned_x = is_aligned(plan, x, product.depth, OWN)
+        aligned_x = is_aligned(plan, x, product.depth, 2 * OWN)
         aligned_w = all(plan.is_aligned(array.address, VECTOR_BYTES) for array in w.arrays.present().values())
         steps = _PACKED_CHUNK // STEP
         unrolled = steps if tensor_cores else packing.RUN // STEP

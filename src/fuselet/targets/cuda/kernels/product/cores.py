@@ -36,7 +36,7 @@ class TensorCores:
                         total.value = result
 
     def add_packed(
-        self, sums: list[Variable], xs: Sequence[list[list[Value]]], ws: Sequence[Stretch]
+        self, sums: list[Variable], xs: Sequence[Sequence[list[Value]]], ws: Sequence[Stretch]
     ) -> None:
         """Adds each group's sum of x by its levels times the scale, and the sum of x alone times the min."""
         fn, span = sums[0].value.fn, min(stretch.span for stretch in ws)
@@ -89,7 +89,7 @@ class PlainCores:
                     total.value = factor.fma(weight, total.value)
 
     def add_packed(
-        self, sums: list[Variable], xs: Sequence[list[list[Value]]], ws: Sequence[Stretch]
+        self, sums: list[Variable], xs: Sequence[Sequence[list[Value]]], ws: Sequence[Stretch]
     ) -> None:
         for offset, x in zip(itertools.count(0, STEP), xs):
             self._multiply(sums, x, [column for stretch in ws for column in stretch.weights(offset)])

@@ -25,10 +25,11 @@ from fuselet.ir.dtypes import (
     uint16,
     uint32,
 )
-from fuselet.ir.packing import RUN, TILE
+from fuselet.ir.packing import RUN, TILE, Encoding
 from fuselet.loops.product import Packed
 from fuselet.targets.cuda.emit import instructions, threads
 from fuselet.targets.cuda.emit.instructions import QUAD
+from fuselet.targets.cuda.kernels.product.loads import Lines
 
 STEP, OWN = 16, 4
 """A thread takes so many neighbours of every step along K."""
@@ -37,6 +38,23 @@ _BOTH_HALVES = 0x10001
 _E4M3 = next(dtype for dtype in FLOAT8 if dtype.name == "float8_e4m3fn")
 # The bits of the power of two whose last place is 1.
 _UNITS = {float16: 0x6400, bfloat16: 0x4300}
+
+
+def takes_pairs(encoding: Encoding) -> bool:
+    """Whether a thread takes two words of one run, and not a word of each of two runs that share a scale.
+
+    Then it loads x in whole vectors, and so takes half as many turns of the L1 cache, which bounds many rows.
+    """
+    return encoding.bits == 4 and encoding.group % (2 * RUN) == 0
+
+
+def x_for_pairs(x: Lines, k: Value, member: Value, length: int) -> list[list[Value]]:
+    """What goes with each step of the words of `takes_pairs`."""
+    own, steps = k + (member >> 1) * RUN + (member & 1) * (2 * OWN), []
+    for start in range(0, length, 2 * RUN):
+        (near,), (far,) = (x.load(own, start + offset, 2 * OWN) for offset in (0, STEP))
+        steps += [near[:OWN], far[:OWN], near[OWN:], far[OWN:]]
+    return steps
 
 
 class PackedColumns:
@@ -54,6 +72,7 @@ class PackedColumns:
             + (array.stack_stride * (column // TILE).cast(int64) + (column % TILE).cast(int64))
             for name, array in self._arrays.items()
         }
+        self.takes_pairs = is_for_cores and takes_pairs(w.encoding)
         table = self.encoding.table or ()
         # A table is brought into float16's range by a power of two, which the scales make up for.
         size = max((abs(x) for x in table if math.isfinite(x)), default=0) or 1
@@ -90,8 +109,9 @@ class Stretch:
         self._words = {
             (run, plane.low + word): columns.load(
                 "codes",
-                k // RUN * encoding.bits + columns.member * plane.width // 4,
-                run * encoding.bits + plane.low + word,
+                k // RUN * encoding.bits
+                + (columns.member * 2 if columns.takes_pairs else columns.member * plane.width // 4),
+                run // 2 * 8 + run % 2 if columns.takes_pairs else run * encoding.bits + plane.low + word,
                 left > run * RUN,
             )
             for run in range(length // RUN)

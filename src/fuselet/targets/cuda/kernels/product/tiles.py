@@ -21,7 +21,7 @@ from fuselet.targets.cuda.emit.instructions import QUAD, QUADS
 from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.product.cores import PlainCores, TensorCores
 from fuselet.targets.cuda.kernels.product.loads import ComputedLine, CrossLines, Lines, StoredLine
-from fuselet.targets.cuda.kernels.product.packed import PackedColumns, Stretch
+from fuselet.targets.cuda.kernels.product.packed import PackedColumns, Stretch, x_for_pairs
 
 
 class Tiling(NamedTuple):
@@ -149,12 +149,18 @@ def sum_tile(
     totals, others = _zeros(fn, count), _zeros(fn, count * chunks.alternates)
 
     def take_steps(sums: list[Variable], k: Value) -> None:
-        offsets = range(0, tiling.unrolled * step, step)
-        stretches = [Stretch(lines, k - member * tiling.vector, offsets.stop) for lines in packed]
-        ws, xs = (
-            [[run for lines in side for run in lines.load(k, offset, tiling.vector)] for offset in offsets]
-            for side in (w_lines, x_lines)
-        )
+        offsets, start = range(0, tiling.unrolled * step, step), k - member * tiling.vector
+
+        def runs_of(side: Sequence[Lines]) -> list[Sequence[list[Value]]]:
+            return [[run for lines in side for run in lines.load(k, at, tiling.vector)] for at in offsets]
+
+        ws, stretches = runs_of(w_lines), [Stretch(lines, start, offsets.stop) for lines in packed]
+        if is_packed and packed[0].takes_pairs:
+            xs: list[Sequence[list[Value]]] = [
+                *zip(*(x_for_pairs(x, start, member, offsets.stop) for x in x_lines))
+            ]
+        else:
+            xs = runs_of(x_lines)
         if tiling.tensor_cores and not isinstance(weights[0].operand, Matrix):
             threads.keep_loads_ahead(fn)
         if is_packed:
