@@ -87,13 +87,13 @@ def version() -> int:
     return ask("cuDriverGetVersion", c_int)
 
 
-def _attribute(index: int, attribute: int) -> int:
-    return ask("cuDeviceGetAttribute", c_int, attribute, ask("cuDeviceGet", c_int, index))
+def attribute(index: int, number: int) -> int:
+    return ask("cuDeviceGetAttribute", c_int, number, ask("cuDeviceGet", c_int, index))
 
 
 def capability(index: int) -> int:
     """90 for compute capability 9.0."""
-    return 10 * _attribute(index, _DEVICE_MAJOR) + _attribute(index, _DEVICE_MINOR)
+    return 10 * attribute(index, _DEVICE_MAJOR) + attribute(index, _DEVICE_MINOR)
 
 
 @functools.cache
