@@ -14,7 +14,7 @@ from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.kernels.attention import merging, plain_cores, tensor_cores
 from fuselet.targets.cuda.kernels.attention.blocks import RUN, VECTOR_BYTES, Code
 
-# A block's first keys and values are prefetched only if those of all blocks stay in the L2 cache.
+# Without tensor cores, a block asks for all its keys and values at once if the whole grid's are so few.
 _MOST_BYTES_TO_PREFETCH = 20_000_000
 
 
@@ -30,7 +30,7 @@ def add_launches(plan: Plan, a: Attention, form: Form, features: frozenset[str])
     )
     nbytes = blocks * PIECE * (form.depth + form.value_depth) * dtype.itemsize
     shares_mask = not form.is_causal and (a.mask is None or a.mask.head_stride == a.mask.line_stride == 0)
-    prefetches = shapes.at_least(_MOST_BYTES_TO_PREFETCH, nbytes)
+    prefetches = has_cores or shapes.at_least(_MOST_BYTES_TO_PREFETCH, nbytes)
     code = Code(form, pieces if is_merged else 1, is_aligned, shares_mask, prefetches)
     tree, params = arguments.split(a)
     kernel = Kernel("attention", (tree, code), functools.partial(kind.emit, tree, code, features))
