@@ -86,10 +86,18 @@ def test_the_code_around_joins_the_kernel(device):
 
     x, bias = (normal(*shape, dtype=torch.bfloat16, device=device) for shape in [(32, 256), (64,)])
     report = fuselet.explain(block)(x, gate, up, bias)
-    assert not report.torch_calls and len(report.kernels) == 1
-    assert "4-bit codes, 6-bit codes" in report.kernels[0].description
+    assert not report.torch_calls and len(report.kernels) == 1 + (device == "cuda")  # which stores x first
+    assert "4-bit codes, 6-bit codes" in report.kernels[-1].description
     exact = block(x.float(), gates, ups, bias.float())
     assert (fuselet.fuse(block)(x, gate, up, bias) - exact).norm() < 0.01 * exact.norm()
+
+
+def test_a_lookup_copies_no_table(device):
+    weight, values = packed("q4_k", 4096, 256, device=device)
+    ids = torch.tensor([[4095, 7, 64]] * 2, dtype=torch.int32, device=device)
+    assert len(fuselet.explain(weight.rows)(ids).kernels) == 1 + (device == "cpu")  # which checks the ids first
+    for each in (ids, ids[:1, :1], ids[0, 0], ids[:0]):
+        assert torch.equal(fuselet.fuse(weight.rows)(each), values[each.long()].bfloat16())
 
 
 def test_activations_keep_their_bits_at_any_size():

@@ -234,11 +234,12 @@ def _along_tiles(vector: Tensor) -> Tensor:
 
 
 def row_values(packing: Packing, rows: Tensor) -> Tensor:
-    """The float32 weights of `rows`, whose last dim has size 1."""
-    tile, column = rows // TILE, rows & (TILE - 1)
+    """The float32 weights of a vector of `rows`."""
+    tile, column = rows // TILE, (rows & (TILE - 1))[:, None, None]
 
     def pick(array: Tensor, at: Tensor) -> Tensor:
-        return pick_checked(array.flatten(), (tile * array.shape[1] + at) * TILE + column)
+        own = pick_checked(array, tile).gather(2, column.expand(-1, array.shape[1], 1)).squeeze(2)
+        return pick_checked(own.T, at).T
 
     return _values(packing, pick, lambda vector: vector)
 

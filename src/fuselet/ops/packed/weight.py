@@ -64,7 +64,8 @@ class PackedWeight(NamedTuple):
             raise TypeError(f"embedding: the ids are {ids.dtype} but must be int32 or int64")
         # This fails for the ids that an embedding refuses, the last tile's padding among them.
         checked = F.embedding(ids, torch.arange(self.out_features, device=self.device)[:, None])
-        return row_values(self.packing, checked).to(self.dtype)
+        values = row_values(self.packing, checked.flatten()).to(self.dtype).contiguous()
+        return values.view(*ids.shape, self.packing.in_features)
 
     def moved(self, device: torch.device, dtype: torch.dtype) -> PackedWeight:
         """As a parameter's do, its tensors move as the same objects, so that tied weights stay tied."""
