@@ -95,7 +95,9 @@ def test_the_code_around_joins_the_kernel(device):
 def test_a_lookup_copies_no_table(device):
     weight, values = packed("q4_k", 4096, 256, device=device)
     ids = torch.tensor([[4095, 7, 64]] * 2, dtype=torch.int32, device=device)
-    assert len(fuselet.explain(weight.rows)(ids).kernels) == 1 + (device == "cpu")  # which checks the ids first
+    assert len(fuselet.explain(weight.rows)(ids).kernels) == 1 + (
+        device == "cpu"
+    )  # which checks the ids first
     for each in (ids, ids[:1, :1], ids[0, 0], ids[:0]):
         assert torch.equal(fuselet.fuse(weight.rows)(each), values[each.long()].bfloat16())
 
@@ -185,6 +187,12 @@ def test_many_rows_and_gradients_take_a_tile_at_a_time(dtype, device, monkeypatc
     for a, b in zip((result, *ours), (expected, *theirs)):
         assert (a - b).norm() <= 2 * torch.finfo(dtype).eps * b.norm()
     assert F.linear(x[:0], weight, bias).shape == (0, 150, 150)
+
+
+def test_any_number_of_rows(device):
+    weight, values = packed("q4_0", 40, 64, device=device)
+    x = normal(3, 201, 64, dtype=torch.bfloat16, device=device)
+    assert_as_close_as_expansion(fuselet.fuse(lambda x: F.linear(x, weight))(x), x, values)
 
 
 def test_gradients_of_the_second_order(device):

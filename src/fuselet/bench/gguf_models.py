@@ -21,7 +21,10 @@ def write(shape: dict[str, Any], mix: str, path: Path) -> Path:
     import gguf
 
     width, inner, depth = shape["hidden_size"], shape["intermediate_size"], shape["num_hidden_layers"]
-    writer, keys = gguf.GGUFWriter(path, "llama"), width // shape["num_attention_heads"] * shape["num_key_value_heads"]
+    writer, keys = (
+        gguf.GGUFWriter(path, "llama"),
+        width // shape["num_attention_heads"] * shape["num_key_value_heads"],
+    )
     writer.add_context_length(8192)
     writer.add_embedding_length(width)
     writer.add_block_count(depth)
@@ -46,7 +49,13 @@ def write(shape: dict[str, Any], mix: str, path: Path) -> Path:
         is_wider = mix == "Q4_K_M" and (not depth // 8 <= n < 7 * depth // 8 or (n - depth // 8) % 3 == 2)
         for name in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"blk.{n}.{name}.weight", torch.ones(width).numpy())
-        for name, outputs in {"attn_q": width, "attn_k": keys, "attn_output": width, "ffn_gate": inner, "ffn_up": inner}.items():
+        for name, outputs in {
+            "attn_q": width,
+            "attn_k": keys,
+            "attn_output": width,
+            "ffn_gate": inner,
+            "ffn_up": inner,
+        }.items():
             matrix(f"blk.{n}.{name}", outputs, width)
         matrix(f"blk.{n}.attn_v", keys, width, is_wider)
         matrix(f"blk.{n}.ffn_down", width, inner, is_wider)
@@ -64,4 +73,6 @@ def _random_rows(kind: str, inputs: int) -> Tensor:
     groups = format.unpack({"weight": data}, shape, range(_DISTINCT_ROWS))
     size = 0.05 / (1 << groups.bits) / (1 if groups.super_scales is None else 32)
     floats = {name: x for name, x in groups.arrays().present().items() if x.is_floating_point()}
-    return format.pack(groups._replace(**{name: torch.randn_like(x) * size for name, x in floats.items()}))["weight"]
+    return format.pack(groups._replace(**{name: torch.randn_like(x) * size for name, x in floats.items()}))[
+        "weight"
+    ]

@@ -25,6 +25,8 @@ _HALF_INSTRUCTIONS = {
 # In elements. A tile of weights stays in the cache, and is wide enough for BLAS to reach its speed.
 _TILE, _LEAST_COLUMNS = 1 << 21, 256
 _MOST_ROWS_AT_ONCE = 2048
+# The kernels may hold several float32 sums for each result.
+_MOST_PACKED_ROWS = 256
 
 HAS_OUT_DTYPE = torch.__version__ >= "2.8"
 """Whether a product of halves can give float32 on CUDA."""
@@ -53,11 +55,15 @@ def most_packed_rows(device: torch.device, dtype: torch.dtype, encoding: Encodin
     if device.type != "cpu":
         has_cores = dtype in _HALF_INSTRUCTIONS and config.matmul_rows() is None
         return 128 if has_cores else most_rows(device, dtype, suits_blas=False)
-    # In fixed point, the kernels do more in a cycle than float32 BLAS can.
-    is_faster = dtype in _HALF_INSTRUCTIONS and not _has_any(_HALF_INSTRUCTIONS[dtype])
-    if is_faster and encoding.has_whole_levels and config.matmul_rows() is None:
-        return _MOST_ROWS_AT_ONCE
+    if config.matmul_rows() is None and prefers_packed_kernels(device, dtype, encoding):
+        return _MOST_PACKED_ROWS
     return most_rows(device, dtype, suits_blas=False)
+
+
+def prefers_packed_kernels(device: torch.device, dtype: torch.dtype, encoding: Encoding) -> bool:
+    """For any number of rows. In fixed point, they do more in a cycle than float32 BLAS can."""
+    has_no_instructions = dtype in _HALF_INSTRUCTIONS and not _has_any(_HALF_INSTRUCTIONS[dtype])
+    return device.type == "cpu" and has_no_instructions and encoding.has_whole_levels
 
 
 @functools.cache

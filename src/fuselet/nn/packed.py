@@ -16,7 +16,7 @@ from fuselet.ops.packed.layout import deinterleave, interleave
 from fuselet.ops.packed.weight import PackedWeight
 
 # So many weights are repacked at once. They stay in a CPU's cache, and take little memory beside the layer's.
-_CPU_CHUNK, _GPU_CHUNK = 1 << 21, 1 << 25
+_CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 25
 
 
 def repack(format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype, device: Any) -> PackedWeight:

@@ -53,13 +53,19 @@ def suites(device: torch.device) -> Iterator[Suite]:
     goal = faster(0.7, PLAIN) if on_gpu else faster(0.6, LLAMA_CPP)
     yield Suite("packed/prompt", f"a prompt of {_CONTEXT} tokens", in_turns, {**cases}, [goal], [LLAMA_CPP])
 
-    cases = {f"{kind}, {m}×4096": partial(_product, kind, m, device) for kind in ("int4", "int8", "nf4") for m in (1, 8, 16)}
+    cases = {
+        f"{kind}, {m}×4096": partial(_product, kind, m, device)
+        for kind in ("int4", "int8", "nf4")
+        for m in (1, 8, 16)
+    }
     goals = [at_most(15e-6, "int4, [18]×*"), at_most(20e-6, "int4, 16×*")] if on_gpu else []
     yield Suite("packed/linear", "a packed layer of 14336 outputs", run_time(device), {**cases}, goals, [])
 
     size = "1B" if on_gpu else "135M"
     title, meter = "a LoRA step on 4×256 tokens, NF4", replace(WALL_TIME, rounds=7)
-    yield Suite("packed/train", title, meter, {size: partial(_training, size, device)}, [within(1.25, PLAIN)], [])
+    yield Suite(
+        "packed/train", title, meter, {size: partial(_training, size, device)}, [within(1.25, PLAIN)], []
+    )
 
     title = "`load` and the first token, empty cache"
     yield Suite("packed/load", title, SELF_TIMED, {"1B Q4_K_M": partial(_loading, device)}, [at_most(10)], [])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
+import mmap
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from fuselet.capture.primitives import pick_checked
 from fuselet.ir.packing import RUN, TILE, Arrays, Encoding
 
 _SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
+_LEAST_MAPPED, _HUGE_PAGE = 1 << 14, 1 << 21
 
 Pick = Callable[[Tensor, Tensor], Tensor]
 """Takes from an array, for some columns, the entries at these indices of its middle dim."""
@@ -101,15 +104,29 @@ def _empty(groups: Groups, rows: int, dtype: torch.dtype, device: torch.device) 
     elif encoding.table:
         levels = torch.tensor(encoding.table, dtype=torch.float32, device=device)
     arrays = {
-        name: source.new_empty(
+        name: _lasting(
             (-(-rows // TILE), encoding.count(name, depth), TILE),
-            dtype=torch.int32 if name == "codes" else source.dtype,
-            device=device,
+            torch.int32 if name == "codes" else source.dtype,
+            device,
         )
         for name, source in groups.arrays().present().items()
     }
     return Packing(
         features, encoding, sys.intern(repr(encoding)), Arrays(**arrays), dtype, levels, order, places
+    )
+
+
+def _lasting(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Pages of its own: in the heap it would pin the holes that repacking leaves, a third as much again."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or nbytes < _LEAST_MAPPED:
+        return torch.empty(shape, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    if nbytes >= _HUGE_PAGE:
+        with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.empty(0, dtype=dtype, device=device).set_(
+        torch.frombuffer(pages, dtype=dtype).untyped_storage(), 0, shape
     )
 
 

@@ -166,6 +166,19 @@ def _linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> 
     return result
 
 
+def _forward(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    kind, offered = (x.device, x.dtype, weight.packing.encoding), _Offered(*weight)
+    rows, most = x.numel() // x.shape[-1], blas.most_packed_rows(*kind)
+    if 0 < rows <= most:
+        return _on_kernels(x, offered, bias)
+    if not (rows and most and blas.prefers_packed_kernels(*kind)):
+        return tiles.linear(x, *weight, bias)
+    result = x.new_empty(*x.shape[:-1], weight.out_features)
+    for part, out in zip(x.reshape(rows, -1).split(most), result.view(rows, -1).split(most), strict=True):
+        out.copy_(_on_kernels(part, offered, bias))
+    return result
+
+
 class _Product(torch.autograd.Function):
     """`x @ weight.T + bias`, or `x @ weight`. Each is the other's gradient, and neither saves a tensor."""
 
@@ -173,13 +186,8 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: PackedWeight, is_backward: bool) -> Tensor:
         ctx.weight, ctx.is_backward = weight, is_backward
         ctx.set_materialize_grads(False)
-        most = blas.most_packed_rows(x.device, x.dtype, weight.packing.encoding)
         with torch.autocast(x.device.type, enabled=False):
-            if is_backward:
-                return tiles.matmul(x, *weight)
-            if 0 < x.numel() <= most * x.shape[-1]:
-                return _on_kernels(x, _Offered(*weight), bias)
-            return tiles.linear(x, *weight, bias)
+            return tiles.matmul(x, *weight) if is_backward else _forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
