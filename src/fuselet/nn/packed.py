@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +29,11 @@ def repack(format: Format, tensors: Tensors, shape: Shape, dtype: torch.dtype, d
         tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         rows = (range(first, min(first + step, outputs)) for first in range(0, outputs, step))
         chunks = (format.unpack(tensors, shape, each) for each in rows)
-        return PackedWeight(outputs, interleave(chunks, outputs, dtype, device))
+        weight = PackedWeight(outputs, interleave(chunks, outputs, dtype, device))
+    # glibc seldom reuses the holes that aligned temporaries leave, so they would add up to the model's size.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    return weight
 
 
 class PackedModule(nn.Module):

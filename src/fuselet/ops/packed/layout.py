@@ -20,7 +20,7 @@ from fuselet.capture.primitives import pick_checked
 from fuselet.ir.packing import RUN, TILE, Arrays, Encoding
 
 _SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
-_LEAST_MAPPED, _HUGE_PAGE = 1 << 14, 1 << 21
+_HUGE_PAGE = 1 << 21
 
 Pick = Callable[[Tensor, Tensor], Tensor]
 """Takes from an array, for some columns, the entries at these indices of its middle dim."""
@@ -104,7 +104,7 @@ def _empty(groups: Groups, rows: int, dtype: torch.dtype, device: torch.device) 
     elif encoding.table:
         levels = torch.tensor(encoding.table, dtype=torch.float32, device=device)
     arrays = {
-        name: _lasting(
+        name: _for_streaming(
             (-(-rows // TILE), encoding.count(name, depth), TILE),
             torch.int32 if name == "codes" else source.dtype,
             device,
@@ -116,18 +116,15 @@ def _empty(groups: Groups, rows: int, dtype: torch.dtype, device: torch.device) 
     )
 
 
-def _lasting(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Pages of its own: in the heap it would pin the holes that repacking leaves, a third as much again."""
+def _for_streaming(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Every token reads all of it. In huge pages, that misses the TLB far less often."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or nbytes < _LEAST_MAPPED:
+    if device.type != "cpu" or nbytes < _HUGE_PAGE:
         return torch.empty(shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    if nbytes >= _HUGE_PAGE:
-        with contextlib.suppress(OSError):  # The kernel may have no huge pages.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.empty(0, dtype=dtype, device=device).set_(
-        torch.frombuffer(pages, dtype=dtype).untyped_storage(), 0, shape
-    )
+    with contextlib.suppress(OSError):  # Linux may be built without them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape).detach()
 
 
 def _encoding(groups: Groups) -> Encoding:
