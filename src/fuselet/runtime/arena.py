@@ -9,7 +9,7 @@ import torch
 
 from fuselet.runtime.private.tensors import storage_identity
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
 
 
 class Arena:
@@ -25,7 +25,7 @@ class Arena:
 
     def take(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         count = 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
-        length, start = -(-max(count, 1) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT, 0
+        length, start = -(-max(count, 1) * dtype.itemsize // ALIGNMENT) * ALIGNMENT, 0
         for other in sorted(self._taken.values(), key=lambda span: span.start):
             if other.start - start < length:
                 start = other.stop

@@ -18,6 +18,7 @@ from fuselet.runtime import interpreter, kernels, launching, private
 from fuselet.runtime.arena import Arena
 from fuselet.runtime.instructions import MISSING, Instruction, Op, Program, assemble
 from fuselet.runtime.launcher import Launcher
+from fuselet.runtime.program_cache import ProgramCache
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -129,9 +130,13 @@ class _Recording:
 
     def _region(self, frame: list[Any], table: int, count: int, *registers: int) -> None:
         inputs = tuple(frame[register] for register in registers[:count])
-        fitting = (each for each in frame[table].programs if _passes_guards(each, inputs))
-        self.plans.append(plan := next(fitting, None) or frame[table].plan(inputs))
-        results = self._run(plan.code, [*inputs, *plan.frame[count:]])
+        if (found := _fitting(frame[table], inputs)) is None:
+            frame[table].plan(inputs)
+            if (found := _fitting(frame[table], inputs)) is None:
+                raise _Missed
+        plan, own = found
+        self.plans.append(plan)
+        results = self._run(plan.code[plan.guards :], own)
         for register, value in zip(registers[count:], results):
             frame[register] = value
 
@@ -208,9 +213,15 @@ class _FixedGuards:
         return len(self._frame) - 1
 
 
-def _passes_guards(program: Program, inputs: Sequence[int]) -> bool:
-    code = [*program.code[: program.guards], _RETURN]
-    return interpreter.run(code, [*inputs, *program.frame[len(inputs) :]]) is not None
+def _fitting(table: ProgramCache, inputs: Sequence[int]) -> tuple[Program, list[Any]] | None:
+    """A region's program, and its frame after its guards. Like a profiler, a recording sees each launch."""
+    steps = list(interpreter.STEPS)
+    steps[Op.LOOKUP] = lambda frame, profiling, *_: frame.__setitem__(profiling, True)
+    for program in table.programs:
+        frame = [*inputs, *program.frame[len(inputs) :]]
+        if interpreter.run([*program.code[: program.guards], _RETURN], frame, steps) is not None:
+            return program, frame
+    return None
 
 
 def _parts(value: Any) -> Sequence[Any]:

@@ -19,8 +19,8 @@ class ProgramCache(list[Any]):
 
     __slots__ = ("limit", "plan")
 
-    plan: Callable[[tuple[int, ...]], Program]
-    """Of a region's table: adds a program for these inputs, and does not run it."""
+    plan: Callable[[tuple[int, ...]], None]
+    """Of a region's table: adds programs for these inputs, and runs nothing."""
 
     def __init__(self, miss: Callable[..., Any], limit: int) -> None:
         super().__init__([(), miss])
