@@ -78,6 +78,11 @@ def test_another_dtype_device_attention_or_mode(device):
     pair.generate(prompt(device, 2), engages=False)
 
 
+def test_torch_compile_elsewhere_in_the_process(device):
+    torch.compile(torch.sin, backend="eager")(torch.ones(2))  # From now on it tags each new module.
+    Pair(build("Llama", device)).generate(prompt(device, 2))
+
+
 def test_a_hook_runs_for_each_token_until_it_is_removed(device):
     pair, inputs, seen = Pair(build("Llama", device)), prompt(device, 2), []
     pair.generate(inputs)

@@ -163,6 +163,8 @@ def _by_purity(r: Recorder, verdict: Purity, function: Any, args: Args, kwargs: 
         case Purity.MODE:
             _guard_manager(r, *args[:1])
             return function(*r.plain(args), **r.plain(kwargs))
+        case Purity.BOOKKEEPING:
+            return function(*args, **kwargs)
         case Purity.OWN:
             # `foreach` takes its lists apart, and hands each item back to the trace.
             named = {name: _listed(r, value) for name, value in kwargs.items()}

@@ -27,6 +27,8 @@ class Purity(enum.Enum):
     """It gives one of torch's settings, so a replay calls it again."""
     MODE = enum.auto()
     """A method of one of torch's context managers, whose effect a replay repeats around each step."""
+    BOOKKEEPING = enum.auto()
+    """It notes something for another tool, about an object that a replay does not make."""
     OWN = enum.auto()
     """It is fuselet's, and comes back to the trace for whatever it calls."""
     UNSEEN = enum.auto()
@@ -49,6 +51,7 @@ _BY_MODULE = {
 _BY_NAME = {
     "fuselet.capture.blas": {"most_rows": Purity.PURE},
     "json": {"dumps": Purity.PURE},
+    "torch._dynamo.mutation_guard": {"tag": Purity.BOOKKEEPING},
     "torch._jit_internal": {"fn": Purity.TENSOR_OP, "is_scripting": Purity.PURE},
     "torch.amp.autocast_mode": {"is_autocast_available": Purity.PURE},
     "torch.autograd": dict.fromkeys(("grad", "backward"), Purity.TENSOR_OP),
