@@ -46,7 +46,7 @@ def test_the_report_fills_in_on_the_first_call(device):
     model(tokens(5, device))
     assert not report.waiting
     assert "model.layers.1.self_attn:apply_rotary_pos_emb" in report.replaced
-    assert "cache" in report.left["model.layers.0.self_attn"]
+    assert re.search(r"modeling_llama.py:\d+: it takes a cache", report.left["model.layers.0.self_attn"])
     assert re.search(r"fused +5 × LlamaRMSNorm", str(report))
     assert str(fuselet.patch(model)) == str(report)
 
@@ -231,7 +231,7 @@ def test_a_plain_module(device):
     assert {"squash", "counts.act", "head", "table", "old:weight", "new.parametrizations.weight.0"} <= {
         *report.replaced
     }
-    assert "item" in report.left["counts"]
+    assert re.search(rf"{re.escape(__file__)}:\d+: item", report.left["counts"])
     fuselet.unpatch(other)
     assert not [
         m

@@ -100,7 +100,7 @@ def fuse_quietly(fn: _Function, *, recompute: bool = True) -> _Function:
 
 
 class TraceOutcome(NamedTuple):
-    """Of a trace. `refusal` is why it cannot be replayed."""
+    """Of a trace. `refusal` is where and why it cannot be replayed."""
 
     regions: int
     writes: bool
@@ -222,6 +222,7 @@ class _Variants:
             result = tracer.run(self._fn, args, kwargs)
             self._draws_seeds |= tape.draws_seeds
             refusal = tracer.fallback or tape.unrepeatable
+            refusal = f"{tracer.location}: {refusal}" if refusal and tracer.location else refusal
             self.outcome = TraceOutcome(tape.regions, tape.effect is Effect.WRITE, tape.draws_seeds, refusal)
             if tracer.fallback:
                 counters.count("fallbacks")

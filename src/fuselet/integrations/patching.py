@@ -16,7 +16,7 @@ from fuselet.integrations.decoding import methods as decoding
 from fuselet.integrations.helpers import Helped
 from fuselet.integrations.layers import Replacement
 from fuselet.integrations.methods import Patch, has_foreign_forward, patch_of
-from fuselet.integrations.report import Entry, PatchReport, Status
+from fuselet.integrations.report import Entry, PatchReport, Status, line_of, located
 from fuselet.integrations.trial import NOTHING_TO_FUSE, Candidate
 from fuselet.runtime.private import modules
 
@@ -104,7 +104,7 @@ class _Patcher:
         for name, module, route, status in self._walk(root):
             kind = parametrize.type_before_parametrizations(module).__name__
             if route and route.note:
-                yield Entry(name, kind, status, route.note)
+                yield _entry(name, kind, status, route.note, module.forward)
             if (
                 route
                 and (helped := self._helped.get(modules.class_forward(module)))
@@ -112,7 +112,9 @@ class _Patcher:
             ):
                 for helper, candidate in helped.candidates.items():
                     if candidate.is_decided and candidate.refusal != NOTHING_TO_FUSE:
-                        yield Entry(f"{name}:{helper}", f"{helper} in {kind}", *_verdict(candidate))
+                        yield _entry(
+                            f"{name}:{helper}", f"{helper} in {kind}", *_verdict(candidate), candidate.plain
+                        )
             if self._fuses_loss(module):
                 note = "its own code" if self.keeps_logits else "with the head, in chunks of rows"
                 yield Entry(f"{name}:loss_function", f"loss of {kind}", Status.FUSED, note)
@@ -176,6 +178,12 @@ class _Patcher:
             self._helped[forward] = helpers.with_helpers(forward, lambda fn: self._candidate(fn, fn))
         helped = self._helped[forward]
         return None if helped is None else helped.forward
+
+
+def _entry(name: str, kind: str, status: Status, note: str, function: Callable[..., Any]) -> Entry:
+    return Entry(
+        name, kind, status, located(note, lambda: line_of(function)) if status is Status.LEFT else note
+    )
 
 
 def _why_untouched(module: nn.Module) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,6 +30,11 @@ def line_of(function: Any) -> str:
     inner = inspect.unwrap(getattr(function, "func", function))
     code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else type(inner).__name__
+
+
+def located(reason: str, line: Callable[[], str]) -> str:
+    """With the `line` in front, unless it already names one."""
+    return reason if re.match(r".+?:\d+: ", reason) else f"{line()}: {reason}"
 
 
 class PatchReport:

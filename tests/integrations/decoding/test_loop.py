@@ -135,6 +135,7 @@ def test_anything_else_runs_as_before_and_says_why(options, reason, device):
     pair = llama(device)
     pair.generate(prompt(device), engages=False, return_dict_in_generate=True, **options)
     assert reason in pair.note
+    assert "decoders.py:" in pair.note
     pair.generate(prompt(device))
 
 

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
+
+from fuselet.integrations.report import located
+
+_LIBRARIES = ("fuselet", "torch", "transformers", "peft", "accelerate", "kernels")
 
 is_left_alone = contextvars.ContextVar("is_left_alone", default=False)
 
@@ -21,7 +27,15 @@ class Decoding:
         self.is_engaged, self.note = True, note
 
     def decline(self, reason: str) -> None:
-        self.is_engaged, self.note = False, reason
+        self.is_engaged, self.note = False, located(reason, _callers_line)
+
+
+def _callers_line() -> str:
+    """Of the call that the user made."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return f"{frame.f_code.co_filename}:{line}"
+    return "?"
 
 
 @contextlib.contextmanager
