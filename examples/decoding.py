@@ -22,11 +22,11 @@ def by_hand(model, generate):
     ]
     replacements = [(owner, name, fuselet.fuse(code, strict=True)) for owner, name, code in places]
 
-    def fused():
+    def fused(**options):
         with ExitStack() as stack:
             for replacement in replacements:
                 stack.enter_context(mock.patch.object(*replacement))
-            return generate(model)
+            return generate(model, **options)
 
     return fused
 

@@ -11,10 +11,12 @@ def main():
     options = smollm.parse_arguments(__doc__)
     model, tokenizer = smollm.load(options)
     model = smollm.with_lora(model)
-    print("Training a rank-8 adapter on Python's language reference. Loss:", end="", flush=True)
-    for loss, _ in smollm.train(model, fuselet.optim.AdamW, tokenizer, options):
-        print(f" {loss:.2f}", end="", flush=True)
-    print()
+    batches, held_out = smollm.batches(tokenizer, options)
+    print(f"Training a rank-8 adapter on Python's language reference, for {options.steps} steps.", flush=True)
+    loss = smollm.loss_on(model, held_out)
+    for _ in smollm.train(model, fuselet.optim.AdamW, batches):
+        pass
+    print(f"Loss on held-out passages: {loss:.2f} before, {smollm.loss_on(model, held_out):.2f} after")
 
     patched = copy.deepcopy(model)
     report = fuselet.patch(patched)

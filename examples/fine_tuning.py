@@ -16,8 +16,9 @@ def main():
     patched = copy.deepcopy(model)
     fuselet.patch(patched)
 
-    ours = smollm.train(patched, fuselet.optim.AdamW, tokenizer, options)
-    theirs = smollm.train(model, torch.optim.AdamW, tokenizer, options)
+    batches, _ = smollm.batches(tokenizer, options)
+    ours = smollm.train(patched, fuselet.optim.AdamW, batches)
+    theirs = smollm.train(model, torch.optim.AdamW, batches)
     print("step   loss: fuselet    torch")
     rows = []
     for step, ((loss, seconds), (their_loss, their_seconds)) in enumerate(zip(ours, theirs)):

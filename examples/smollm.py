@@ -6,14 +6,15 @@ from pydoc_data.topics import topics
 from statistics import median
 
 import torch
-from fuselet.bench.smol import SHAPE
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import fuselet
+from fuselet.bench.llamas import SHAPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPE = SHAPES["135M"]
 TEXT = "\n\n".join(topics.values())  # Python's language reference, which comes with Python
 
 
@@ -43,11 +44,11 @@ class Bytes:
     def encode(self, text, **_):
         return list(text.encode())
 
-    def decode(self, tokens):
+    def decode(self, tokens, **_):
         return " ".join(map(str, tokens))
 
     def apply_chat_template(self, chat, **_):
-        return chat[0]["content"]
+        return " ".join(turn["content"] for turn in chat)
 
 
 def hub_answers():
@@ -82,10 +83,21 @@ def with_lora(model):
     return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
 
 
-def train(model, optimizer_class, tokenizer, options, length=96):
+def batches(tokenizer, options, length=96):
+    """Passages to train on, one a step, and four more that are held out. They come from all over the text."""
+    tokens = torch.tensor(tokenizer.encode(TEXT, verbose=False), device=options.device)
+    passages = tokens[: len(tokens) // length * length].view(-1, length)
+    passages = passages[torch.randperm(len(passages), generator=torch.Generator().manual_seed(0))]
+    return passages[4:][torch.arange(options.steps) % (len(passages) - 4), None], passages[:4]
+
+
+@torch.no_grad()
+def loss_on(model, passages):
+    return model(input_ids=passages, labels=passages, use_cache=False).loss.item()
+
+
+def train(model, optimizer_class, batches):
     """Gives each step's loss and seconds."""
-    tokens = tokenizer.encode(TEXT * (1 + options.steps * length * 8 // len(TEXT)), verbose=False)
-    batches = torch.tensor(tokens[: options.steps * length], device=options.device).view(-1, 1, length)
     optimizer = optimizer_class([p for p in model.parameters() if p.requires_grad], lr=5e-4)
     for batch in batches:
         start = time.perf_counter()
@@ -97,8 +109,8 @@ def train(model, optimizer_class, tokenizer, options, length=96):
         yield loss.item(), time.perf_counter() - start
 
 
-def generate(model, tokenizer, options):
-    """Greedy tokens, the logits that chose them, and the seconds it took."""
+def generate(model, tokenizer, options, with_logits=False):
+    """Greedy tokens, the logits that chose them if they are wanted, and the seconds it took."""
     chat = [{"role": "user", "content": options.prompt}]
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     prompt, start = torch.tensor([tokenizer.encode(text)], device=options.device), time.perf_counter()
@@ -109,19 +121,19 @@ def generate(model, tokenizer, options):
         max_new_tokens=options.tokens,
         do_sample=False,
         pad_token_id=model.config.eos_token_id,
-        output_logits=True,
+        output_logits=with_logits,
         return_dict_in_generate=True,
     )
     tokens = result.sequences[0, prompt.shape[1] :].tolist()
-    return tokens, torch.cat(result.logits), time.perf_counter() - start
+    return tokens, with_logits and torch.cat(result.logits), time.perf_counter() - start
 
 
 def compare(plain, fused, tokenizer, options):
     """Each way is a function that gives what `generate` does."""
     print(f"\n> {options.prompt}")
-    expected, expected_logits, _ = plain()
+    expected, expected_logits, _ = plain(with_logits=True)
     print(f"\nbefore: {tokenizer.decode(expected)}", flush=True)
-    tokens, logits, _ = fused()
+    tokens, logits, _ = fused(with_logits=True)
     print(f"\nafter:  {tokenizer.decode(tokens)}\n", flush=True)
 
     same = next((k for k, (a, b) in enumerate(zip(tokens, expected)) if a != b), len(tokens))
@@ -135,6 +147,7 @@ def compare(plain, fused, tokenizer, options):
         f"in {stats.compile_seconds * 1e3:.0f} ms, for {stats.traces} traces",
         flush=True,
     )
+    fused()
     rounds = [[way()[2] for way in (plain, fused)] for _ in range(3)]
     eager_rate, fused_rate = (options.tokens / median(seconds) for seconds in zip(*rounds))
     where = torch.cuda.get_device_name(logits.device) if logits.is_cuda else "the CPU"

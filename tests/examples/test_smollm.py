@@ -1,6 +1,7 @@
 """The examples on SmolLM2, with no network and a model cut down to size."""
 
 import importlib
+import io
 import sys
 from pathlib import Path
 
@@ -40,6 +41,11 @@ def test_it_says_that_there_is_no_network_and_agrees_with_eager(command, run):
     out = run(*command.split())
     assert "could not be downloaded" in out
     assert "4 of 4 tokens equal eager's" in out
+
+
+def test_the_chat_answers_each_line(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\nAgain\n"))
+    assert run("chat").count("(4 tokens in") == 2
 
 
 def test_the_loss_follows_torchs(run):
