@@ -164,6 +164,12 @@ def test_many_outputs_fit_the_smallest_parameter_space(assemble):
         assemble(ptx, "sm_90")
 
 
+def test_a_cat_of_many_tensors_fits_the_smallest_parameter_space():
+    pieces = [torch.randn(8, 3 + n) for n in range(150)]
+    for ptx in listings(lambda *xs: torch.cat(xs, 1).exp().sum(1), *pieces):
+        assert ptx.count(".param .u64") * 8 <= 4096
+
+
 @pytest.mark.parametrize("card", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_products_use_what_the_card_has(assemble, card):
     x, weight = torch.ones(8, 4096).bfloat16(), torch.ones(16, 4096).bfloat16()
