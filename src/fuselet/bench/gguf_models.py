@@ -72,7 +72,6 @@ def _random_rows(kind: str, inputs: int) -> Tensor:
     data = torch.randint(256, format.specs(shape)["weight"].shape, dtype=torch.uint8)
     groups = format.unpack({"weight": data}, shape, range(_DISTINCT_ROWS))
     size = 0.05 / (1 << groups.bits) / (1 if groups.super_scales is None else 32)
-    floats: Any = {name: x for name, x in groups.arrays().present().items() if x.is_floating_point()}
-    return format.pack(groups._replace(**{name: torch.randn_like(x) * size for name, x in floats.items()}))[
-        "weight"
-    ]
+    arrays = groups.arrays().present().items()
+    floats: dict[str, Any] = {name: torch.randn_like(x) * size for name, x in arrays if x.is_floating_point()}
+    return format.pack(groups._replace(**floats))["weight"]
