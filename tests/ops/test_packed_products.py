@@ -46,7 +46,7 @@ def test_values_rows_and_products(kind, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("kind", ["gptq4", "q2_k", "iq4_nl"])
+@pytest.mark.parametrize("kind", ["gptq4", "q2_k", "nf4"])
 def test_other_dtypes_and_several_pieces_of_k(kind, dtype, device):
     weight, values = packed(kind, 33, 4608, dtype, device)
     x = normal(2, 4608, dtype=dtype, device=device) / 16
@@ -251,3 +251,12 @@ def test_a_layer_of_very_few_outputs(columns, device):
     torch.testing.assert_close(
         fused(x, weight, bias), (x @ values.T + bias + x[:, :columns]).squeeze(1).sum(0)
     )
+
+
+def test_the_largest_sums_do_not_overflow():
+    x = torch.full((1, 64), -65504, dtype=torch.float16)
+    for bits, table in [(8, None), (4, [-1.5] * 16)]:
+        codes = torch.full((1, 64), (1 << bits) - 1, dtype=torch.uint8)
+        groups = Groups(codes, bits, torch.full((1, 1), 2.0**-16), table=table)
+        weight = PackedWeight(1, interleave([groups], 1, x.dtype, x.device))
+        assert torch.equal(F.linear(x, weight), (x.float() @ weight.dequantize(torch.float32).T).half())

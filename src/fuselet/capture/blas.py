@@ -63,7 +63,7 @@ def most_packed_rows(device: torch.device, dtype: torch.dtype, encoding: Encodin
 def prefers_packed_kernels(device: torch.device, dtype: torch.dtype, encoding: Encoding) -> bool:
     """For any number of rows. In fixed point, they do more in a cycle than float32 BLAS can."""
     has_no_instructions = dtype in _HALF_INSTRUCTIONS and not _has_any(_HALF_INSTRUCTIONS[dtype])
-    return device.type == "cpu" and has_no_instructions and encoding.has_whole_levels
+    return device.type == "cpu" and has_no_instructions and not encoding.is_float8
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Models whose weights stay packed, against llama.cpp on the same file, and against bfloat16 weights."""
+"""Models whose weights stay packed, against llama.cpp on the same file, and against plain weights."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from fuselet.bench.suite import FUSELET, Suite, Workload
 from fuselet.bench.suites.generate import _patched
 from fuselet.bench.targets import at_most, faster, within
 
-PLAIN = "bfloat16 weights"
+PLAIN = "plain weights"
 
 _CONTEXT, _ROTATED_BYTES = 128, 400_000_000
 _FIRST_TOKEN = """
@@ -62,7 +62,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
     yield Suite("packed/linear", "a packed layer of 14336 outputs", run_time(device), {**cases}, goals, [])
 
     size = "1B" if on_gpu else "135M"
-    title, meter = "a LoRA step on 4×256 tokens, NF4", replace(WALL_TIME, rounds=7)
+    title, meter = "a LoRA step on 4×256 tokens, NF4", replace(WALL_TIME, rounds=5)
     yield Suite(
         "packed/train", title, meter, {size: partial(_training, size, device)}, [within(1.25, PLAIN)], []
     )
@@ -147,7 +147,11 @@ def _product(kind: str, rows: int, device: torch.device) -> Workload:
 
 
 def _training(size: str, device: torch.device) -> Workload:
+    """In float32 on a CPU, where torch's half-precision backward kernels would take most of the time."""
     ids = torch.randint(1000, (4, 256), device=device)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    plain = llamas.build("plain", dtype, device, llamas.SHAPES[size])
+    packed = fuselet.quantize(copy.deepcopy(plain), "nf4")
 
     def stepping(base: Any) -> Call:
         fuselet.patch(model := llamas.adapted(base, "lora").train())
@@ -162,8 +166,8 @@ def _training(size: str, device: torch.device) -> Workload:
         if not all(gradient.isfinite().all() and gradient.any() for gradient in gradients):
             raise Mismatch("a gradient is zero, or not finite")
 
-    contenders = {FUSELET: lambda: stepping(_packed(size, "nf4", device))}
-    return Workload({**contenders}, check=check, yardsticks={PLAIN: stepping(_plain(size, device))})
+    contenders = {FUSELET: lambda: stepping(packed)}
+    return Workload({**contenders}, check=check, yardsticks={PLAIN: stepping(plain)})
 
 
 def _loading(device: torch.device) -> Workload:

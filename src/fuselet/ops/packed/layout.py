@@ -171,6 +171,7 @@ def _check(groups: Groups) -> None:
         or (mins is not None and super_scales is not None and super_mins.shape == super_scales.shape),
         "a table must have an entry for each code, of up to 4 bits": groups.table is None
         or len(groups.table) == 1 << bits <= 16,
+        "a table's levels must be finite": groups.table is None or all(map(math.isfinite, groups.table)),
         "a table or float8 takes no zero point": not has_levels or (zeros is None and groups.zero == 0),
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:

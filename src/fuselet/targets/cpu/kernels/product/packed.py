@@ -1,8 +1,9 @@
 """The microkernel for packed weights. A lane is a column, and a tile's weights stream past once, in order.
 
-No weight is rounded. The levels are multiplied as they are, and each group's scale is applied to its sum.
-In a half-precision model, whole levels meet x in 16-bit fixed point, two terms to a lane, and those sums are
-exact. Each run of 32 has its own power of two, so x keeps 15 bits below the run's largest value.
+The levels are multiplied as they are, and each group's scale is applied to its sum. In a half-precision model
+they meet x in 16-bit fixed point, two terms to a lane, and those sums are exact. Each run of 32 has its own
+power of two, so x keeps 15 bits below the run's largest value. A table of fractions, as NF4's, is then held
+in fixed point too, which is finer than rounding each weight to the model's type.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from fuselet.targets.cpu.kernels.product.tiles import MOST_SUMS, Tiler, round_up
 
 _BYTES_AHEAD = 2048
 _MAGIC = 1.5 * 2**23  # Its last place is 1, so adding it rounds to a whole number.
+_MOST_LEVEL = 4095  # The products of 16 such levels with x still fit 32 bits.
 
 # In words, what is staged for a run of a row: its pairs in fixed point, and their unit. Then for each of its
 # groups, the sum of x, and what the zero point adds to the products.
@@ -55,9 +57,14 @@ class PackedTiles(Tiler):
         super().__init__(fn, w, rows, DOT_PIECE, MOST_SUMS // 4)
         self.grain, self.vectors = TILE, min(4 if rows == 1 else 2, TILE // vector_width(fn.module.features))
         self._encoding, self._arrays = w.encoding, w.arrays.present()
-        self._is_fixed_point = w.dtype.is_half and w.encoding.has_whole_levels
-        self._zero_point = -int(min(w.encoding.table)) if w.encoding.table else w.encoding.zero
+        self._is_fixed_point = w.dtype.is_half and not w.encoding.is_float8
         self._held, self._block = ROWS if rows >= 4 else rows, min(w.encoding.group, RUN)
+        table, self._zero_point, self._level_unit = w.encoding.table or (), w.encoding.zero, 1.0
+        if table and w.encoding.has_whole_levels:
+            self._zero_point = -int(min(table))
+        elif table and self._is_fixed_point:
+            self._block, self._level_unit = RUN // 2, max(map(abs, table)) / _MOST_LEVEL
+        self._table = [round(level / self._level_unit) + self._zero_point for level in table]
         self._staged = fn.stack_array(int32, DOT_PIECE // RUN * self._held * _STAGED)
 
     def multiply(self, column: Value, start: Value, rows: Value, depth: Value, columns: Value) -> None:
@@ -113,7 +120,7 @@ class PackedTiles(Tiler):
         shifted = x * (268 - exponent << 23).bitcast(float32) + _MAGIC
         whole = shifted.signed_bits() - x.fn.constant(_MAGIC, float32).signed_bits()
         staged.to(int16).store(whole.cast(int16))
-        (staged + _UNIT).store(unit)
+        (staged + _UNIT).store(unit * self._level_unit)
         for block, lanes in enumerate(blocks):
             total = _reduce("add", whole.shuffle(lanes))
             (staged + (_SUMS + block)).store(total.cast(float32) * unit)
@@ -122,8 +129,9 @@ class PackedTiles(Tiler):
     def _add_block(self, place: _Place, block: int) -> None:
         """Adds the terms of one group that lie in the run."""
         dots = (self._fixed_point_dots if self._is_fixed_point else self._float_dots)(place, block)
+        group = block * self._block // self._encoding.group
         for vector, by_row in enumerate(dots):
-            scale, offset = (self._factor(place, name, block, vector) for name in ("scales", "mins"))
+            scale, offset = (self._factor(place, name, group, vector) for name in ("scales", "mins"))
             assert scale is not None
             for row, (dot, sums) in enumerate(zip(by_row, place.sums, strict=True)):
                 pointer, staged = sums + vector * self.width, (place.staged + row * _STAGED).to(float32)
@@ -179,16 +187,16 @@ class PackedTiles(Tiler):
 
     def _whole_levels(self, codes: Value) -> Value:
         """With the zero point still in them."""
-        fn, table = self.fn, [int(level) + self._zero_point for level in self._encoding.table or ()]
+        table = self._table
         if not table:
             return codes.bitcast(int16)
         if self.width not in _PICK_BYTES:
-            return products.look_up(fn.vector(table, int16), codes)
-        entries = fn.vector((table + [0] * 16)[:16] * (self.width // 4), uint8)
-        picks = (codes | 0x8000).bitcast(uint8)  # A byte with its top bit set picks zero.
-        return fn.call(f"llvm.x86.{_PICK_BYTES[self.width]}", [entries, picks], uint8, picks.lanes).bitcast(
-            int16
-        )
+            return products.look_up(self.fn.vector(table, int16), codes)
+        if self._encoding.has_whole_levels:
+            return _pick_bytes(table, codes | 0x8000)  # A byte with its top bit set picks zero.
+        # Each code's upper byte is zero, and picks the first entry. The upper bytes' table takes that away.
+        upper = [(level >> 8) - table[0] for level in table]
+        return _pick_bytes(table, codes) + (_pick_bytes(upper, codes) << 8)
 
     def _float_dots(self, place: _Place, block: int) -> list[list[Value]]:
         has_zeros, vectors = "zeros" in self._arrays, range(self.vectors)
@@ -220,6 +228,14 @@ def _multiply_pairs(a: Value, b: Value) -> Value:
         return fn.call(f"llvm.x86.{_MULTIPLY_PAIRS[lanes]}", [a, b], int32, lanes)
     terms = a.cast(int32) * b.cast(int32)
     return terms.shuffle(range(0, a.lanes, 2)) + terms.shuffle(range(1, a.lanes, 2))
+
+
+def _pick_bytes(table: list[int], picks: Value) -> Value:
+    """For each byte of the picks, the low byte of its entry."""
+    fn, width = picks.fn, picks.lanes // 2
+    entries = fn.vector([entry % 256 for entry in (table + [0] * 16)[:16]] * (width // 4), uint8)
+    name = f"llvm.x86.{_PICK_BYTES[width]}"
+    return fn.call(name, [entries, picks.bitcast(uint8)], uint8, entries.lanes).bitcast(int16)
 
 
 def _reduce(kind: str, x: Value) -> Value:
