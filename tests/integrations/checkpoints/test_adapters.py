@@ -62,11 +62,14 @@ def test_dropout_in_a_trace_compiles_nothing_for_a_new_length(device):
 
 def test_a_saved_adapter_is_served(tmp_path, device):
     reference, _ = write_safetensors(tmp_path, "gptq")
-    (reference := adapted(reference).eval()).save_pretrained(tmp_path / "adapter")
+    (reference := adapted(reference).eval()).save_pretrained(
+        tmp_path / "adapter", save_embedding_layers=False
+    )
     model = peft.PeftModel.from_pretrained(fuselet.load(tmp_path, device=device), tmp_path / "adapter")
     assert_same_logits(model, reference)
-    fuselet.patch(model)
+    report = fuselet.patch(model)
     assert generate(model, device) == generate(reference.to(device), device)
+    assert "one executable" in str(report)
     with torch.no_grad(), only_kernels():
         model.model.model.layers[0].mlp(torch.ones(1, 1, 64, device=device))
     with pytest.raises(AttributeError, match="an adapter cannot be merged"):

@@ -46,6 +46,7 @@ def test_gguf_with_mixed_types(is_tied, tmp_path, device):
     assert_same_weights(model, reference, 16)
     assert_same_logits(model, reference)
     assert generate(model, device) == generate(reference.to(device), device)
+    assert "one executable" in str(fuselet.patch(model))
     model.tie_weights()
     model.save_pretrained(tmp_path / "again")
     assert_same_logits(again := fuselet.load(tmp_path / "again"), reference)

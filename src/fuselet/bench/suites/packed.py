@@ -85,6 +85,7 @@ def _plain(size: str, device: torch.device) -> Any:
     return llamas.build("plain", torch.bfloat16, device, llamas.SHAPES[size])
 
 
+@cache
 def _packed(size: str, kind: str, device: torch.device) -> Any:
     if kind in MIXES:
         return fuselet.load(_file(size, kind), device=device)

@@ -13,7 +13,7 @@ from typing import Any
 
 from fuselet.capture import trees
 from fuselet.capture.symbolic import Numbers
-from fuselet.capture.tape import CallStep, Tape
+from fuselet.capture.tape import CallStep, Construct, Tape
 from fuselet.capture.values.real import RealTensor, dense_like
 from fuselet.ir import graph
 from fuselet.ir.reals import Real
@@ -26,8 +26,9 @@ _DATA_DEPENDENT = re.compile(
 )
 
 
-def _linear(shapes: Shapes, x: Shape, weight: Shape, *_: Any, **__: Any) -> Shape:
-    return (*x[:-1], *weight[:-1])
+def _linear(shapes: Shapes, x: Shape, weight: Any, *_: Any, **__: Any) -> Shape:
+    """A packed weight is a named tuple that starts with its number of outputs."""
+    return (*x[:-1], *(weight.args[0][:1] if isinstance(weight, Construct) else weight[:-1]))
 
 
 def _matmul(shapes: Shapes, a: Shape, b: Shape) -> Shape:
