@@ -1,6 +1,7 @@
 """Compares many random programs with eager: `python scripts/fuzz.py --programs 50000 --jobs 8`."""
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import random
@@ -13,15 +14,21 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 
+KINDS = {
+    "programs": "any few ops on any layouts",
+    "layers": "a product, and then attention, a scan, a scatter or a loss",
+    "decoding": "a tiny language model that generates and is changed",
+}
 
-def failure(device: str, seed: int) -> str | None:
-    import random_programs
 
-    program = random_programs.generate(random.Random(seed))
+def failure(kinds: list[str], device: str, seed: int) -> str | None:
+    kind = kinds[seed % len(kinds)]
+    module = importlib.import_module(f"random_{kind}")
+    program = module.generate(random.Random(seed))
     try:
-        random_programs.check(program, device)
+        module.check(program, device)
     except Exception:
-        return f"seed {seed}\n{program}\n{traceback.format_exc(limit=-2)}"
+        return f"--kinds {kind} --first {seed}\n{program}\n{traceback.format_exc(limit=-2)}"
     return None
 
 
@@ -29,6 +36,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument(
+        "--kinds",
+        nargs="+",
+        choices=KINDS,
+        default=["programs"] * 3 + ["layers"],
+        help="drawn in turn; " + "; ".join(f"{kind}: {what}" for kind, what in KINDS.items()),
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
@@ -38,10 +52,11 @@ def main() -> int:
         os.environ["PYTHONWARNINGS"] = "ignore::UserWarning"  # eager's, about the odd programs
         os.environ["MALLOC_PERTURB_"] = "165"  # so that memory left unwritten is never zero by luck
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        check = partial(failure, options.kinds, options.device)
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            for done, report in enumerate(pool.map(partial(failure, options.device), seeds, chunksize=10), 1):
+            for done, report in enumerate(pool.map(check, seeds, chunksize=10), 1):
                 failures += report is not None
-                if report or done % 500 == 0 or done == len(seeds):
+                if report or done % 100 == 0 or done == len(seeds):
                     print(report or "", f"{done} programs, {failures} failures", sep="", flush=True)
     return failures > 0
 

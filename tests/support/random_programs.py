@@ -82,7 +82,11 @@ def picks(like, size):
     return (torch.arange(like.numel(), device=like.device).square() // 3 % max(size, 1)).view(like.shape)
 
 
-def _templates(*tables):
+def heads(y, keys):
+    return y.unflatten(-1, (-1, keys.size(-1))).transpose(1, 2)
+
+
+def templates(*tables):
     return [
         part.strip() for table in tables for line in table.splitlines() for part in line.split(" ; ") if part
     ]
@@ -95,7 +99,8 @@ class Program:
     calls: list
 
     def function(self):
-        namespace = {"torch": torch, "F": F, "picks": picks}
+        namespace = {"torch": torch, "F": F, "fuselet": fuselet, "picks": picks, "heads": heads}
+        namespace["attend"] = F.scaled_dot_product_attention
         exec(self.source, namespace)
         return namespace["program"]
 
@@ -110,7 +115,7 @@ class Program:
         return "\n".join([self.source, *(str(list(map(show, args))) for args in self.calls)])
 
 
-def _layout(rng, shape):
+def layout(rng, shape):
     """Dense, or permuted, stepped and broadcast."""
     order = list(range(len(shape)))
     if rng.random() < 0.3:
@@ -137,7 +142,7 @@ def _arguments(recipe, sizes, is_exact, generator, numbers):
     tensors = []
     for dims, dtype, needs_grad, layout_seed in recipe:
         shape = [1 if dim is None else sizes[dim] for dim in dims]
-        strides, offset, count = _layout(random.Random(layout_seed), shape)
+        strides, offset, count = layout(random.Random(layout_seed), shape)
         x = _values(count, dtype, is_exact, generator).as_strided(shape, strides, offset)
         tensors.append(x.detach().requires_grad_(needs_grad))
     return (*tensors, *numbers)
@@ -161,14 +166,14 @@ def generate(rng):
 
     names = [f"x{k}" for k in range(len(recipe))]
     header = f"def program({', '.join(names)}, real, whole):"
-    templates = _templates(VIEWS, COMMON, *[EXACT if is_exact else SMOOTH] * 2)
+    choices = templates(VIEWS, COMMON, *[EXACT if is_exact else SMOOTH] * 2)
     lines, wanted = [], rng.randint(1, 10)
     for _ in range(3 * wanted):
         fields = {key: rng.choice(names[-2:] + names) for key in "abc"}
         fields |= {key: rng.randrange(-ndim, ndim) for key in "de"}
         fields |= {"n": rng.randint(1, 3), "k": rng.choice(["real", "whole", "2", "0.25"])}
         fields |= {"dtype": rng.choice(DTYPES), "floating": rng.choice(FLOATS)}
-        line = f"    v{len(lines)} = {rng.choice(templates).format(**fields)}"
+        line = f"    v{len(lines)} = {rng.choice(choices).format(**fields)}"
         if len(lines) < wanted and _runs(
             "\n".join([header, *lines, line, f"    return v{len(lines)}"]), calls[0]
         ):
