@@ -16,10 +16,15 @@ def address_of(name: str) -> int:
     return ctypes.cast(torch_library[name], ctypes.c_void_p).value or 0
 
 
+def _openmp_address(name: str) -> int:
+    """As the loader bound torch's own calls: a runtime in `LD_PRELOAD` comes before the one that it links."""
+    return ctypes.cast(getattr(ctypes.CDLL(None), name, 0), ctypes.c_void_p).value or address_of(name)
+
+
 def _openmp() -> tuple[int, dict[str, int]]:
     queries = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
     try:
-        return address_of("GOMP_parallel"), {name: address_of(name) for name in queries}
+        return _openmp_address("GOMP_parallel"), {name: _openmp_address(name) for name in queries}
     except AttributeError:
         # A kernel that is given one thread never asks, but it must still link.
         return 0, dict.fromkeys(queries, 1)
