@@ -76,11 +76,13 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("formats", "nn", "optim"):
-        return importlib.import_module(f"fuselet.{name}")
-    if name not in _HOMES:
+    if name not in (*_HOMES, "formats", "nn", "optim"):
         raise AttributeError(f"module 'fuselet' has no attribute {name!r}")
     with collector.paused():
+        # First, so that the launcher compiles while the rest is imported.
+        importlib.import_module("fuselet.runtime.native").prepare()
+        if name not in _HOMES:
+            return importlib.import_module(f"fuselet.{name}")
         value = globals()[name] = getattr(importlib.import_module(f"fuselet.{_HOMES[name]}"), name)
     return value
 

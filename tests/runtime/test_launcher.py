@@ -1,5 +1,6 @@
 import gc
 import sys
+import threading
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,12 @@ import torch
 
 import fuselet
 from checks import with_python_calls
-from fuselet.runtime import launcher as launcher_module
 from fuselet.runtime import native
 from fuselet.runtime.info import describe
 from fuselet.runtime.launcher import Launcher
 from fuselet.runtime.native import selftest
 from fuselet.runtime.program import MISSING, ProgramBuilder
+from fuselet.targets.cpu.loading import CpuLoader
 
 
 def only(value, then=lambda value: value):
@@ -95,10 +96,8 @@ def fresh_process(monkeypatch):
     monkeypatch.delenv("FUSELET_LAUNCHER", raising=False)
     monkeypatch.setattr(native, "binder", None)
     monkeypatch.setattr(native, "refusal", None)
-    monkeypatch.setattr(launcher_module, "_interpreted", 0)
-    launcher = Launcher(lambda args, kwargs: MISSING)
-    launcher.add(only(1))
-    return launcher
+    monkeypatch.setattr(native, "_code", None)
+    return Launcher(lambda args, kwargs: MISSING)
 
 
 def is_native(launcher):
@@ -106,19 +105,39 @@ def is_native(launcher):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, lambda: torch.device("meta")])
-def test_repeated_calls_turn_native(fresh_process, mode):
+def test_the_first_program_makes_calls_native(fresh_process, mode):
     with mode():
-        assert [(call(fresh_process, 1), is_native(fresh_process)) for _ in range(3)] == [
-            (1, False),
-            (1, False),
-            (1, True),
-        ]
+        fresh_process.add(only(1))
+        assert is_native(fresh_process)
+        assert call(fresh_process, 1) == 1
     assert describe()["launcher"] == "native"
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_it_is_compiled_once_and_on_another_thread(fresh_process, monkeypatch, tmp_path, has_threads):
+    threads, compile_ = [], CpuLoader.compile
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(
+        CpuLoader, "compile", lambda *a: threads.append(threading.get_ident()) or compile_(*a)
+    )
+    monkeypatch.setenv("FUSELET_CACHE_DIR", str(tmp_path / "early"))
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    native.prepare()
+    monkeypatch.setenv("FUSELET_CACHE_DIR", str(tmp_path / "late"))
+    fresh_process.add(only(1))
+    assert is_native(fresh_process)
+    assert [thread != threading.get_ident() for thread in threads] == [has_threads]
+    assert [path.parent.name for path in tmp_path.glob("*/*")] == ["late"]
 
 
 def test_a_failed_self_test_warns_once_and_stays_in_python(fresh_process, monkeypatch):
     monkeypatch.setattr(selftest, "run", lambda bind: 1 / 0)
     with pytest.warns(RuntimeWarning, match="self-test failed: division by zero") as caught:
+        fresh_process.add(only(2)), fresh_process.add(only(1))
         assert [call(fresh_process, 1) for _ in range(6)] == [1] * 6
     assert len(caught) == 1
     assert not is_native(fresh_process)
@@ -137,6 +156,7 @@ def test_the_self_test_notices_a_wrong_layout(fresh_process, monkeypatch, field)
 
 def test_the_setting_keeps_calls_in_python(fresh_process, monkeypatch):
     monkeypatch.setenv("FUSELET_LAUNCHER", "python")
+    fresh_process.add(only(1))
     assert [call(fresh_process, 1) for _ in range(6)] == [1] * 6
     assert not is_native(fresh_process)
 

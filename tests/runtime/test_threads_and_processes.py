@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -141,6 +142,26 @@ def test_a_fork_while_another_thread_compiles():
     assert process.exitcode == 0
 
 
+_FORK_AT_ONCE = """if True:
+    import os, signal, sys, threading, torch
+    from fuselet import fuse
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        double, x, calls = fuse(lambda x: x * 2, strict=True), torch.ones(2), []
+        double(x)
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
+        y = double(x)
+        os._exit(len(calls) + (y.tolist() != [2, 2]) + threading.active_count() - 1)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_fork_while_the_launcher_compiles_and_then_a_second_call_is_native(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSELET_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("FUSELET_LAUNCHER", raising=False)
+    subprocess.run([sys.executable, "-c", _FORK_AT_ONCE], check=True, timeout=300)
+
+
 _FORK_IN_AN_IMPORT = """if True:
     import gc, os, signal, sys, threading, torch, fuselet
     importing, forked, parent = threading.Event(), threading.Event(), os.getpid()
@@ -165,3 +186,26 @@ _FORK_IN_AN_IMPORT = """if True:
 @pytest.mark.parametrize("module", ["capture/tracer.py", "cpu/planning.py"])
 def test_a_fork_while_another_thread_imports_the_compiler(module):
     subprocess.run([sys.executable, "-c", _FORK_IN_AN_IMPORT.format(module=module)], check=True, timeout=300)
+
+
+_ONE_POOL = """if True:
+    import os, torch, fuselet
+    torch.set_num_threads(3)
+    x, w = torch.ones(4, 1024), torch.ones(4096, 1024)
+    fused = fuselet.fuse(lambda x, w: (x.relu() @ w.T, w + 1), strict=True)
+    fuselet.fuse(torch.neg)(x[0])
+    w.add(1)
+    before = os.listdir("/proc/self/task")
+    assert all(y.eq(value).all() for _ in range(2) for y, value in zip(fused(x, w), (1024, 2)))
+    assert set(os.listdir("/proc/self/task")) <= set(before), "a second pool was started"
+"""
+
+
+def test_kernels_share_an_openmp_runtime_that_is_preloaded(tmp_path, monkeypatch):
+    """A copy of torch's under another name stands in for Intel's."""
+    path = next(
+        line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libgomp" in line
+    )
+    (other := tmp_path / "libxomp.so").write_bytes(Path(path).read_bytes().replace(b"libgomp", b"libxomp"))
+    monkeypatch.setenv("LD_PRELOAD", str(other))
+    subprocess.run([sys.executable, "-c", _ONE_POOL], check=True, timeout=300)

@@ -42,11 +42,13 @@ W = """
 PRODUCTS = """
 F.linear(h, w) ; F.linear(h, w, <f N>) ; h @ w.T ; torch.einsum("brk,nk->brn", h, w) ; (w @ h.mT).mT
 torch.addmm(<f N>, h.flatten(0, 1), w.T, alpha=real).unflatten(0, h.shape[:2]) ; h @ (w * <f B 1 1>).mT
-F.linear(h, w) + F.linear(F.linear(h, <w A K>), <w N A>) * real ; F.silu(F.linear(h, w)) * F.linear(h, <w N K>)
+F.linear(h, w) + F.linear(F.linear(h, <w A K>), <w N A>) * real
+F.silu(F.linear(h, w)) * F.linear(h, <w N K>)
 F.linear(h, w) + (h[..., None, :] @ <w E N K>[<E B R>].mT)[..., 0, :]
 """
 EPILOGUES = """
-y ; y + <f B R N> ; F.gelu(y) ; y * <f N> + <f R 1> ; (y / 3).tanh() * 3 ; y * <f R N> + y.roll(1, -1) * <f R N>
+y ; y + <f B R N> ; F.gelu(y) ; y * <f N> + <f R 1> ; (y / 3).tanh() * 3
+y * <f R N> + y.roll(1, -1) * <f R N>
 y.masked_fill(<b R N>, real) ; F.linear(y.sigmoid(), <w N N>) ; F.rms_norm(y, y.shape[-1:], eps=0.1)
 """
 ENDS = """
@@ -56,7 +58,8 @@ attend(heads(y, k := <f B G T D>), k, <f B G T A>, <b B 1 R T>, scale=0.3, enabl
 attend(heads(y, k := <f B G T D>), k * <f T D>, <f B T G D>.transpose(1, 2), <f R T>, enable_gqa=True).tanh()
 attend(heads(y, k := <f B G T D>), k, k, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2) + y
 attend(q := heads(y, k := <f B G T D>), torch.cat([k, q[:, : k.size(1)]], 2), <f B G T+R D>, enable_gqa=True)
-F.cross_entropy(y.flatten(0, 1), <N B*R>, label_smoothing=0.1) ; F.cross_entropy(y.mT, <N B R>, reduction="none")
+F.cross_entropy(y.flatten(0, 1), <N B*R>, label_smoothing=0.1)
+F.cross_entropy(y.mT, <N B R>, reduction="none")
 F.kl_div(y.log_softmax(-1), <f B R N>.softmax(-1), reduction="sum") ; F.mse_loss(y, <f B R N>)
 F.binary_cross_entropy_with_logits(y, <f B R N>.sigmoid()) ; y.log_softmax(-1).gather(2, <N B R A>)
 y.cumsum(-1) ; y.logcumsumexp(1) ; fuselet.linear_scan(<f B R N>.sigmoid(), y, 1, reverse=True)
@@ -124,7 +127,11 @@ def check(program, device):
             fallbacks = fuselet.stats().fallbacks
             ours = observe(fused, copy_arguments(args, device))
         assert fuselet.stats().fallbacks == fallbacks, "the call ran as plain torch"
-        assert (ours.structure, ours.aliasing, ours.written) == (eager.structure, eager.aliasing, eager.written)
+        assert (ours.structure, ours.aliasing, ours.written) == (
+            eager.structure,
+            eager.aliasing,
+            eager.written,
+        )
         assert [strides_in_use(y) for y in ours.outputs] == [strides_in_use(y) for y in eager.outputs]
         for kind in ("outputs", "arguments", "gradients"):
             triples = zip(*(getattr(each, kind) for each in (ours, eager, truth)), strict=True)

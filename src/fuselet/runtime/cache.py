@@ -33,6 +33,11 @@ class Summary(NamedTuple):
     limit: int
 
 
+def has(key: str) -> bool:
+    """Whether `read` is likely to find an entry. This one changes nothing, and warns of nothing."""
+    return os.path.exists(config.cache_directory() / _name(key))
+
+
 def read(key: str) -> bytes | None:
     name = _name(key)
     with contextlib.suppress(OSError), _open_directory() as directory:

@@ -1,4 +1,4 @@
-"""Runs programs in Python: the first calls of a process, and every call where native code cannot be used.
+"""Runs programs in Python: a region's first run, and every call where native code cannot be used.
 
 Each instruction is a function of the frame and its operands, which returns True if it fails.
 """

@@ -128,14 +128,18 @@ def entry_point(kernel: Kernel, target: Loader) -> int:
     return entry
 
 
-def build(kernel: Kernel, target: Loader) -> tuple[int, bool]:
-    """The kernel's entry point, and whether it had to be compiled."""
-    key = f"{target.identity} {kernel.name} {kernel.key!r}"
+def cache_key(kernel: Kernel, target: Loader) -> str:
+    return f"{target.identity} {kernel.name} {kernel.key!r}"
+
+
+def build(kernel: Kernel, target: Loader, compiled: bytes | None = None) -> tuple[int, bool]:
+    """The kernel's entry point, and whether the disk cache lacked it. `compiled` is its code, if at hand."""
+    key = cache_key(kernel, target)
     with llvm_lock:
         if (code := cache.read(key)) is not None:
             with contextlib.suppress(RuntimeError):  # What will not load is compiled again.
                 return target.load(code, kernel.name), False
-        code = _with_room(target.compile, kernel.emit())
+        code = compiled or _with_room(target.compile, kernel.emit())
         entry = _with_room(target.load, code, kernel.name)
     cache.write(key, code)
     return entry, True

@@ -14,15 +14,11 @@ from fuselet.runtime.program_cache import ProgramCache
 
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
-# Compiling the native launcher costs as much as several kernels, so it waits until calls start to repeat.
-INTERPRETED_CALLS = 2
-_interpreted = 0
-
 
 class Launcher:
     """`call(args, kwargs)` runs the first program that matches, or else `miss(args, kwargs)`.
 
-    Read `call` anew each time: it starts as Python, and becomes a native builtin.
+    Read `call` anew each time: it is Python until the process has a program, and then a native builtin.
     """
 
     __slots__ = ("__weakref__", "_table", "call")
@@ -38,6 +34,11 @@ class Launcher:
     def add(self, program: Program) -> None:
         """Past the limit, this drops the program that has gone unused for longest."""
         self._table.add(program)
+        # Now, so that no later call waits for it. Its self-test must not end up in someone's trace.
+        if not (native.binder or native.refusal or ThreadModes.current().intercepted):
+            native.load()
+        if native.binder:
+            self.call = native.binder(self._table)
 
     def remove(self, program: Program) -> None:
         self._table.discard(program)
@@ -46,16 +47,11 @@ class Launcher:
         self._table.discard()
 
     def _interpret(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        global _interpreted
-        wanted = _interpreted >= INTERPRETED_CALLS and self._table.programs and native.refusal is None
-        # The self-test's torch calls must not end up in someone's trace.
-        if native.binder or (wanted and not ThreadModes.current().intercepted and native.load()):
-            assert native.binder is not None
+        if native.binder:
             self.call = native.binder(self._table)
             return self.call(args, kwargs)
         if (results := interpreter.dispatch(self._table, (args, kwargs))) is None:
             return self._table.miss(args, kwargs)
-        _interpreted += 1
         return results[0]
 
 

@@ -5,23 +5,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fuselet import collector, config
-from fuselet.loops.plan import Kernel
 from fuselet.runtime import kernels, launching, private
 from fuselet.runtime.instructions import MISSING, NO_KEYWORDS
+from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.program_cache import ProgramCache
+
+if TYPE_CHECKING:
+    from fuselet.runtime.native.code import LauncherCode
 
 Binder = Callable[[ProgramCache], Callable[[tuple[Any, ...], dict[str, Any]], Any]]
 """Gives the builtin that runs a table's programs."""
-
-ENTRY_POINT = "fuselet_launch"
 
 # The Python objects that native code refers to, by their symbols.
 OBJECTS: dict[str, object] = {
@@ -47,6 +50,7 @@ refusal: str | None = None
 
 _callables: list[type] = []
 _call_slot = 0
+_code: LauncherCode | None = None
 
 
 def take_calls_of(callee: type) -> None:
@@ -63,14 +67,40 @@ def _redirect_callables() -> None:
         abi.redirect_calls(_callables.pop(), _call_slot)
 
 
+def prepare() -> None:
+    """Has the code compiled in the background. Whatever goes wrong is left for `load` to report."""
+    global _code
+    if _code is None and refusal is None:
+        with kernels.llvm_lock, contextlib.suppress(Exception), private.without_function_modes():
+            if _code is None and not (
+                config.is_disabled() or _why_not() or ThreadModes.current().intercepted
+            ):
+                from fuselet.runtime.native.code import LauncherCode
+
+                _code = LauncherCode()
+
+
+def _before_fork() -> None:
+    kernels.llvm_lock.acquire()
+    if _code:
+        _code.wait()
+
+
+if hasattr(os, "register_at_fork"):
+    _release = kernels.llvm_lock.release
+    os.register_at_fork(before=_before_fork, after_in_parent=_release, after_in_child=_release)
+
+
+def _why_not() -> str | None:
+    if not config.native_launcher():
+        return "FUSELET_LAUNCHER is python"
+    return kernels.unsupported(torch.device("cpu"))
+
+
 def load() -> Binder | None:
     global binder, refusal, _call_slot
     with kernels.llvm_lock:
-        if binder is not None or refusal is not None:
-            return binder
-        if not config.native_launcher():
-            refusal = "FUSELET_LAUNCHER is python"
-        elif (refusal := kernels.unsupported(torch.device("cpu"))) is None:
+        if binder is None and refusal is None and (refusal := _why_not()) is None:
             try:
                 with collector.paused(), private.without_function_modes():
                     binder, _call_slot = _build()
@@ -84,18 +114,13 @@ def load() -> Binder | None:
 
 def _build() -> tuple[Binder, int]:
     from fuselet.runtime.native import selftest
+    from fuselet.runtime.native.code import LauncherCode
     from fuselet.runtime.private import abi
-    from fuselet.targets.cpu.loading import CpuLoader
 
-    def emit() -> object:
-        from fuselet.runtime.native import loop
-
-        return loop.emit(ENTRY_POINT, layout)
-
-    layout = abi.probe()
+    code = _code or LauncherCode()
     symbols = abi.symbols() | {f"object.{name}": id(abi.immortal(value)) for name, value in OBJECTS.items()}
     symbols["cuda_functions"] = ctypes.addressof(abi.immortal(launching.cuda_functions))
-    address, _ = kernels.build(Kernel(ENTRY_POINT, layout, emit), CpuLoader(symbols=symbols))
+    address = code.link(symbols)
     entries = (ctypes.c_int64 * 2)()
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(abi.immortal(address))(entries)
     builtin, call_slot = entries

@@ -105,11 +105,15 @@ class Writer:
         """CPython itself sees to an object that dies, or that is immortal."""
         place = self.field(value, self.layout.reference_count)
         count = place.load() + change
-        is_ordinary = (count > 0) & (count < abi.MORTAL_COUNTS)
-        with self.fn.when(is_ordinary):
-            place.store(count)
-        with self.fn.when(~is_ordinary):
-            self.call(otherwise, value)
+        ordinary, special, done = (self.fn.label() for _ in range(3))
+        self.fn.branch((count <= 0) | (count >= abi.MORTAL_COUNTS), special, ordinary, rarely=True)
+        self.fn.begin(ordinary)
+        place.store(count)
+        self.fn.jump(done)
+        self.fn.begin(special)
+        self.call(otherwise, value)
+        self.fn.jump(done)
+        self.fn.begin(done)
 
     def call_python(self, callee: Value, *args: Value) -> Value:
         """A new reference, or null if it raised."""
