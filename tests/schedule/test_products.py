@@ -287,3 +287,13 @@ def test_no_access_leaves_a_tensor(target, side):
     for fn, args in cases:
         guarded = [beside_guard_page(side, x.flatten()).view(x.shape) for x in args]
         assert torch.equal(fuselet.fuse(fn)(*guarded), fuselet.fuse(fn)(*copies(args)))
+
+
+def test_weights_from_a_table_of_one_value(device):
+    x, table, codes = (
+        integers(3, 64).to(device),
+        torch.tensor([3.0], device=device),
+        torch.zeros(9, 64).long(),
+    )
+    check(lambda x, table, codes: F.linear(x, table[codes]), x.float(), table, codes.to(device), exact=True)
+    check(lambda x, table, ids: x @ table[ids], x.float(), x[:1].float(), codes[0].to(device), exact=True)

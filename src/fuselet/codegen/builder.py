@@ -219,6 +219,8 @@ class Value:
         """The lanes `picks` of this value followed by `other`."""
         if len(picks) == 1 and other is None:
             return self.lane(picks[0])
+        if self.lanes == 1:  # A scalar is no vector to LLVM.
+            return self.fn.pack([other if pick and other is not None else self for pick in picks])
         second = other if other is not None else f"{self.type} poison"
         text = f"shufflevector {self}, {second}, {self.fn.vector(picks, int32)}"
         return self.fn.value(text, self.dtype, len(picks))
