@@ -164,7 +164,7 @@ class _Rewriter:
         for arg in node.args:
             if arg.op is ops.PARTIALS:
                 self.mark_total(node)
-            elif arg not in self._totals:
+            elif arg not in self._totals or arg.op is ops.UPDATES:  # That is a root already.
                 continue
             elif node.op is not ops.REDUCE and sizes.product(arg.shape) != sizes.product(node.shape):
                 self.annotated.stored.add(self._totals[arg])

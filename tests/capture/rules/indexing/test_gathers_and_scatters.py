@@ -247,3 +247,11 @@ def test_rows_that_no_index_names_get_zeros_in_any_layout(order, device):
         for spoilt in [torch.empty_like(x, device=device) for _ in range(8)]:
             spoilt.fill_(torch.nan)  # The gradient will reuse this memory.
         assert_call_matches(fused, fn, (x, picks), device=device, rtol=1e-4, atol=1e-4)
+
+
+def test_a_scatter_of_sums_that_are_computed_in_pieces(device):
+    def fn(base, ids, x):
+        return base.index_add(0, ids, x.sum(1))
+
+    x = torch.randint(-2, 3, (12, 150_000)).float()
+    assert_matches_eager(fn, torch.ones(5), torch.arange(12) % 5, x, device=device, exact=True)
