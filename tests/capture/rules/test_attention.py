@@ -97,6 +97,26 @@ def test_views_and_neighbours(name, device):
     assert_matches_eager(LAYOUTS[name], *operands(4, 2, 3, 20, 16, device=device), rtol=1e-4, atol=1e-5)
 
 
+def rows_first(x):
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+OTHER_KERNELS = {
+    "stepped keys": lambda q, k, v: grouped(rows_first(q), k.mT.contiguous().mT, v),
+    "shared keys": lambda q, k, v: grouped(rows_first(q), k[:1], v[:1]),
+    "a mask for each head": lambda q, k, v: grouped(rows_first(q), k, v, q[0, :, :, :1].repeat(1, 1, 20)),
+    "a stepped mask": lambda q, k, v: grouped(rows_first(q), k, v, k[0, 0, :, :3].T),
+    "heads first": lambda q, k, v: grouped(q.transpose(0, 1).contiguous().transpose(0, 1), k, v),
+    "one element": lambda q, k, v: grouped(rows_first(q)[..., ::16], k[..., ::16], v[..., ::16]),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_KERNELS)
+def test_the_strides_are_those_of_the_kernel_that_torch_would_choose(name, device):
+    args, fuses = operands(4, 2, 3, 20, 16, device=device), name not in ("heads first", "one element")
+    assert_matches_eager(OTHER_KERNELS[name], *args, strict=fuses, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["rows first", "repeated", "three dims"])
 def test_half_precision_results_have_the_strides_of_torchs_kernels(name, device):
     args = operands(4, 2, 3, 20, 64, dtype=torch.bfloat16, device=device)

@@ -66,18 +66,32 @@ def attention(
     settings = None if scale is None else arguments.as_real(scale), is_causal, None
     node = Node(ops.ATTENTION, operands, dtype, (batch, heads, rows, v.shape[3]), settings)
     node = node.reshape(node.shape[4 - query.ndim :])
+    if query.ndim == 4 and batch != 1 and query.strides[0] != 0:
+        inner = (step for size, step in zip(query.shape[1:3], query.strides[1:3]) if size != 1)
+        require(
+            all(shapes.at_least(query.strides[0], step) for step in inner), "a batch that is not outermost"
+        )
     if rows == 1 or heads == 1:
+        return call.fresh(node)
+    require(1 not in (depth, v.shape[3]), "heads of one element, whose strides choose torch's kernel")
+    # torch's fused kernels take neither of these, and its plain formula gives a contiguous result.
+    is_shared = not all(shapes.equal(x.shape[0], batch) for x in (q, k, v))
+    if is_shared or not all(shapes.equal(x.strides[-1], 1) for x in tensors):
         return call.fresh(node)
     is_turned = shapes.less(query.strides[-3], query.strides[-2])
     widths = shapes.pin(depth), shapes.pin(v.shape[3])
-    mask_dtype = attn_mask and (torch.bool if attn_mask.dtype is bool_ else to_torch(dtype))
+    mask_form = attn_mask and (
+        torch.bool if attn_mask.dtype is bool_ else to_torch(dtype),
+        attn_mask.ndim,
+        1 if attn_mask.shape[-1] == 1 or shapes.equal(attn_mask.strides[-1], 1) else 2,
+    )
     example = (
         query.ndim,
         widths,
         to_torch(dtype),
         call.device,
         is_turned,
-        mask_dtype,
+        mask_form,
         not shapes.equal(heads, key_heads),
     )
     if _puts_rows_first(*example):
@@ -96,7 +110,7 @@ def _puts_rows_first(
     dtype: torch.dtype,
     device: torch.device,
     is_turned: bool,
-    mask_dtype: torch.dtype | None,
+    mask_form: tuple[torch.dtype, int, int] | None,
     is_grouped: bool,
 ) -> bool:
     """Whether torch's result has a row's heads side by side. That depends on which of its kernels runs."""
@@ -104,7 +118,10 @@ def _puts_rows_first(
     lead = (1,) * (ndim - 3)
     q = ones(*lead, 2, 4, widths[0]).transpose(-2, -3) if is_turned else ones(*lead, 4, 2, widths[0])
     k, v = (ones(*lead, 2 if is_grouped else 4, 16, width) for width in widths)
-    mask = None if mask_dtype is None else ones(2, 16, dtype=mask_dtype)
+    mask = None
+    if mask_form:
+        mask_dtype, mask_ndim, step = mask_form
+        mask = ones(*(1,) * (mask_ndim - 2), 2, 16 * step, dtype=mask_dtype)[..., ::step]
     if device.type == "cuda":  # A trial call would have cuDNN compile a kernel.
         backend = attention_backend(q, k, v, mask, enable_gqa=is_grouped)
         return backend == "EFFICIENT_ATTENTION" or (is_turned and backend != "MATH")
