@@ -195,6 +195,15 @@ def test_any_number_of_rows(device):
     assert_as_close_as_expansion(fuselet.fuse(lambda x: F.linear(x, weight))(x), x, values)
 
 
+@pytest.mark.parametrize("shape", [(64,), (2, 64), (140, 64), (2, 70, 64)])
+def test_a_result_may_be_changed_in_place(shape, device):
+    weight, values = packed("q4_0", 40, 64, torch.float32, device)
+    x = normal(*shape, dtype=torch.float32, device=device).requires_grad_()
+    for bias in (None, torch.ones(40, device=device)):
+        ours, theirs = (torch.autograd.grad(F.linear(x, w, bias).sin_().sum(), x) for w in (weight, values))
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
 def test_gradients_of_the_second_order(device):
     weight, _ = packed("q4_0", 3, 32, torch.float64, device)
     x = normal(2, 32, dtype=torch.float64, device=device).requires_grad_()

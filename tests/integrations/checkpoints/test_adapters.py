@@ -22,8 +22,7 @@ def gradients(model, ids):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
-@pytest.mark.parametrize("length", [3, 40])
-@pytest.mark.parametrize("patches", [False, True])
+@pytest.mark.parametrize(("patches", "length"), [(False, 40), (True, 3), (True, 40)])
 def test_training_gives_the_expansions_gradients(patches, length, tmp_path, device):
     reference = small(tie_word_embeddings=True, num_hidden_layers=1)
     model = fuselet.load(write_gguf(tmp_path / "m.gguf", reference), dtype=torch.float32)

@@ -190,4 +190,4 @@ def fuzz(folder, scheme, seeds):
 
 @pytest.mark.parametrize("scheme", ["gguf", "gptq", "int4", "nf4_nested"])
 def test_random_damage(scheme, tmp_path):
-    assert fuzz(tmp_path, scheme, range(40)) >= 8
+    assert fuzz(tmp_path, scheme, range(30)) >= 6

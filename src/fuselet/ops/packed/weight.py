@@ -14,6 +14,7 @@ from fuselet.capture import blas, trees
 from fuselet.ops.dtypes import FLOATS, IDS
 from fuselet.ops.packed import tiles
 from fuselet.ops.packed.layout import Packing, row_values
+from fuselet.ops.products import is_autocast
 from fuselet.runtime.private.tensors import direct_apply
 
 _READ_ONLY = "a packed weight cannot be changed in place, so an adapter cannot be merged into it"
@@ -151,43 +152,53 @@ def _on_kernels(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
 
 def _linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """The result has the dtype of the input, or autocast's."""
-    x, kind = input, input.device.type
+    x, device, (outputs, packing) = input, input.device, weight
     if x.dtype not in FLOATS:
         raise TypeError(f"linear: x is {x.dtype} but must be float16, bfloat16, float32 or float64")
-    if x.shape[-1:] != weight.shape[1:]:
-        raise ValueError(f"linear: x has shape {tuple(x.shape)} but weight has {weight.shape[1]} columns")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"linear: bias has shape {tuple(bias.shape)} but weight has {weight.shape[0]} rows")
-    if x.device != weight.device:
-        raise ValueError(f"linear: weight is on {weight.device} but x is on {x.device}")
-    if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
-        x = x.to(torch.get_autocast_dtype(kind))
-    result: Tensor = _product(x, None if bias is None else bias.to(x.dtype), weight, False)
-    return result
+    if not x.dim() or x.size(-1) != packing.in_features:
+        raise ValueError(f"linear: x has shape {tuple(x.shape)} but weight has {packing.in_features} columns")
+    if bias is not None and bias.shape != (outputs,):
+        raise ValueError(f"linear: bias has shape {tuple(bias.shape)} but weight has {outputs} rows")
+    if device != weight.device:
+        raise ValueError(f"linear: weight is on {weight.device} but x is on {device}")
+    if is_autocast(x) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(device.type))
+    return _product(x, None if bias is None else bias.to(x.dtype), weight, False)
+
+
+def _product(x: Tensor, bias: Tensor | None, weight: PackedWeight, is_backward: bool) -> Tensor:
+    """`x @ weight.T + bias`, or `x @ weight`."""
+    if is_autocast(x):
+        with torch.autocast(x.device.type, enabled=False):
+            return _product(x, bias, weight, is_backward)
+    if torch.is_grad_enabled():
+        result: Tensor = _tracked(x, bias, weight, is_backward)
+        return result
+    return tiles.matmul(x, *weight) if is_backward else _forward(x, weight, bias)
 
 
 def _forward(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    kind, offered = (x.device, x.dtype, weight.packing.encoding), _Offered(*weight)
-    rows, most = x.numel() // x.shape[-1], blas.most_packed_rows(*kind)
+    outputs, packing = weight
+    kind = x.device, x.dtype, packing.encoding
+    rows, most = x.numel() // packing.in_features, blas.most_packed_rows(*kind)
     if 0 < rows <= most:
-        return _on_kernels(x, offered, bias)
+        return _on_kernels(x, _Offered(*weight), bias)
     if not (rows and most and blas.prefers_packed_kernels(*kind)):
-        return tiles.linear(x, *weight, bias)
-    result = x.new_empty(*x.shape[:-1], weight.out_features)
+        return tiles.linear(x, outputs, packing, bias)
+    result = x.new_empty(*x.shape[:-1], outputs)
     for part, out in zip(x.reshape(rows, -1).split(most), result.view(rows, -1).split(most), strict=True):
-        out.copy_(_on_kernels(part, offered, bias))
+        out.copy_(_on_kernels(part, _Offered(*weight), bias))
     return result
 
 
-class _Product(torch.autograd.Function):
-    """`x @ weight.T + bias`, or `x @ weight`. Each is the other's gradient, and neither saves a tensor."""
+class _Tracked(torch.autograd.Function):
+    """Each of the two products is the other's gradient, and neither saves a tensor."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: PackedWeight, is_backward: bool) -> Tensor:
         ctx.weight, ctx.is_backward = weight, is_backward
         ctx.set_materialize_grads(False)
-        with torch.autocast(x.device.type, enabled=False):
-            return tiles.matmul(x, *weight) if is_backward else _forward(x, weight, bias)
+        return tiles.matmul(x, *weight) if is_backward else _forward(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -202,4 +213,4 @@ class _Product(torch.autograd.Function):
         )
 
 
-_product = direct_apply(_Product)
+_tracked = direct_apply(_Tracked)
