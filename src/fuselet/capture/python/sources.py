@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from fuselet.capture.python import objects
 from fuselet.capture.tape import Slot
 from fuselet.runtime.instructions import MISSING
@@ -24,6 +26,7 @@ _READ_ONLY: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
 }
+_DEFINITIONS = (types.FunctionType, types.ModuleType, type, type(torch.Tensor), tuple)
 _UNNAMED = ("__dict__", "__self__", "_parameters", "_buffers", "_modules")
 _LONGEST_NAME = 12
 
@@ -56,7 +59,13 @@ class Source(Slot):
     def _is_read_only(self, parent: Source) -> bool:
         if self.kind == "item":
             return type(parent.value) is tuple
-        return self.kind == "own_attribute" and self.key in _READ_ONLY.get(type(parent.value), ())
+        if self.kind == "lookup":
+            return _is_of_ops(parent.value) and (self.value is MISSING or type(self.value) in _DEFINITIONS)
+        if self.kind != "own_attribute":
+            return False
+        if type(parent.value) is types.FunctionType and self.key in ("__code__", "__defaults__"):
+            return _is_of_ops(parent.value.__globals__)
+        return self.key in _READ_ONLY.get(type(parent.value), ())
 
     @property
     def label(self) -> Any:
@@ -84,6 +93,12 @@ class Source(Slot):
             else:
                 text = f"{text}.{key}".lstrip(".")
         return text or f"a {type(self.value).__name__}"
+
+
+def _is_of_ops(namespace: Any) -> bool:
+    """The library's own definitions never change, and guards on them would be much of a small call's time."""
+    name = namespace.get("__name__") if type(namespace) is dict else None
+    return type(name) is str and name.startswith("fuselet.ops.")
 
 
 def _flat(key: Any) -> Iterator[Any]:
