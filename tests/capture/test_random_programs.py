@@ -1,5 +1,8 @@
+import random
+
 import pytest
 
+import random_layers
 import random_programs
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -20,3 +23,8 @@ def test_random_programs_match_eager(device):
         random_programs.check(program, device)
 
     matches()
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_random_layers_are_as_accurate_as_eager(seed, device):
+    random_layers.check(random_layers.generate(random.Random(seed)), device)
