@@ -71,7 +71,7 @@ def test_a_saved_adapter_is_served(tmp_path, device):
     assert "one executable" in str(report)
     with torch.no_grad(), only_kernels():
         model.model.model.layers[0].mlp(torch.ones(1, 1, 64, device=device))
-    with pytest.raises(AttributeError, match="an adapter cannot be merged"):
+    with pytest.raises(AttributeError, match="cannot be changed in place, as merging an adapter"):
         model.merge_and_unload()
     assert_same_logits(model, reference)
 

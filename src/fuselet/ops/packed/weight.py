@@ -15,9 +15,10 @@ from fuselet.ops.dtypes import FLOATS, IDS
 from fuselet.ops.packed import tiles
 from fuselet.ops.packed.layout import Packing, row_values
 from fuselet.ops.products import is_autocast
+from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private.tensors import direct_apply
 
-_READ_ONLY = "a packed weight cannot be changed in place, so an adapter cannot be merged into it"
+_READ_ONLY = "a packed weight cannot be changed in place, as merging an adapter or resizing would"
 
 
 class PackedWeight(NamedTuple):
@@ -172,7 +173,9 @@ def _product(x: Tensor, bias: Tensor | None, weight: PackedWeight, is_backward: 
         with torch.autocast(x.device.type, enabled=False):
             return _product(x, bias, weight, is_backward)
     if torch.is_grad_enabled():
-        result: Tensor = _tracked(x, bias, weight, is_backward)
+        # Under `torch.func`, which is not supported, the public way gives a clear error.
+        apply = _Tracked.apply if ThreadModes.current().intercepted else _tracked
+        result: Tensor = apply(x, bias, weight, is_backward)
         return result
     return tiles.matmul(x, *weight) if is_backward else _forward(x, weight, bias)
 
