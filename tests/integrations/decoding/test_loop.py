@@ -139,6 +139,14 @@ def test_anything_else_runs_as_before_and_says_why(options, reason, device):
     pair.generate(prompt(device))
 
 
+def test_the_first_step_is_recorded_at_once(device):
+    pair = Pair(build("Llama", device))
+    for rows, epsilon in [(1, 1e-6), (2, 1e-6), (2, 0.1), (1, 0.2), (3, 0.3)]:
+        for model in pair:
+            model.model.norm.variance_epsilon = epsilon
+        pair.generate(prompt(device, rows), max_new_tokens=2)
+
+
 def test_embeddings_as_the_prompt(device):
     pair = llama(device)
     pair.generate({"inputs_embeds": pair.plain.model.embed_tokens(prompt(device)["input_ids"]).detach()})

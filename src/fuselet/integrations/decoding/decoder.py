@@ -149,7 +149,8 @@ class Decoder:
         with self._lock:
             candidates, self._idle = [session, *self._idle], []
             for each in candidates:
-                if each.cache.nbytes <= room and len(self._idle) < _MOST_IDLE:
+                is_here = each.cache.position.device == session.cache.position.device
+                if is_here and each.cache.nbytes <= room and len(self._idle) < _MOST_IDLE:
                     self._idle.append(each)
                     room -= each.cache.nbytes
         return session
@@ -178,10 +179,7 @@ class Decoder:
         """MISSING once the session has an executable. Otherwise the step's result, or None."""
         for routine, note in self._routines:
             if routine.only_launches:
-                call, device = (args, NO_KEYWORDS), session.cache.position.device
-                if found := executable.record(routine, call, device, self._arena_bytes):
-                    session.executable, self._arena_bytes = found, found.needed
-                    self._failure = None
+                if self._record(routine, session, args):
                     return MISSING
             elif (result := routine(args, NO_KEYWORDS)) is not MISSING:
                 self.state.engage(f"one replay a token; {note}")
@@ -189,9 +187,19 @@ class Decoder:
                 return result
         if reason := models.why_unusable(model):
             return self.state.decline(reason)
-        return self._trace(model, args)
+        return self._trace(model, session, args)
 
-    def _trace(self, model: nn.Module, args: tuple[Any, ...]) -> Any:
+    def _record(self, routine: Routine, session: Session, args: tuple[Any, ...]) -> bool:
+        device = session.cache.position.device
+        session.executable = found = executable.record(
+            routine, (args, NO_KEYWORDS), device, self._arena_bytes
+        )
+        if found:
+            self._arena_bytes, self._failure = found.needed, None
+            self.state.engage(f"one executable of {found.kernels} kernels a token")
+        return found is not None
+
+    def _trace(self, model: nn.Module, session: Session, args: tuple[Any, ...]) -> Any:
         failure = self._failure = self._failure or _Failure(_signature(model))
         if failure.traces >= _TRACES_TO_SETTLE:
             return self.state.decline(failure.reason)
@@ -204,7 +212,9 @@ class Decoder:
         failure.traces += 1
         if routine:
             self._routines = [(routine, note), *self._routines[: _MOST_ROUTINES - 1]]
-            self.state.engage("its step has been traced")
+            self.state.engage(f"one replay a token; {note}")
+            if routine.only_launches and not self._record(routine, session, args):
+                self.state.decline(failure.reason)
         else:
             failure.reason = note or failure.reason
             self.state.decline(failure.reason)

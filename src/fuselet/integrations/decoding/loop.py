@@ -94,7 +94,7 @@ def _is_plain(decoder: Decoder, model: Any, input_ids: Tensor, config: Any, inpu
         and not modules.has_hooks(model)
         and not why_foreign(inputs.get(decoder.cache_name))
         and all(inputs.get(name) is None or inputs[name].dim() == 2 for name in tensors)
-        and input_ids.dtype is torch.int64
+        and (input_ids.dtype, input_ids.device) == (torch.int64, model.device)
     )
 
 
