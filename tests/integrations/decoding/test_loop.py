@@ -51,13 +51,18 @@ def test_options_give_the_unpatched_tokens(options, monkeypatch, device):
     same_caches(got[CACHE], wanted[CACHE])
 
 
-@pytest.mark.parametrize("top_k", [None, 7])
-def test_as_many_ties_are_kept_as_by_transformers(top_k, device):
-    scores = torch.randint(4, (8, 300), device=device).float()
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 0.6), (4, 0.6), (4, 0.3), (4, 1.0), (2, 0.0), (6, 0.9)])
+def test_equal_scores_get_the_probability_that_transformers_gives_them(top_k, top_p, device):
+    scores = torch.tensor([[2.0, 3, 1, 2, 2, 0, 2, 3, 2, 1, 2, 2, 1, -torch.inf]])
     kept = scores if top_k is None else transformers.TopKLogitsWarper(top_k)(None, scores)
-    kept = transformers.TopPLogitsWarper(0.5003)(None, kept.cpu())
-    weights, _ = fuselet.fuse(sampling._weights)(scores, sampling.Settings(top_k=top_k, top_p=0.5003))
-    assert torch.equal(scores.cpu().where(weights.cpu() > 0, -torch.inf).sort().values, kept.sort().values)
+    wanted = transformers.TopPLogitsWarper(top_p)(None, kept).softmax(-1)
+    rows, settings = scores.to(device).repeat(40_000, 1), sampling.Settings(top_k=top_k, top_p=top_p)
+    tokens, _ = fuselet.fuse(sampling._draw)(rows, torch.empty_like(rows).exponential_(), settings)
+    drawn = rows.gather(1, tokens)
+    for score in range(4):
+        assert (drawn == score).float().mean().item() == pytest.approx(
+            wanted[scores == score].sum().item(), abs=0.01
+        )
 
 
 def test_probabilities_that_are_not_numbers_raise(device):

@@ -149,7 +149,9 @@ class Materializer:
         if len(needed) < len(holders):
             passed = set(graph.in_order([*(s.value for s in needed), *(write.node for write in writes)]))
             needed.update(s for s in holders if s.value in passed and not self._is_cheap_again(s.value))
-            needed.update(_made_of_products(holders, passed))
+            needed.update(_made_of(holders, passed, ops.PRODUCT, ops.ATTENTION))
+            reduced = _made_of(holders, passed, ops.REDUCE)
+            needed.update(s for s in reduced if not (s.value.needs_grad or self._is_cheap_again(s.value)))
             needed.update(view.storage for node, view in views.items() if node in passed)
         return [s for s in holders if s in needed or (self.exposes_gradients and s.value.needs_grad)]
 
@@ -248,9 +250,9 @@ class Materializer:
         self._proxies.fulfil(x, real)
 
 
-def _made_of_products(holders: Holders, passed: set[Node]) -> list[Storage]:
-    """Those that would run one of the `passed` products again if they were left for later."""
-    dear = {node for node in passed if node.op in (ops.PRODUCT, ops.ATTENTION)}
+def _made_of(holders: Holders, passed: set[Node], *kinds: ops.OpDef) -> list[Storage]:
+    """Those that would run a `passed` node of these kinds again if they were left for later."""
+    dear = {node for node in passed if node.op in kinds}
     for node in graph.in_order(storage.value for storage in holders) if dear else ():
         if not dear.isdisjoint(node.args):
             dear.add(node)

@@ -1,4 +1,4 @@
-"""Chooses each row's next token as transformers' own processors would, in a few kernels and with no sort."""
+"""Chooses each row's next token as transformers' own processors would, on the device."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import generation
 
@@ -24,8 +23,6 @@ _PROCESSORS = {
     generation.MinPLogitsWarper: "min_p",
 }
 _DEFAULTS = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
-
-_BLOCK = 512
 
 INVALID = -1
 """Stands for the token of a row whose probabilities are not numbers."""
@@ -115,8 +112,8 @@ def _choose(
         tokens, is_valid = scores.argmax(-1, keepdim=True), None
     else:
         scores = scores if settings.temperature is None else scores / settings.temperature
-        weights, best = _weights(scores, settings)
-        tokens, is_valid = (weights / noise).argmax(-1, keepdim=True), best.isfinite()
+        tokens, best = _draw(scores, noise, settings)
+        is_valid = best.isfinite()
     if seen is not None:
         seen |= ids == tokens
     tokens = torch.where(is_open, tokens, pad)
@@ -131,38 +128,27 @@ def _is_any(ids: Tensor, ends: tuple[int, ...]) -> Tensor:
     return found
 
 
-def _count_before(marks: Tensor) -> Tensor:
-    """In two levels, since one scan of a long row would leave most of a GPU idle."""
-    count = marks.shape[1]
-    blocks: Tensor = F.pad(marks.int(), (0, _BLOCK - count % _BLOCK)).unflatten(1, (-1, _BLOCK))
-    totals = blocks.sum(-1, keepdim=True, dtype=torch.int32)
-    earlier: Tensor = totals.cumsum(1, dtype=torch.int32) - totals
-    return (earlier + blocks.cumsum(-1, dtype=torch.int32) - blocks).flatten(1)[:, :count]
-
-
-def _weights(scores: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
-    """The probabilities of the tokens that the filters keep, relative to the best; and the best score."""
-    top_k, top_p = settings.top_k, settings.top_p
+def _draw(scores: Tensor, noise: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """Of the tokens that the filters keep, the most probable for its noise; and the best score."""
+    top_k, top_p, min_p = settings.top_k, settings.top_p, settings.min_p or 0.0
     if top_k is None and top_p is None:
-        top = scores.amax(-1, keepdim=True)
-    elif top_k is None or top_k >= scores.shape[1]:
-        top = scores.sort(descending=True).values
-    else:
-        top = scores.topk(top_k).values
-    best = top[:, :1]
-    weights = (scores - best).exp()
-    if top_k is not None:
-        weights = weights.masked_fill(scores < top[:, -1:], 0)
+        weights = (scores - (best := scores.amax(-1, keepdim=True))).exp()
+        return (weights.masked_fill(weights < min_p, 0) / noise).argmax(-1, keepdim=True), best
+    is_all = top_k is None or top_k >= scores.shape[1]
+    top, ids = scores.sort(descending=True) if is_all else scores.topk(top_k or 0)
+    own_noise, best, last = noise.gather(1, ids), top[:, :1], top[:, -1:]
+    # Top-k keeps every token that ties with the last, so those are one group. It wins by its least noise.
+    is_tied = scores == last
+    count, weight = is_tied.sum(-1, keepdim=True, dtype=torch.float32), (last - best).exp()
+    least, tied_token = torch.where(is_tied, noise, math.inf).min(-1, keepdim=True)
+    weights, share = (top - best).exp().masked_fill(top == last, 0), weight
     if top_p is not None:
-        # A token stays if those ahead of it hold less than top_p. Of equal scores, the first is ahead.
-        limit, shares = top_p * weights.sum(-1, keepdim=True), (top - best).exp()
-        is_kept = shares.cumsum(-1) - shares < limit
-        least = torch.where(is_kept, top, best).amin(-1, keepdim=True)
-        above = shares.masked_fill(top <= least, 0).sum(-1, keepdim=True)
-        is_tied = scores == least
-        ahead = _count_before(is_tied)
-        is_in = is_tied & ((ahead == 0) | (above + ahead * (least - best).exp() < limit))
-        weights = torch.where((scores > least) | is_in, weights, 0)
-    if settings.min_p is not None:
-        weights = weights.masked_fill(weights < settings.min_p, 0)
-    return weights, best
+        # A token stays if it is the first, or those ahead of it hold less than top_p.
+        above, ahead = weights.sum(-1, keepdim=True), weights.cumsum(-1) - weights
+        limit = top_p * (above + count * weight)
+        weights = weights.masked_fill((ahead >= limit) & (ahead > 0), 0)
+        # The least of n exponentials is distributed as the least of m, times m / n.
+        kept = ((limit - above) / weight).ceil().clamp((above == 0).float(), count)
+        share = weight * (kept / count)
+    ratio, place = (weights.masked_fill(weights < min_p, 0) / own_noise).max(-1, keepdim=True)
+    return torch.where((share / least > ratio) & (weight >= min_p), tied_token, ids.gather(1, place)), best
