@@ -194,6 +194,23 @@ def test_a_users_loop_may_crop_reorder_and_copy_its_cache(device):
 
 
 @torch.no_grad()
+def test_a_cropped_cache_goes_on_in_place(device):
+    def run(model):
+        ids = prompt(device, 2, 12)["input_ids"]
+        cache, logits, places = model(ids[:, :4])[CACHE], [], set()
+        for step, token in enumerate(ids[:, 4:].split(1, 1)):
+            logits.append(model(token, **{CACHE: cache}).logits)
+            places.add(cache.layers[0].keys.data_ptr())
+            if step % 3 == 2:
+                cache.crop(-2)
+        return logits, places
+
+    (wanted, _), (got, places) = map(run, llama(device))
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+    assert len(places) == 1
+
+
+@torch.no_grad()
 def test_a_bad_token_raises_and_leaves_the_cache_as_it_was():
     model, ids = llama("cpu").patched, prompt("cpu")["input_ids"]
     cache = model(ids)[CACHE]

@@ -138,7 +138,9 @@ class StepCache(Cache):  # type: ignore[misc]
         # A masked key still meets a weight of zero, so it must not be NaN.
         torch._foreach_zero_(self._buffers)
         self.mask.fill_(True)
-        torch._foreach_copy_(self._held(), [x for layer in cache.layers for x in (layer.keys, layer.values)])
+        torch._foreach_copy_(
+            self._held(self.length), [x for layer in cache.layers for x in (layer.keys, layer.values)]
+        )
 
     def feed(self, tokens: Tensor, position_ids: Tensor | None, shift: int = 0) -> None:
         """Sets the next step's inputs. `shift` is added to the `position_ids`."""
@@ -148,30 +150,40 @@ class StepCache(Cache):  # type: ignore[misc]
 
     def store(self, cache: Any, *, copies: bool) -> None:
         """Has `cache` hold the keys and values so far. Views are safe, since a key is written only once."""
-        held = [x.clone() for x in self._held()] if copies else self._held()
+        held = [x.clone() for x in self._held(self.length)] if copies else self._held(self.length)
         for layer, keys, values in zip(cache.layers, held[::2], held[1::2], strict=True):
             layer.keys, layer.values = keys, values
             if layer.is_sliding:
                 layer.cumulative_length = self.length
         self._views = [] if copies else list(map(weakref.ref, held))
 
-    def is_in(self, cache: Any) -> bool:
-        """Whether `cache` is still as `store` left it."""
-        found = [x for layer in cache.layers for x in (layer.keys, layer.values)]
-        return (
-            len(found) == len(self._views)
-            and all(x is view() for x, view in zip(found, self._views))
-            and cache.get_seq_length() == self.length
+    def resume(self, cache: Any) -> bool:
+        """Whether `cache` is as `store` left it, or has been cropped since. Then `length` becomes its own."""
+        found, length = (
+            [x for layer in cache.layers for x in (layer.keys, layer.values)],
+            cache.get_seq_length(),
         )
+        if len(found) != len(self._views) or not 0 < length <= self.length:
+            return False
+        if length == self.length and all(x is view() for x, view in zip(found, self._views)):
+            return True
+        # The keys that were cropped will be written over, so nothing else may see them.
+        is_alone = sum(map(storage_users, self._buffers)) == self._users + len(found)
+        if not is_alone or any(layer.start for layer in self.layers):
+            return False
+        if not all(type(x) is Tensor and x.is_set_to(view) for x, view in zip(found, self._held(length))):
+            return False
+        self.length = length
+        return True
 
     def is_viewed(self) -> bool:
         return sum(map(storage_users, self._buffers)) > self._users
 
-    def _held(self) -> list[Tensor]:
+    def _held(self, length: int) -> list[Tensor]:
         views: list[Tensor] = []
         for layer in self.layers:
-            count = min(self.length, layer.sliding_window - 1) if layer.is_sliding else self.length
-            first = self.length - count - layer.start
+            count = min(length, layer.sliding_window - 1) if layer.is_sliding else length
+            first = length - count - layer.start
             views += layer.keys.narrow(2, first, count), layer.values.narrow(2, first, count)
         return views
 

@@ -66,8 +66,8 @@ class Session:
         return True
 
     def can_continue(self, cache: Any, place: object) -> bool:
-        has_room = self.cache.length < self.cache.capacity
-        return has_room and not self.is_busy and self.place == place and self.cache.is_in(cache)
+        is_free = not self.is_busy and self.place == place
+        return is_free and self.cache.resume(cache) and self.cache.length < self.cache.capacity
 
 
 class _Failure(Failure):
