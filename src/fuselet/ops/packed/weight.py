@@ -174,7 +174,7 @@ def _product(x: Tensor, bias: Tensor | None, weight: PackedWeight, is_backward: 
             return _product(x, bias, weight, is_backward)
     if torch.is_grad_enabled():
         # Under `torch.func`, which is not supported, the public way gives a clear error.
-        apply = _Tracked.apply if ThreadModes.current().intercepted else _tracked
+        apply: Any = _Tracked.apply if ThreadModes.current().intercepted else _tracked
         result: Tensor = apply(x, bias, weight, is_backward)
         return result
     return tiles.matmul(x, *weight) if is_backward else _forward(x, weight, bias)
