@@ -3,12 +3,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+# Versions of transformers and PEFT, if not the newest.
+MODELS ?=
 ELSEWHERE ?= $(or $(TMPDIR),/tmp)/fuselet-versions
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint check-install check-versions bench ops fuzz
+.PHONY: demo test lint check-install check-versions check-arm bench ops fuzz soak
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -27,15 +29,22 @@ check-install:
 
 # The tests on the oldest and the newest supported versions, and then on the slower paths.
 check-versions:
-	$(MAKE) test VENV=$(ELSEWHERE)/oldest PYTHON=python3.10 TORCH='torch==2.6.*'
-	$(MAKE) test VENV=$(ELSEWHERE)/newest PYTHON=python3.13 TORCH=torch
+	$(MAKE) test VENV=$(ELSEWHERE)/oldest PYTHON=python3.10 TORCH='torch==2.6.*' MODELS='transformers==5.17.0'
+	$(MAKE) test VENV=$(ELSEWHERE)/newest PYTHON=python3.14 TORCH=torch
 	FUSELET_LAUNCHER=python FUSELET_CPU=avx2 $(MAKE) test
+
+check-arm: $(INSTALLED)
+	$(BIN)/python scripts/check_arm.py $(ELSEWHERE)/arm $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/fuselet bench $(ARGS)
 
 fuzz: $(INSTALLED)
 	$(BIN)/python scripts/fuzz.py --programs 50000 --jobs $(shell getconf _NPROCESSORS_ONLN) $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python scripts/soak.py memory $(ARGS)
+	$(BIN)/python scripts/soak.py exits $(ARGS)
 
 ops: $(INSTALLED)
 	$(BIN)/python tests/support/opinfo.py $(ARGS)
@@ -44,6 +53,6 @@ ops: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(MODELS)
 	$(BIN)/python -m compileall -q src
 	touch $@

@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("checks")
 
 def pytest_addoption(parser):
     parser.addoption("--checkpoints", action="store_true", help="also run the tests that download models")
+    parser.addoption("--large", action="store_true", help="also run the tests on over 2**31 elements")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_cuda])])

@@ -82,7 +82,7 @@ def train(model, rng):
 
 
 def change_attention(model, rng):
-    model.set_attn_implementation(rng.choice(["eager", "sdpa"]))
+    model.set_attn_implementation(rng.choice(["eager", "sdpa" if model._supports_sdpa else "eager"]))
 
 
 def change_defaults(model, rng):
@@ -117,7 +117,9 @@ def _settings(rng, family):
         "initializer_range": (heads * depth) ** -0.5,
         "tie_word_embeddings": rng.random() < 0.3,
         "attention_bias": rng.random() < 0.3,
-        "attn_implementation": rng.choice(["sdpa", "sdpa", "eager"]),
+        "attn_implementation": rng.choice(
+            [FAMILIES[family].get("attn_implementation", "sdpa")] * 2 + ["eager"]
+        ),
     }
     drawn = {
         "head_dim": rng.choice([depth, 8, 32]),
