@@ -99,7 +99,7 @@ def _twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(x): x for x in model.parameters()})
 
 
-def _patched(model: Any, count: int, **options: Any) -> Call:
+def patched_token_time(model: Any, count: int, **options: Any) -> Call:
     report = fuselet.patch(other := _twin(model))
     (call := _token_time(other, count, **options))()
     if not any("one executable" in note for note in report.replaced.values()):
@@ -123,7 +123,7 @@ def _greedy(size: str, device: torch.device) -> Workload:
     contenders = {
         EAGER: lambda: _token_time(model, few),
         COMPILE: lambda: _token_time(_twin(model), count, **llamas.compiling()),
-        FUSELET: lambda: _patched(model, count),
+        FUSELET: lambda: patched_token_time(model, count),
         **({LLAMA_CPP: by_llama_cpp} if llama_cpp.is_installed() and device.type == "cpu" else {}),
     }
     return Workload(contenders, check=lambda seconds: None, yardsticks={ALONE: _products(model, device)})
@@ -150,9 +150,11 @@ def _varied(size: str, device: torch.device, adapter: str = "plain", **options: 
     model = base if adapter == "plain" else llamas.adapted(_twin(base), adapter, rank=16)
     contenders = {
         EAGER: lambda: _token_time(model, few, **options),
-        FUSELET: lambda: _patched(model, count, **options),
+        FUSELET: lambda: patched_token_time(model, count, **options),
     }
-    return Workload(contenders, check=lambda seconds: None, yardsticks={GREEDY: _patched(base, count)})
+    return Workload(
+        contenders, check=lambda seconds: None, yardsticks={GREEDY: patched_token_time(base, count)}
+    )
 
 
 def _startup(device: torch.device, is_warm: bool) -> Workload:

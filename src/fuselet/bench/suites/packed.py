@@ -25,7 +25,7 @@ from fuselet.bench.gguf_models import MIXES
 from fuselet.bench.llama_cpp import LLAMA_CPP
 from fuselet.bench.meters import SELF_TIMED, WALL_TIME, Call, run_time
 from fuselet.bench.suite import FUSELET, Suite, Workload
-from fuselet.bench.suites.generate import _patched
+from fuselet.bench.suites.generate import patched_token_time
 from fuselet.bench.targets import at_most, faster, within
 
 PLAIN = "plain weights"
@@ -104,7 +104,7 @@ def _decoding(size: str, kind: str, device: torch.device) -> Workload:
     def theirs() -> float:
         return llama_cpp.seconds(_file(size, kind), context=_CONTEXT, new=count) / count
 
-    return _timed(lambda: _patched(_packed(size, kind, device), count), theirs, kind, device)
+    return _timed(lambda: patched_token_time(_packed(size, kind, device), count), theirs, kind, device)
 
 
 def _prompt(size: str, kind: str, device: torch.device) -> Workload:
