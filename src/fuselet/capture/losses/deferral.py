@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from fuselet.capture import blas
 from fuselet.capture.gradients import paths
 from fuselet.capture.gradients.formula import Renaming
 from fuselet.capture.losses import chunks
@@ -98,11 +99,12 @@ class Products:
         trace, (function, modes, _, line) = self._trace, node.attr
         operands = [_memory_under(arg) for arg in node.args]
         assert all(operands)
-        tensor = modes.call(function, *(x.tensor for x in operands if x))
+        tensors = [x.tensor for x in operands if x]
+        tensor = modes.call(quickest := blas.in_place_of(function, tensors, {}), *tensors)
         memory = trace.tensors.add_computed(
             tensor, AliasSet(private=True), node.shape, contiguous(node.shape)
         )
-        trace.tape.add(CallStep(function, [x.known for x in operands if x], {}, memory.known, modes))
+        trace.tape.add(CallStep(quickest, [x.known for x in operands if x], {}, memory.known, modes))
         _become(node, memory.read(self._shapes))
         self._report(
             TorchCall(function.__name__.strip("_"), "it has many rows, and all its values are used", line)

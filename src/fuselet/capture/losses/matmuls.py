@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fuselet.capture.blas import HAS_OUT_DTYPE
+from fuselet.capture import blas
 from fuselet.capture.gradients.formula import Formula
 from fuselet.capture.values.traced import to_ir
 from fuselet.ir import graph
@@ -22,6 +22,8 @@ def wide(x: Tensor) -> torch.dtype:
 
 
 def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if blas.is_slow(x):
+        return out.copy_(blas.linear(x, weight, bias))
     return torch.mm(x, weight.t(), out=out) if bias is None else torch.addmm(bias, x, weight.t(), out=out)
 
 
@@ -29,7 +31,7 @@ def accumulate(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
     """`total = beta * total + a @ b`. A half-precision total would lose a little more with every chunk."""
     if total.dtype is a.dtype:
         total.addmm_(a, b, beta=beta)
-    elif total.is_cuda and HAS_OUT_DTYPE:
+    elif total.is_cuda and blas.HAS_OUT_DTYPE:
         torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     else:
         step, b = max(_BLOCK // max(b.shape), 1), b.to(total.dtype)
