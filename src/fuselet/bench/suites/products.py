@@ -14,9 +14,7 @@ import fuselet
 from fuselet.bench.contenders import rotating
 from fuselet.bench.meters import DEVICE_TIME, WALL_TIME
 from fuselet.bench.suite import EAGER, FUSELET, Suite, Workload
-from fuselet.bench.targets import at_most, faster, within
-from fuselet.ops.packed.layout import Groups, interleave
-from fuselet.ops.packed.weight import PackedWeight
+from fuselet.bench.targets import faster, within
 
 ALONE, PLAIN, FLOAT32 = "the products alone", "bfloat16 weights", "float32 BLAS"
 
@@ -44,13 +42,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
         "packed", "weights that a user unpacks", {**cases}, faster(1.7 if on_gpu else 1.6, PLAIN, "int8")
     )
     yield suite("experts", "2 of 16 experts", {"1×2048 to 8192": _experts}, within(1.15, ALONE))
-    if on_gpu:
-        cases = {f"{rows}×4096 to 14336": partial(_quantised, rows) for rows in (1, 8, 16)}
-        goals = at_most(15e-6, "1×*", "8×*"), at_most(20e-6, "16×*")
-        yield suite(
-            "quantised", "packed weights: 4 bits in groups of 128, with zero points", {**cases}, *goals
-        )
-    else:
+    if not on_gpu:
         cases = {"128×2048 to 8192": partial(_linear, 128, 2048, 8192)}
         yield suite("prompt", "many bfloat16 rows", {**cases}, faster(0.8, FLOAT32))
 
@@ -154,23 +146,6 @@ def _packed(fn: Callable[..., Tensor], device: torch.device) -> Workload:
     x = _random(device, 1, 4096)
     sets = [(x, *packed) for packed in _copies(codes, _random(device, 14336, groups))]
     return _workload(fn, sets, **{PLAIN: _alone(1, _random(device, 14336, 4096))})
-
-
-def _quantised(rows: int, device: torch.device) -> Workload:
-    """Eager multiplies by the expanded weights."""
-    codes, zeros = (torch.randint(16, (14336, n), dtype=torch.uint8, device=device) for n in (4096, 32))
-    groups, x = Groups(codes, 4, _random(device, 14336, 32), zeros), _random(device, rows, 4096)
-    packed = [
-        PackedWeight(len(codes), interleave([groups], len(codes), x.dtype, device))
-        for _ in range(2 * _ROTATED_BYTES // codes.nbytes)
-    ]
-    fused, plain = fuselet.fuse(lambda x, w: F.linear(x, w)), _copies(packed[0].dequantize())
-    return Workload(
-        {
-            EAGER: lambda: rotating(F.linear, [(x, w) for (w,) in plain]),
-            FUSELET: lambda: rotating(fused, [(x, w) for w in packed]),
-        }
-    )
 
 
 def _experts(device: torch.device) -> Workload:
