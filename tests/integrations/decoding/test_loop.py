@@ -57,7 +57,7 @@ def test_equal_scores_get_the_probability_that_transformers_gives_them(top_k, to
     kept = scores if top_k is None else transformers.TopKLogitsWarper(top_k)(None, scores)
     wanted = transformers.TopPLogitsWarper(top_p)(None, kept).softmax(-1)
     rows, settings = scores.to(device).repeat(40_000, 1), sampling.Settings(top_k=top_k, top_p=top_p)
-    tokens, _ = fuselet.fuse(sampling._draw)(rows, torch.empty_like(rows).exponential_(), settings)
+    tokens, _ = sampling.Sampler(settings, True, rows.long(), [], 0).choose(rows)
     drawn = rows.gather(1, tokens)
     for score in range(4):
         assert (drawn == score).float().mean().item() == pytest.approx(

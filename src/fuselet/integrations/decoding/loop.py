@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import generation
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationMixin
 
-from fuselet.integrations.decoding import forward, sampling
+from fuselet.integrations.decoding import forward, processors, sampling
 from fuselet.integrations.decoding.cache import why_foreign, why_unusable
 from fuselet.integrations.decoding.decoder import Decoder, Session
 from fuselet.integrations.decoding.state import left_alone
@@ -60,7 +60,7 @@ def _sample(
     config, kinds = generation_config, list(map(type, stopping_criteria))
     has_ends = kinds == [generation.MaxLengthCriteria, generation.EosTokenCriteria]
     ends = stopping_criteria[1].eos_token_id.flatten().tolist() if has_ends else []
-    settings = sampling.settings_of(logits_processor, input_ids, ends, config.do_sample)
+    settings = processors.settings_of(logits_processor, input_ids, ends, config.do_sample)
     is_known = settings and (has_ends or kinds == [generation.MaxLengthCriteria])
     if not (settings and is_known and _is_plain(decoder, model, input_ids, config, inputs)):
         arguments = input_ids, logits_processor, stopping_criteria, config
@@ -68,7 +68,7 @@ def _sample(
 
     pad = int(config._pad_token_tensor) if has_ends else 0
     sampler = sampling.Sampler(
-        settings, config.do_sample, sampling.penalised(logits_processor, input_ids), ends, pad
+        settings, config.do_sample, processors.penalised(logits_processor, input_ids), ends, pad
     )
     steps = _Steps(decoder, model, input_ids, inputs, stopping_criteria[0].max_length)
     try:
