@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fuselet
+from decoders import SIZES
 from quantized_files import assert_same_bytes, assert_same_logits, packed_layers, small, transformers
 
 # The error that rounding to nearest leaves, as a share of normally distributed weights.
@@ -59,6 +60,23 @@ def test_conv1d_layers(tmp_path):
     for each in (model, fuselet.load(tmp_path)):
         assert len(packed_layers(each)) == 4
         assert_same_logits(each, reference)
+
+
+@pytest.mark.parametrize(("family", "last"), [("Mixtral", "w2"), ("Qwen3Moe", "down_proj")])
+def test_experts_are_packed_and_saved_by_their_public_names(family, last, tmp_path):
+    kind = getattr(transformers, family + "ForCausalLM")
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    reference = kind(
+        kind.config_class(**SIZES | experts | {"initializer_range": 0.1, "num_hidden_layers": 1})
+    )
+    model = fuselet.quantize(copy.deepcopy(reference), "int8")
+    assert not any(each.dim() == 3 for each in model.parameters())
+    ids = torch.arange(8)[None]
+    wanted = reference(ids).logits
+    assert (model(ids).logits - wanted).norm() < 0.03 * wanted.norm()
+    model.save_pretrained(tmp_path)
+    assert f".experts.1.{last}.weight_packed".encode() in (tmp_path / "model.safetensors").read_bytes()
+    assert_same_bytes(fuselet.load(tmp_path).state_dict(), model.state_dict())
 
 
 def test_a_model_that_was_patched_and_has_run_sees_its_new_weights():

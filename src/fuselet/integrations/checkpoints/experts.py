@@ -48,3 +48,20 @@ def stacks(model: nn.Module) -> Iterator[str]:
 def unstack(model: nn.Module, name: str, names: tuple[str, str, str]) -> None:
     stack: Any = model.get_submodule(name)
     model.set_submodule(name, Experts(Expert(stack, names) for _ in range(len(stack.down_proj))))
+
+
+def as_layers(stack: Any, names: tuple[str, str, str]) -> Experts:
+    """Of a stack that has its weights. Those of the layers are views of them."""
+    experts = Experts(Expert(stack, names) for _ in range(len(stack.down_proj))).train(stack.training)
+    for expert, gate_up, down in zip(experts, stack.gate_up_proj.data, stack.down_proj.data, strict=True):
+        for name, weight in zip(names, (*gate_up.chunk(2), down), strict=True):
+            expert.get_submodule(name).weight = nn.Parameter(weight, stack.down_proj.requires_grad)
+    return experts
+
+
+def saved_names(model: Any) -> tuple[str, str, str]:
+    """What this model's checkpoints call an expert's layers."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = get_model_conversion_mapping(model) if hasattr(model, "save_pretrained") else ()
+    return NAMES[any(".w1." in pattern for rule in rules for pattern in rule.source_patterns)]

@@ -12,6 +12,7 @@ from fuselet.formats import compressed_tensors, methods, nf4
 from fuselet.formats.blocks import Blocks
 from fuselet.formats.format import BadTensor, Format
 from fuselet.integrations import layers, peft
+from fuselet.integrations.checkpoints import experts
 from fuselet.integrations.patching import patch
 from fuselet.nn.packed import PackedModule, pack_module, repack
 
@@ -32,9 +33,12 @@ def quantize(model: _Model, format: str | Blocks) -> _Model:
         raise ValueError(f"quantize: format is {format!r} but must be 'int8', 'int4', 'nf4' or a Blocks")
     root: Any = model
     root = root.get_base_model() if hasattr(root, "get_base_model") else root
-    chosen, ignored = _layers(root)
+    stacks = _stacks(root)
+    chosen, ignored = _layers(root, stacks)
     formats = {name: _format_for(format, name, _matrix(module)) for name, module in chosen.items()}
     dtype = next(iter(chosen.values())).weight.dtype
+    for name, unstacked in stacks.items():
+        root.set_submodule(name, unstacked)
     with torch.inference_mode(False), torch.no_grad():
         for name, module in chosen.items():
             weight = _matrix(module)
@@ -47,14 +51,22 @@ def quantize(model: _Model, format: str | Blocks) -> _Model:
     return model
 
 
-def _layers(model: Any) -> tuple[dict[str, Any], list[str]]:
+def _stacks(model: Any) -> dict[str, nn.Module]:
+    """What replaces each stack of experts, unless an adapter changes its weights."""
+    names = [name for name in experts.stacks(model) if name and not name.endswith(".base_layer")]
+    parts = experts.saved_names(model) if names else experts.NAMES[0]
+    return {name: experts.as_layers(model.get_submodule(name), parts) for name in names}
+
+
+def _layers(model: Any, stacks: dict[str, nn.Module]) -> tuple[dict[str, Any], list[str]]:
     """Those to pack, and the names of the other linear layers. The names are as without adapters."""
-    owners = collections.Counter(id(each) for module in model.modules() for each in module.parameters(False))
+    named = [*model.named_modules(), *(x for k, v in stacks.items() for x in v.named_modules(prefix=k))]
+    owners = collections.Counter(id(each) for _, module in named for each in module.parameters(False))
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     adapted = [module for module in model.modules() if peft.is_adapter_layer(module)]
     skipped = {part for each in adapted for part in each.modules() if part is not each.base_layer}
     chosen, ignored = {}, []
-    for name, module in model.named_modules():
+    for name, module in named:
         if isinstance(module, PackedModule):
             raise ValueError(f"quantize: {name or 'the model'} is packed already")
         if module in skipped or not (isinstance(module, nn.Linear) or layers.is_conv1d(module)):
