@@ -22,7 +22,7 @@ from fuselet.capture.python.models.registry import models
 from fuselet.capture.python.recorder import Recorder
 from fuselet.capture.python.sources import Source
 from fuselet.capture.symbolic import Symbolic
-from fuselet.capture.tape import CallStep, Log, Modes, TorchCall
+from fuselet.capture.tape import CallStep, Effect, Log, Modes, TorchCall
 from fuselet.capture.tracer import Tracer
 from fuselet.capture.values.real import AliasSet, why_foreign
 from fuselet.runtime import private
@@ -87,6 +87,13 @@ class ModelTracer:
             reason = tracer.fallback or tape.unrepeatable or (tape.is_random and "it draws random numbers")
             if reason:
                 return Traces(result, None, f"{tracer.location}: {reason}" if tracer.location else reason)
+            if layers and tape.effect:
+                # A layer may miss after the write, and then the write would be made twice.
+                if not tape.only_launches:
+                    self.outlines = False
+                    return Traces(result, None, "it writes to a tensor outside its layers")
+                for step in tape.steps:  # But it is only ever recorded, which runs no kernel.
+                    step.effect = Effect.NONE
             program = replay.build(tracer.trace, state, tracer.result_template, lambda *_: _missed)
             calls = (each for each in tape.log.forward if isinstance(each, TorchCall))
             notes += (f"{each.line}: {each.name} runs in torch: {each.why}" for each in calls)

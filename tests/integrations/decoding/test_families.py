@@ -1,13 +1,14 @@
 """Whole steps on each family of model, dtype and adapter."""
 
 import copy
+import inspect
 import sys
 
 import pytest
 import torch
 
 import fuselet
-from decoders import CACHE, FAMILIES, Pair, build, prompt, renamed_llama, same_caches
+from decoders import CACHE, FAMILIES, Pair, build, prompt, renamed_llama, same_caches, transformers
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -43,6 +44,16 @@ def test_the_cache_grows_with_the_text(family, device):
 
 def test_a_window_that_only_the_cache_applies(device):
     Pair(build("Llama", device, sliding_window=4)).generate(prompt(device, 2))
+
+
+def test_long_rope_changes_its_frequencies_on_the_way(device):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    lengths = {"max_position_embeddings": 32, "original_max_position_embeddings": 10}
+    pair = Pair(build("Phi3", device, rope_parameters=rope, **lengths))
+    # Older versions choose the frequencies in Python.
+    engages = "torch.where(seq_len" in inspect.getsource(transformers.modeling_rope_utils) or None
+    for length in (6, 14, 6):
+        pair.generate(prompt(device, 2, length), engages=engages)
 
 
 def logits_of(model, ids, cache=None):
@@ -125,6 +136,22 @@ def test_a_model_that_keeps_state_in_python_runs_its_own_forward(device):
     pair.generate(prompt(device, 2), engages=False)
     assert "it changes" in pair.note
     assert [each.model.layers[1].mlp.act_fn.calls for each in pair] == [12, 12]
+
+
+@pytest.mark.parametrize("sorts", [False, True])
+def test_a_write_before_the_layers_is_made_once_a_token(sorts, device):
+    class Embedding(torch.nn.Embedding):
+        def forward(self, ids):
+            self.calls += 1
+            x = super().forward(ids) * self.calls
+            return x.sort().values if sorts else x
+
+    model = build("Llama", device, num_hidden_layers=1)
+    model.model.embed_tokens.__class__ = Embedding
+    model.model.embed_tokens.register_buffer("calls", torch.zeros(1, device=device))
+    pair = Pair(model)
+    pair.generate(prompt(device, 2), engages=not sorts)
+    assert [each.model.embed_tokens.calls.item() for each in pair] == [12, 12]
 
 
 def test_other_versions_of_transformers_keep_their_own_loop(monkeypatch, device):
