@@ -35,6 +35,13 @@ def replace_layer(model):
     model.model.layers[1] = build("Llama", model.device).model.layers[1]
 
 
+def train_with_checkpoints(model):
+    model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    train(model.train())
+    model.eval()
+
+
 def move_weights(model):
     for parameter in model.parameters():
         parameter.data = parameter.data.flip(0)
@@ -42,6 +49,7 @@ def move_weights(model):
 
 CHANGES = {
     "training": train,
+    "checkpointing": train_with_checkpoints,
     "load_state_dict": lambda model: model.load_state_dict(other_weights(model)),
     "assign": lambda model: model.load_state_dict(other_weights(model), assign=True),
     "data": move_weights,

@@ -11,12 +11,17 @@ from typing import Any
 from torch import nn
 from transformers.integrations import moe
 
-from fuselet.integrations.methods import has_foreign_forward
+from fuselet.integrations.methods import has_foreign_forward, is_defined_as
 from fuselet.integrations.report import line_of
 from fuselet.runtime.private import modules
 
 # These hooks do nothing unless the call asks for hidden states or attentions.
 _OUTPUT_HOOKS = "transformers.utils.output_capturing"
+# Gradient checkpointing leaves this one on the embedding. A step has no gradients.
+_GRADIENT_HOOK = (
+    "transformers.modeling_utils",
+    "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads",
+)
 _EXPERTS = ("auto", "eager", "grouped_mm", None)
 
 
@@ -31,7 +36,9 @@ def why_unusable(model: Any) -> str | None:
         if has_foreign_forward(module):
             return f"{line_of(module.forward)}: {name or 'it'} has a forward of its own, as offloading gives"
         for hook in modules.forward_hooks(module) if name else ():
-            if getattr(hook, "__module__", None) != _OUTPUT_HOOKS:
+            if getattr(hook, "__module__", None) != _OUTPUT_HOOKS and not is_defined_as(
+                hook, *_GRADIENT_HOOK
+            ):
                 return f"{line_of(hook)}: {name} has a hook"
     return None
 
@@ -44,8 +51,14 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 
 def redirect(function: Any) -> Any:
     """Experts are picked by index. Their other implementations sort or count, which needs the host."""
+    if type(function) is types.FunctionType and is_defined_as(function, *_GRADIENT_HOOK):
+        return _nothing
     is_choice = type(function) is types.MethodType and function.__self__ is moe.ALL_EXPERTS_FUNCTIONS
     return _experts if is_choice and function.__name__ == "get_interface" else function
+
+
+def _nothing(*_: object) -> None:
+    pass
 
 
 def _experts(implementation: str | None, default: Any) -> Any:
