@@ -211,6 +211,20 @@ def test_a_cropped_cache_goes_on_in_place(device):
 
 
 @torch.no_grad()
+def test_the_mask_of_cropped_tokens_is_forgotten(device):
+    def run(model):
+        ids, mask = prompt(device, 1, 12).values()
+        cache, mask[:, 6:] = model(ids[:, :4])[CACHE], 0
+        for n in range(4, 12):
+            model(ids[:, n : n + 1], attention_mask=mask[:, : n + 1], **{CACHE: cache})
+        cache.crop(-7)
+        return model.generate(ids[:, :6], max_new_tokens=12, **{CACHE: cache}).tolist()
+
+    wanted, got = map(run, llama(device))
+    assert got == wanted
+
+
+@torch.no_grad()
 def test_a_bad_token_raises_and_leaves_the_cache_as_it_was():
     model, ids = llama("cpu").patched, prompt("cpu")["input_ids"]
     cache = model(ids)[CACHE]

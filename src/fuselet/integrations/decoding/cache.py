@@ -137,7 +137,6 @@ class StepCache(Cache):  # type: ignore[misc]
         self.length, self._views = cache.get_seq_length(), []
         # A masked key still meets a weight of zero, so it must not be NaN.
         torch._foreach_zero_(self._buffers)
-        self.mask.fill_(True)
         torch._foreach_copy_(
             self._held(self.length), [x for layer in cache.layers for x in (layer.keys, layer.values)]
         )

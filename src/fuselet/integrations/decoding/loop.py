@@ -180,6 +180,7 @@ class _Steps:
         self._session = session = self._decoder.open(self._model, self.cache, longest)
         self._fits = session is not None
         if session:
+            session.cache.mask.fill_(True)
             if self._mask is not None:
                 session.cache.mask[:, : self._first] = self._mask
             if not self._is_users:  # Nobody sees it until it is stored again.
