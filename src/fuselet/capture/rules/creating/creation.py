@@ -144,7 +144,10 @@ def linspace(call: Call, start: Any, end: Any, steps: Any, **options: Any) -> Tr
 
     def make(call: Call, shape: Shape, dtype: DType, device: torch.device) -> Node:
         require(dtype.is_float, "whole numbers, which torch rounds its own way")
-        first, last = (call.parameter(bound, dtype).cast(float64) for bound in (start, end))
+        for bound in (start, end):
+            call.parameter(bound, dtype)  # for eager's check of its range
+        # Bounds that were rounded to a half type would move every value between them.
+        first, last = (call.value(bound, dtype.compute).cast(float64) for bound in (start, end))
         if shape[0] in (0, 1):
             return first.cast(dtype.compute).cast(dtype)
         index, gaps = graph.iota(shape, 0).cast(float64), graph.scalar(shape[0] - 1).cast(float64)
