@@ -31,6 +31,8 @@ check-install:
 check-versions:
 	$(MAKE) test VENV=$(ELSEWHERE)/oldest PYTHON=python3.10 TORCH='torch==2.6.*' MODELS='transformers==5.17.0'
 	$(MAKE) test VENV=$(ELSEWHERE)/newest PYTHON=python3.14 TORCH=torch
+	$(MAKE) test VENV=$(ELSEWHERE)/oldest-models MODELS='transformers==4.57.6 peft==0.16.0' \
+		ARGS='$(addprefix tests/integrations/test_,patch.py peft.py losses.py)'
 	FUSELET_LAUNCHER=python FUSELET_CPU=avx2 $(MAKE) test
 
 check-arm: $(INSTALLED)

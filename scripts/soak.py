@@ -7,8 +7,10 @@
 import argparse
 import ctypes
 import gc
+import itertools
 import os
 import random
+import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -86,9 +88,9 @@ def memory(count: int, device: str) -> bool:
             print(
                 f"{call} calls: {levels[-1][0]} blocks, {levels[-1][1]} bytes, {fuselet.stats()}", flush=True
             )
-    # The first half fills the caches. In the second, less than an object or 256 bytes a call may be kept.
-    blocks, nbytes = (last - middle for last, middle in zip(levels[-1], levels[3]))
-    return blocks < count // 2 and nbytes < 256 * count // 2
+    # A rare size costs one more trace, but a leak shows in every stretch of calls.
+    blocks, nbytes = (statistics.median(b - a for a, b in itertools.pairwise(each)) for each in zip(*levels))
+    return blocks < count // 8 and nbytes < 256 * count // 8
 
 
 def main() -> int:

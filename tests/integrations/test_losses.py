@@ -67,6 +67,7 @@ def test_under_the_trainer_with_accumulation_adapters_and_checkpointing(chunked_
     ]
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.1}
     settings |= {"gradient_checkpointing": True, "use_cpu": device == "cpu", "optim": "sgd", "max_steps": 2}
+    settings["gradient_checkpointing_kwargs"] = {"use_reentrant": False}  # the default from transformers 5 on
     arguments = transformers.TrainingArguments(tmp_path, save_strategy="no", report_to=[], **settings)
     got, wanted = (transformers.Trainer(m, arguments, train_dataset=data).train() for m in (model, plain))
     assert got.training_loss == pytest.approx(wanted.training_loss, rel=1e-5) and len(chunked_runs) == 4

@@ -170,7 +170,8 @@ def test_no_way_out_leaks_or_drops_a_reference(build, ending):
         return b.lookup(packed, "k")
 
     run, thing = build(body), Thing()
-    gc.collect()
+    while gc.collect():  # One collection may free what leaves more for the next.
+        pass
     before = sys.getrefcount(thing), sys.getrefcount(MISSING)
     for _ in range(50):
         if ending == 2:

@@ -31,27 +31,30 @@ NAMED = {
     "diff cross linalg.cross isin",
     "Activations": "gelu glu hardswish leaky_relu softmax softmin log_softmax",
     "Reductions": "logsumexp max min aminmax var_mean std_mean",
-    "Norms": "norm normalize layer_norm rms_norm group_norm instance_norm batch_norm",
+    "Norms": "norm linalg.norm normalize layer_norm rms_norm group_norm instance_norm batch_norm",
     "Views and joins": "cat stack hstack vstack chunk split split_with_sizes unbind narrow select "
     "__getitem__ view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as "
     "broadcast_to broadcast_tensors permute transpose t T mT movedim flip fliplr flipud roll repeat tile "
-    "repeat_interleave H mH constant_pad_nd pad clone contiguous to",
+    "repeat_interleave H mH constant_pad_nd pad clone contiguous to unsafe_chunk unsafe_split resolve_conj "
+    "resolve_neg",
     "Indexing": "gather take take_along_dim index_select embedding one_hot searchsorted bucketize index_add "
-    "interpolate.nearest index_reduce "
+    "interpolate.nearest interpolate.nearest-exact index_reduce topk "
     "index_copy index_fill index_put scatter scatter_add scatter_reduce",
-    "Products": "matmul mm bmm addmm linear einsum",
+    "Products": "matmul mm bmm addmm linear einsum scaled_dot_product_attention",
     "Scans": "cumsum cumprod cummax cummin logcumsumexp",
     "Losses": "cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits cosine_similarity pairwise_distance margin_ranking_loss "
     "hinge_embedding_loss soft_margin_loss multilabel_soft_margin_loss cosine_embedding_loss "
     "triplet_margin_loss multi_margin_loss multilabel_margin_loss",
     "Creation": "arange full full_like new_full ones ones_like new_ones zeros zeros_like new_zeros zero_ eye "
-    + UNDEFINED,
+    f"linspace scalar_tensor {UNDEFINED}",
     "Random": RANDOM,
 }
 KINDS = {UnaryUfuncInfo: "Unary", BinaryUfuncInfo: "Binary", ReductionOpInfo: "Reductions"}
-# These take or give only complex numbers; the last is `batch_norm` with a switch of cuDNN's.
-LEFT_OUT = "imag cdouble cfloat chalf complex polar silu.complex batch_norm.without_cudnn"
+# These take or give only complex numbers; the last two are variants that have no rule.
+LEFT_OUT = (
+    "imag cdouble cfloat chalf complex polar silu.complex batch_norm.without_cudnn linspace.tensor_overload"
+)
 # Single IEEE operations, casts and selections.
 EXACT = (
     "mul div true_divide floor_divide fmod reciprocal neg abs sign floor ceil trunc frac copysign nextafter "
@@ -63,6 +66,12 @@ UNWRAPPED = {
     name: getattr(torch.nn.functional if name.startswith(("dropout", "rrelu")) else torch, name)
     for name in RANDOM.split()
 }
+# The samples' scores reach 100, where one rounding of a score moves eager's result past the tolerance too.
+UNWRAPPED["scaled_dot_product_attention"] = lambda query, *args, **kwargs: (
+    torch.nn.functional.scaled_dot_product_attention(query / 16, *args, **kwargs)
+)
+# torch does not say which of several equal elements it picks.
+UNWRAPPED["topk"] = lambda *args, **kwargs: torch.topk(*args, **kwargs).values
 # The masked reductions are Python on top of the other ops, and alone have a third of all the samples.
 MOST_MASKED = 8
 
@@ -127,6 +136,7 @@ def _calls(op, dtype, device, chooser, references):
     differentiable = (
         op.supports_autograd and dtype in FLOATS and dtype in op.supported_backward_dtypes(device)
     )
+    differentiable &= not is_among(op, "scaled_dot_product_attention")  # which is torch's in training
     samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable))
     for sample in filter(_is_real, samples):
         forms = list(_forms(op, sample))
@@ -152,7 +162,8 @@ def check_op(op, device="cpu", *, most=None, seed=0, dtypes=DTYPES, references=F
     if op.name.startswith("masked."):
         most = min(most or MOST_MASKED, MOST_MASKED)
     checker = Checker(_standard(op, device), order=2 if op.supports_gradgrad else 1)
-    if op.name == "logcumsumexp":  # Eager's second gradient is NaN wherever a cotangent is 0.
+    # Eager's second gradient is NaN wherever a cotangent, or the norm, is 0.
+    if op.name in ("logcumsumexp", "linalg.norm"):
         checker.order = 1
     chooser = random.Random(f"{seed} {op.full_name}")
     with warnings.catch_warnings():

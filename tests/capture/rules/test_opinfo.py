@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+import fuselet
 import opinfo
 from opinfo_checks import differences
 
@@ -38,3 +39,11 @@ def test_the_published_share_of_fused_ops_is_at_least_85_per_cent():
 def test_the_comparison_sees_a_fault(wrong, complaint):
     arguments = (torch.randn(3, 4).t().requires_grad_(),), {}
     assert next(differences(wrong, torch.sin, arguments, order=2)).startswith(complaint)
+
+
+def test_linspace_in_a_half_type_starts_from_bounds_that_are_not_rounded(device):
+    def ramp(x):
+        return x + torch.linspace(4.3, -3, 50, dtype=x.dtype, device=x.device)
+
+    x = torch.zeros(50, device=device)
+    assert torch.equal(fuselet.fuse(ramp, strict=True)(x.bfloat16()), ramp(x.double()).bfloat16())
