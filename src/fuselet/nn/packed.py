@@ -122,6 +122,18 @@ def pack_module(module: nn.Module, format: Format, tensors: Tensors, weight: Pac
     return module
 
 
+def unpack_module(module: PackedModule) -> None:
+    """Turns it into a plain linear layer or embedding, as the same object."""
+    weight = module.weight
+    expansion = nn.Parameter(weight.dequantize())
+    for name in weight.packing.arrays.present():
+        delattr(module, f"packed_{name}")
+    for name in ("weight", "format", "kept", "is_tied"):
+        vars(module).pop(name, None)
+    module.__class__ = next(kind for kind in type(module).__bases__ if not issubclass(kind, PackedModule))
+    module.weight = expansion
+
+
 @functools.cache
 def _packed_class(kind: type[nn.Module]) -> type[PackedModule]:
     """A subclass, such as an embedding that scales its rows, keeps its `forward` around the packed one."""

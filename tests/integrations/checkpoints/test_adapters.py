@@ -35,6 +35,16 @@ def test_training_gives_the_expansions_gradients(patches, length, tmp_path, devi
     torch.testing.assert_close(ours, gradients(reference, ids), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+def test_modules_to_save_are_trained(tmp_path):
+    reference = small(tie_word_embeddings=True, num_hidden_layers=1)
+    model = fuselet.load(write_gguf(tmp_path / "m.gguf", reference), dtype=torch.float32)
+    ids, options = torch.randint(1, 100, (2, 40)), {"modules_to_save": ["embed_tokens", "lm_head"]}
+    ours, theirs = (gradients(adapted(each, **options), ids) for each in (model, reference))
+    assert len(ours) == 16
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
 def test_qloras_usual_recipe_learns(device):
     model = peft.prepare_model_for_kbit_training(fuselet.quantize(small().bfloat16(), "nf4").to(device))
     model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -79,6 +79,14 @@ def test_experts_are_packed_and_saved_by_their_public_names(family, last, tmp_pa
     assert_same_bytes(fuselet.load(tmp_path).state_dict(), model.state_dict())
 
 
+def test_a_model_whose_base_alone_was_packed_is_saved(tmp_path):
+    fuselet.quantize(
+        (model := transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))).model, "int4"
+    )
+    model.save_pretrained(tmp_path)
+    assert_same_bytes(fuselet.load(tmp_path).state_dict(), model.state_dict())
+
+
 def test_a_model_that_was_patched_and_has_run_sees_its_new_weights():
     fuselet.patch(model := nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 8)))
     x = torch.randn(2, 64)

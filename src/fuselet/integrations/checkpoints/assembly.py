@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fuselet.formats.format import Format, Shape, Tensors
 from fuselet.integrations import layers
+from fuselet.integrations.checkpoints import trainable
 from fuselet.integrations.checkpoints.folder import FileError, bad_tensor, blaming
 from fuselet.nn.packed import PackedModule, pack_module, repack
 
@@ -96,6 +97,7 @@ def fill(model: Any, contents: Contents, device: torch.device) -> None:
                 del tensors
         for name in names:
             _tie(model, name, given[0], is_given=name in given)
+    trainable.expand_modules_to_save()
     model.eval()
 
 

@@ -12,7 +12,7 @@ from fuselet.formats import compressed_tensors, methods, nf4
 from fuselet.formats.blocks import Blocks
 from fuselet.formats.format import BadTensor, Format
 from fuselet.integrations import layers, peft
-from fuselet.integrations.checkpoints import experts
+from fuselet.integrations.checkpoints import experts, trainable
 from fuselet.integrations.patching import patch
 from fuselet.nn.packed import PackedModule, pack_module, repack
 
@@ -46,7 +46,12 @@ def quantize(model: _Model, format: str | Blocks) -> _Model:
             packed = repack(formats[name], tensors, (outputs, inputs), weight.dtype, weight.device)
             pack_module(module, formats[name], tensors, packed)
     if hasattr(root, "save_pretrained"):
+        if getattr(root, "base_model", None) is root:  # It may share its config with a model around it.
+            prefix = root.base_model_prefix + "."
+            formats |= {prefix + name: each for name, each in formats.items()}
+            ignored += ["lm_head", *(prefix + name for name in ignored)]
         root.config.quantization_config = _config(format, formats, ignored, dtype)
+    trainable.expand_modules_to_save()
     patch(model)
     return model
 
