@@ -107,6 +107,15 @@ def test_adapters_can_be_switched_disabled_and_merged(device):
     assert texts[0] != texts[1] != texts[2] != texts[0]
 
 
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("method", ["PrefixTuningConfig", "PromptTuningConfig"])
+def test_learned_prompts(method, device):
+    peft = pytest.importorskip("peft")
+    config = getattr(peft, method)(num_virtual_tokens=4, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(build("Llama", "cpu"), config).to(device).eval()
+    Pair(model).generate(prompt(device, 2, padded=True))
+
+
 class Sorting(torch.nn.Module):
     def forward(self, x):
         return x + x.sort().values

@@ -182,7 +182,7 @@ class Decoder:
                 if self._record(routine, session, args):
                     return MISSING
             elif (result := routine(args, NO_KEYWORDS)) is not MISSING:
-                self.state.engage(f"one replay a token; {note}")
+                self.state.engage(_replayed(note))
                 self._failure = None
                 return result
         if reason := models.why_unusable(model):
@@ -212,7 +212,7 @@ class Decoder:
         failure.traces += 1
         if routine:
             self._routines = [(routine, note), *self._routines[: _MOST_ROUTINES - 1]]
-            self.state.engage(f"one replay a token; {note}")
+            self.state.engage(_replayed(note))
             if routine.only_launches and not self._record(routine, session, args):
                 self.state.decline(failure.reason)
         else:
@@ -227,6 +227,10 @@ class Decoder:
             failure.signature, failure.traces = _signature(model), 1
             return None
         return failure.reason
+
+
+def _replayed(note: str | None) -> str:
+    return f"one replay a token; {note or 'torch copies or checks a tensor between its kernels'}"
 
 
 def _place(device: torch.device) -> object:

@@ -12,6 +12,7 @@ from fuselet.integrations.decoding.decoder import Decoder
 
 UNFIT = "its inputs are not those of one more token"
 _IDS = (torch.int64, torch.int32)
+_MASKS = (*_IDS, torch.bool, torch.float32, torch.float16, torch.bfloat16)
 
 
 def forward(decoder: Decoder, model: Any, tokens: Tensor, cache: Any, options: dict[str, Any]) -> Any:
@@ -58,7 +59,7 @@ def fits(cache: Any, tokens: Tensor, mask: Any, position_ids: Any, length: int) 
     keys = getattr(next(iter(getattr(cache, "layers", ())), None), "keys", None)
     if type(keys) is not Tensor or not keys.dim():
         return False
-    wanted = [(tokens, [(len(keys), 1)], _IDS), (mask, [(len(keys), length)], (*_IDS, torch.bool))]
+    wanted = [(tokens, [(len(keys), 1)], _IDS), (mask, [(len(keys), length)], _MASKS)]
     return all(
         x is None
         or (type(x) is Tensor and x.shape in shapes and x.dtype in dtypes and x.device == keys.device)
