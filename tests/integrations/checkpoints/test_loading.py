@@ -84,8 +84,10 @@ def test_what_transformers_leaves_out_of_a_ggufs_config(tmp_path):
     with pytest.raises(ValueError, match=r"rope_freqs\.weight scales the rotary frequencies in a way"):
         fuselet.load(path)
     reference = small("Qwen2", rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0})
-    write_gguf(path, reference, metadata={"rope.scaling.type": "linear", "rope.scaling.factor": 4.0})
-    assert_same_logits(fuselet.load(path, dtype=torch.float32), reference)
+    factor = {"rope.scaling.factor": 4.0}
+    for metadata in ({"rope.scaling.type": "linear", **factor}, factor, {"rope.scale_linear": 4.0}):
+        write_gguf(path, reference, metadata=metadata)
+        assert_same_logits(fuselet.load(path, dtype=torch.float32), reference)
 
 
 def test_an_embedding_that_scales_its_rows_is_copied_and_pickled(tmp_path):

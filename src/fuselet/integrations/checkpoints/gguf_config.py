@@ -97,12 +97,14 @@ def _rotary_scaling(header: Header, own: dict[str, Any]) -> dict[str, Any] | Non
     if long and short:
         factors = {"long_factor": long.values().tolist(), "short_factor": short.values().tolist()}
         return {"rope_type": "longrope", **factors}
-    kind = own.get("rope.scaling.type", "none")
+    # As in llama.cpp, older files give a linear scaling by its factor alone.
+    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear"))
+    kind = own.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
         raise CheckpointError(f"rope.scaling.type is {kind!r}, which is not supported")
-    if kind == "none":
+    if kind == "none" or not factor:
         return None
-    scaling = {"rope_type": kind, "factor": own["rope.scaling.factor"]}
+    scaling = {"rope_type": kind, "factor": factor}
     if kind == "yarn":
         scaling["original_max_position_embeddings"] = own["rope.scaling.original_context_length"]
         for key, name in (("beta_fast",) * 2, ("beta_slow",) * 2, ("attn_factor", "attention_factor")):
