@@ -23,6 +23,17 @@ def test_needs_no_known_names(tmp_path, device):
     Pair(renamed_llama(tmp_path, device)).generate(prompt(device, 2))
 
 
+def test_weights_mapped_from_a_file_at_an_odd_byte():
+    pair = Pair(build("GPT2", "cpu"))
+    for x in pair.patched.parameters():
+        x.data = (
+            torch.frombuffer(bytearray(x.nbytes + 3), dtype=x.dtype, offset=3).view(x.shape).copy_(x.data)
+        )
+    pair.report = fuselet.patch(pair.patched)
+    pair.generate(prompt("cpu", 2))
+    assert pair.patched.lm_head.weight is pair.patched.transformer.wte.weight
+
+
 def test_layers_of_one_kind_share_their_traces(device):
     def traces(layers):
         before = fuselet.stats().traces

@@ -30,6 +30,7 @@ _IDLE_SHARE, _IDLE_BYTES = 0.25, 64 << 20
 _SPARE_SHARE = 1 / 32
 # A model may fill a cache of its own on its first call, or have to be traced again with its layers inlined.
 _TRACES_TO_SETTLE = 3
+_UNSETTLED = "it is different on every step"
 
 
 class Output(NamedTuple):
@@ -75,7 +76,7 @@ class _Failure(Failure):
 
     def __init__(self, signature: object) -> None:
         super().__init__(grace=0)
-        self.signature, self.traces, self.reason = signature, 0, "it is different on every step"
+        self.signature, self.traces, self.reason = signature, 0, _UNSETTLED
 
 
 class Decoder:
@@ -211,6 +212,7 @@ class Decoder:
             result, routine, note = None, None, models.describe(error)
         failure.traces += 1
         if routine:
+            failure.reason = f"{note}; and {_UNSETTLED}" if note else _UNSETTLED
             self._routines = [(routine, note), *self._routines[: _MOST_ROUTINES - 1]]
             self.state.engage(_replayed(note))
             if routine.only_launches and not self._record(routine, session, args):
