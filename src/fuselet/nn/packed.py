@@ -130,7 +130,8 @@ def unpack_module(module: PackedModule) -> None:
         delattr(module, f"packed_{name}")
     for name in ("weight", "format", "kept", "is_tied"):
         vars(module).pop(name, None)
-    module.__class__ = next(kind for kind in type(module).__bases__ if not issubclass(kind, PackedModule))
+    plain: Any = next(kind for kind in type(module).__bases__ if not issubclass(kind, PackedModule))
+    module.__class__ = plain
     module.weight = expansion
 
 
