@@ -46,7 +46,8 @@ def quantize(model: _Model, format: str | Blocks) -> _Model:
             packed = repack(formats[name], tensors, (outputs, inputs), weight.dtype, weight.device)
             pack_module(module, formats[name], tensors, packed)
     if hasattr(root, "save_pretrained"):
-        if getattr(root, "base_model", ()) is root:  # It may share its config with a model around it.
+        if hasattr(root, "base_model_prefix") and not hasattr(root, root.base_model_prefix):
+            # A base model may share its config with a model around it.
             prefix = root.base_model_prefix + "."
             formats |= {prefix + name: each for name, each in formats.items()}
             ignored += ["lm_head", *(prefix + name for name in ignored)]
