@@ -13,7 +13,7 @@ def align_weights(model: nn.Module) -> None:
 
     As with `.to()`, the parameters stay the same objects. Those that share memory still do.
     """
-    tensors = [x for x in (*model.parameters(), *model.buffers()) if x.is_cpu and not why_foreign(x)]
+    tensors = [x for x in (*model.parameters(), *model.buffers()) if not why_foreign(x) and x.is_cpu]
     moved: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
     for tensor in tensors:
         if tensor.data_ptr() % tensor.itemsize:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fuselet.integrations import helpers, layers, losses, peft
+from fuselet.integrations.alignment import align_weights
 from fuselet.integrations.decoding import methods as decoding
 from fuselet.integrations.helpers import Helped
 from fuselet.integrations.layers import Replacement
@@ -34,6 +35,7 @@ def patch(model: nn.Module, *, keep_logits: bool = True) -> PatchReport:
     Without `keep_logits`, a language model that trains on `labels` never holds its logits, and gives None.
     """
     _check("patch", model)
+    align_weights(model)
     patcher = _patchers.setdefault(model, _Patcher())
     patcher.keeps_logits = bool(keep_logits)
     patcher.install(model)

@@ -19,6 +19,21 @@ def test_gives_the_unpatched_tokens_and_cache(family, device):
     same_caches(got[CACHE], wanted[CACHE])
 
 
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma3", "Phi3", "GPT2", "GPTNeoX", "Mixtral"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_half_precision_with_an_adapter_on_attention(family, device):
+    peft = pytest.importorskip("peft")
+    options = peft.LoraConfig(
+        r=4, target_modules=r".*att(n|ention)\.(\w+_proj|dense)", init_lora_weights=False
+    )
+    pair = Pair(peft.get_peft_model(build(family, device).half(), options).eval())
+    ids = prompt(device, 2, 24)["input_ids"]
+    exact = logits_of(copy.deepcopy(pair.plain).float(), ids)
+    theirs, ours = ((logits_of(model, ids) - exact).norm(dim=-1).median() for model in pair)
+    assert "one executable" in pair.note
+    assert ours < 1.15 * theirs
+
+
 def test_needs_no_known_names(tmp_path, device):
     Pair(renamed_llama(tmp_path, device)).generate(prompt(device, 2))
 

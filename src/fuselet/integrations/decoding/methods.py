@@ -14,7 +14,6 @@ from torch import nn
 
 from fuselet import compiler, config
 from fuselet.api.fuse import is_tracing
-from fuselet.integrations.alignment import align_weights
 from fuselet.integrations.decoding.state import Decoding, is_left_alone
 from fuselet.integrations.methods import is_defined_as
 from fuselet.runtime.modes import ThreadModes
@@ -42,8 +41,6 @@ def attributes(model: Any) -> dict[str, Any]:
     """What a patched instance gets beside its `forward`. Its weights are made ready for the kernels too."""
     if not decodes(model):
         return {}
-    if "config" in vars(model):  # A copy is patched while it is still empty.
-        align_weights(model)
     found: dict[str, Any] = {_STATE: decoding_of(model) or Decoding()}
     own = getattr(vars(model).get("generate"), "__func__", None)
     if "generate" not in vars(model) or getattr(own, "__globals__", None) is globals():
