@@ -113,6 +113,12 @@ def _in_float64(args):
     return tree_map_only(torch.Tensor, widen, copy_arguments(args))
 
 
+def _aligned(x):
+    if x.dim() < 4:
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(x.requires_grad)
+
+
 def _error(x, truth):
     return (x.detach().cpu().double() - truth.detach()).abs().max().item()
 
@@ -121,6 +127,8 @@ def check(program, device):
     fn = program.function()
     fused = fuselet.fuse(fn)
     for args in (*program.calls, program.calls[0]):
+        if device != "cpu":  # torch's own attention crashes there on keys that are not aligned.
+            args = tree_map_only(torch.Tensor, _aligned, args)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)
             truth, eager = observe(fn, _in_float64(args)), observe(fn, copy_arguments(args, device))
