@@ -33,7 +33,7 @@ _TRACES_TO_SETTLE = 3
 _UNSETTLED = "it is different on every step"
 
 
-class Output(NamedTuple):
+class StepOutput(NamedTuple):
     """The model's class of output, and logits that the next step may overwrite."""
 
     kind: Any
@@ -158,7 +158,9 @@ class Decoder:
 
     # Steps
 
-    def step(self, model: nn.Module, session: Session, has_positions: bool, *, trusts: bool) -> Output | None:
+    def step(
+        self, model: nn.Module, session: Session, has_positions: bool, *, trusts: bool
+    ) -> StepOutput | None:
         """Runs the forward on what the cache was fed. None if the model must run it itself.
 
         If it `trusts` the model to stay as it is, it checks that only once until the session is closed.
@@ -168,13 +170,13 @@ class Decoder:
             session.executable = None
             if (result := self._prepare(model, session, args)) is not MISSING:
                 session.cache.length += result is not None
-                return result and Output(*result)
+                return result and StepOutput(*result)
         assert session.executable
         if not session.executable.run():
             return None
         session.cache.length += 1
         self.state.engage(f"one executable of {session.executable.kernels} kernels a token")
-        return Output(*session.executable.result)
+        return StepOutput(*session.executable.result)
 
     def _prepare(self, model: nn.Module, session: Session, args: tuple[Any, ...]) -> Any:
         """MISSING once the session has an executable. Otherwise the step's result, or None."""

@@ -15,7 +15,7 @@ RUN = 8
 VECTOR_BYTES, CACHE_LINE = 16, 128
 
 
-class Code(NamedTuple):
+class AttentionCode(NamedTuple):
     form: Form
     cluster: int
     is_aligned: bool
@@ -25,7 +25,7 @@ class Code(NamedTuple):
 
 
 def start(
-    tree: Attention, code: Code, features: frozenset[str], resident: int
+    tree: Attention, code: AttentionCode, features: frozenset[str], resident: int
 ) -> tuple[Function, Attention, Value]:
     """A kernel that has not yet waited, its parameters, and its block's unit. A cluster takes all pieces."""
     cluster = {"cluster_dim": code.cluster} if code.cluster > 1 else {}

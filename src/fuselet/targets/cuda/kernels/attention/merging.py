@@ -13,7 +13,7 @@ from fuselet.loops.attention import PIECE, Attention, Form
 from fuselet.targets.cuda.emit import instructions, threads
 from fuselet.targets.cuda.emit.clusters import Arrivals
 from fuselet.targets.cuda.emit.threads import WARP
-from fuselet.targets.cuda.kernels.attention.blocks import Code
+from fuselet.targets.cuda.kernels.attention.blocks import AttentionCode
 
 COLUMNS = 64
 """Those that a block of the second kernel takes."""
@@ -33,13 +33,13 @@ def merged(partials: Sequence[PartialSoftmax], dtype: DType) -> PartialSoftmax:
     return PartialSoftmax(top, total, values)
 
 
-class Output:
+class UnitOutput:
     """Where a block's partials go. In a cluster, the rows are dealt to the blocks, which finish them.
 
     Every thread makes one at the start, and later calls `write` once.
     """
 
-    def __init__(self, a: Attention, code: Code, unit: Unit) -> None:
+    def __init__(self, a: Attention, code: AttentionCode, unit: Unit) -> None:
         self._fn, self._a, self._form, self._unit = unit.piece.fn, a, code.form, unit
         self._cluster, self._rows = code.cluster, unit.count.cast(uint32)
         if self._cluster > 1:

@@ -23,8 +23,8 @@ from fuselet.loops.attention import PIECE, TILES, Attention, Form, Heads
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.attention import blocks
-from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, VECTOR_BYTES, Code
-from fuselet.targets.cuda.kernels.attention.merging import Output, nothing
+from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, VECTOR_BYTES, AttentionCode
+from fuselet.targets.cuda.kernels.attention.merging import UnitOutput, nothing
 
 _LOADS_IN_FLIGHT = 4
 _WARPS = PIECE // WARP
@@ -39,7 +39,7 @@ def pieces(shapes: Shapes, keys: Size, has_clusters: bool) -> tuple[Size, bool]:
     return (1, True) if shapes.at_least(PIECE, keys) else (sizes.ceil_div(keys, PIECE), False)
 
 
-def emit(tree: Attention, code: Code, features: frozenset[str]) -> Module:
+def emit(tree: Attention, code: AttentionCode, features: frozenset[str]) -> Module:
     resident = 3 if "sm_90" in features else 2  # Older cards would spill.
     fn, a, number = blocks.start(tree, code, features, resident)
     block = _Block(fn, a, code, number)
@@ -83,10 +83,10 @@ class _Teams:
 
 
 class _Block:
-    def __init__(self, fn: Function, a: Attention, code: Code, number: Value) -> None:
+    def __init__(self, fn: Function, a: Attention, code: AttentionCode, number: Value) -> None:
         self._fn, self._a, self._code, self._form = fn, a, code, code.form
         self._thread, self._unit = threads.thread_index(fn), Unit(a, code.form, number)
-        self._output = Output(a, code, self._unit)
+        self._output = UnitOutput(a, code, self._unit)
         self._length, tile = self._unit.length.cast(uint32), code.form.tile
         self._is_masked = a.mask is not None
         self._biases, self._scores = (

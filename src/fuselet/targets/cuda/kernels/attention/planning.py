@@ -12,7 +12,7 @@ from fuselet.loops.attention import PIECE, Attention, Form, Heads, divided
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.kernels.attention import merging, plain_cores, tensor_cores
-from fuselet.targets.cuda.kernels.attention.blocks import RUN, VECTOR_BYTES, Code
+from fuselet.targets.cuda.kernels.attention.blocks import RUN, VECTOR_BYTES, AttentionCode
 
 # Without tensor cores, a block asks for all its keys and values at once if the whole grid's are so few.
 _MOST_BYTES_TO_PREFETCH = 20_000_000
@@ -31,7 +31,7 @@ def add_launches(plan: Plan, a: Attention, form: Form, features: frozenset[str])
     nbytes = blocks * PIECE * (form.depth + form.value_depth) * dtype.itemsize
     shares_mask = not form.is_causal and (a.mask is None or a.mask.head_stride == a.mask.line_stride == 0)
     prefetches = has_cores or shapes.at_least(_MOST_BYTES_TO_PREFETCH, nbytes)
-    code = Code(form, pieces if is_merged else 1, is_aligned, shares_mask, prefetches)
+    code = AttentionCode(form, pieces if is_merged else 1, is_aligned, shares_mask, prefetches)
     tree, params = arguments.split(a)
     kernel = Kernel("attention", (tree, code), functools.partial(kind.emit, tree, code, features))
     plan.launches.append(Launch(kernel, params, blocks, PIECE))

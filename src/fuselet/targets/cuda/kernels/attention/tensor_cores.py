@@ -26,8 +26,8 @@ from fuselet.targets.cuda.emit.clusters import CLUSTER
 from fuselet.targets.cuda.emit.instructions import QUAD, QUADS
 from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.attention import blocks
-from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, VECTOR_BYTES, Code
-from fuselet.targets.cuda.kernels.attention.merging import Output, merged
+from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, VECTOR_BYTES, AttentionCode
+from fuselet.targets.cuda.kernels.attention.merging import UnitOutput, merged
 
 _FRAGMENT, _OWN_KEYS = 16, 4
 # The keys of a cluster. Each quad of a warp stands for one of its fragments.
@@ -51,7 +51,7 @@ def pieces(shapes: Shapes, keys: Size, has_clusters: bool) -> tuple[Size, bool]:
     return sizes.ceil_div(keys, _SPAN) * CLUSTER, False
 
 
-def emit(tree: Attention, code: Code, features: frozenset[str]) -> Module:
+def emit(tree: Attention, code: AttentionCode, features: frozenset[str]) -> Module:
     is_light = code.is_aligned and max(code.form.depth, code.form.value_depth) <= 64
     fn, a, number = blocks.start(tree, code, features, 2 if is_light else 1)
     _Warp(a, code, number).run()
@@ -62,7 +62,7 @@ def emit(tree: Attention, code: Code, features: frozenset[str]) -> Module:
 class _Warp:
     """A thread scores the row of its quad against 4 keys, and sums 8 columns in every 64 for two rows."""
 
-    def __init__(self, a: Attention, code: Code, number: Value) -> None:
+    def __init__(self, a: Attention, code: AttentionCode, number: Value) -> None:
         self._fn, self._a, self._code, self._form = number.fn, a, code, code.form
         self._unit = Unit(a, code.form, number, _SPAN, lambda n: n // CLUSTER * _SPAN + n % CLUSTER * PIECE)
         thread = threads.thread_index(self._fn)
@@ -76,7 +76,7 @@ class _Warp:
 
     def run(self) -> None:
         fn, a, form = self._fn, self._a, self._form
-        output = Output(a, self._code, self._unit)
+        output = UnitOutput(a, self._code, self._unit)
         if self._code.prefetches:
             self._prefetch()
         query = line(a.q, *self._row)
@@ -227,7 +227,7 @@ class _Warp:
             for total, result in zip(totals, results, strict=True):
                 total.value = result
 
-    def _finish(self, output: Output) -> None:
+    def _finish(self, output: UnitOutput) -> None:
         """Merges the warps. A row in shared memory holds its sums, and then its maximum and its total."""
         fn, tile, width, warps = self._fn, self._form.tile, len(self._sums) // 2 * QUADS, PIECE // WARP
         pitch, total = width + VECTOR_BYTES // float32.itemsize, self._total.value
