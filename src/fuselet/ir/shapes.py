@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from fuselet.ir import reals, sizes
@@ -150,6 +150,13 @@ class Shapes:
                 self.divisible(symbol.size, divisor)
                 part = self.symbol("k", self.hints[symbol] // step, 1, symbol.size // divisor)
                 self.replace(symbol, part.size * divisor)
+
+
+def span(shape: Sequence[Size], steps: Sequence[Size]) -> Size:
+    """The elements from a tensor's first to just past its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sizes.total((size - 1) * stride for size, stride in zip(shape, steps, strict=True))
 
 
 def view_strides(shapes: Shapes, old: Shape, steps: Shape, shape: Shape) -> Shape | None:

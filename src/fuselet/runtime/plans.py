@@ -12,6 +12,7 @@ from fuselet.ir import reals, sizes
 from fuselet.ir.dtypes import uint8
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number
+from fuselet.ir.shapes import span
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops.plan import Launch, Plan
 from fuselet.runtime import kernels, launching, private
@@ -34,10 +35,7 @@ def _dependencies(numbers: Iterable[Number]) -> set[Symbol]:
 
 
 def _room(buffer: Buffer) -> Size:
-    last = sizes.total((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
-    return (
-        0 if 0 in buffer.shape else sizes.ceil_div((last + 1) * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
-    )
+    return sizes.ceil_div(span(buffer.shape, buffer.strides) * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
 
 
 class PlanBuilder(ObjectBuilder):

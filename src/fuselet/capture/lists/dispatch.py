@@ -10,7 +10,7 @@ import torch
 from fuselet.capture import trees
 from fuselet.capture.lists.arguments import Item, ListCall
 from fuselet.capture.lists.item_plans import ItemPlan, ItemWords, Sharing
-from fuselet.capture.values.real import span
+from fuselet.ir.shapes import span
 from fuselet.runtime.lists.batch import Answer, Batch, Column, ItemLayout
 from fuselet.runtime.lists.native import walker
 from fuselet.runtime.lists.walking import Walk, Words

@@ -12,9 +12,9 @@ from fuselet import compiler, config
 from fuselet.capture.tape import Slot
 from fuselet.capture.values import strides
 from fuselet.capture.values.traced import Storage, to_ir
-from fuselet.ir import graph, sizes
+from fuselet.ir import graph
 from fuselet.ir.graph import Buffer, Node
-from fuselet.ir.shapes import Shapes
+from fuselet.ir.shapes import Shapes, span
 from fuselet.ir.sizes import Shape, Size
 from fuselet.runtime.lists.walking import require_memory
 from fuselet.runtime.private import tensors as private
@@ -142,13 +142,6 @@ def dense_like(shape: Shape, steps: Sequence[int]) -> Shape:
     """Strides with no gaps, in the order of an example's. A broadcast example has no order to follow."""
     dims = range(len(shape))[::-1]
     return strides.dense(shape, dims if 0 in steps else sorted(dims, key=steps.__getitem__))
-
-
-def span(shape: Sequence[Size], steps: Sequence[Size]) -> Size:
-    """The elements from a tensor's first to just past its last."""
-    if 0 in shape:
-        return 0
-    return 1 + sizes.total((size - 1) * stride for size, stride in zip(shape, steps, strict=True))
 
 
 class Overlaps:
