@@ -17,23 +17,36 @@ _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
 _DISTINCT_ROWS = 64
 
 
+def begin(path: Path, shape: dict[str, Any], context: int, epsilon: float) -> Any:
+    """A writer that has the settings of a Llama with no vocabulary."""
+    import gguf
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(context)
+    writer.add_embedding_length(shape["hidden_size"])
+    writer.add_block_count(shape["num_hidden_layers"])
+    writer.add_feed_forward_length(shape["intermediate_size"])
+    writer.add_head_count(shape["num_attention_heads"])
+    writer.add_head_count_kv(shape["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(epsilon)
+    writer.add_vocab_size(shape["vocab_size"])
+    writer.add_tokenizer_model("no_vocab")
+    return writer
+
+
+def finish(writer: Any) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write(shape: dict[str, Any], mix: str, path: Path) -> Path:
     import gguf
 
     width, inner, depth = shape["hidden_size"], shape["intermediate_size"], shape["num_hidden_layers"]
-    writer, keys = (
-        gguf.GGUFWriter(path, "llama"),
-        width // shape["num_attention_heads"] * shape["num_key_value_heads"],
-    )
-    writer.add_context_length(8192)
-    writer.add_embedding_length(width)
-    writer.add_block_count(depth)
-    writer.add_feed_forward_length(inner)
-    writer.add_head_count(shape["num_attention_heads"])
-    writer.add_head_count_kv(shape["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_vocab_size(shape["vocab_size"])
-    writer.add_tokenizer_model("no_vocab")
+    keys = width // shape["num_attention_heads"] * shape["num_key_value_heads"]
+    writer = begin(path, shape, 8192, 1e-5)
 
     def matrix(name: str, outputs: int, inputs: int, has_more_bits: bool = False) -> None:
         kind = "Q6_K" if has_more_bits and mix != "Q8_0" else mix.removesuffix("_M")
@@ -59,10 +72,7 @@ def write(shape: dict[str, Any], mix: str, path: Path) -> Path:
             matrix(f"blk.{n}.{name}", outputs, width)
         matrix(f"blk.{n}.attn_v", keys, width, is_wider)
         matrix(f"blk.{n}.ffn_down", width, inner, is_wider)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 

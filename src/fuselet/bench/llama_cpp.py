@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from fuselet.bench import gguf_models
+
 LLAMA_CPP = "llama.cpp"
 
 
@@ -21,25 +23,14 @@ def write(model: Any, path: Path) -> Path:
     """A Llama's weights as BF16, with no vocabulary. It is only timed, so q and k are not permuted."""
     import gguf
 
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("no_vocab")
+    config = model.config
+    writer = gguf_models.begin(path, config.to_dict(), config.max_position_embeddings, config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         values = weight.data.float() if weight.dim() == 1 else weight.data.bfloat16().view(torch.int16)
         kind = None if weight.dim() == 1 else gguf.GGMLQuantizationType.BF16
         writer.add_tensor(str(names.get_name(name, [".weight"])), values.cpu().numpy(), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    gguf_models.finish(writer)
     return path
 
 
