@@ -12,7 +12,7 @@ from fuselet.targets.cuda.emit import threads
 
 # A thread loads so many neighbours of a line.
 RUN = 8
-VECTOR_BYTES, CACHE_LINE = 16, 128
+CACHE_LINE = 128
 
 
 class AttentionCode(NamedTuple):

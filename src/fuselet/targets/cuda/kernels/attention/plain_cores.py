@@ -21,9 +21,10 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 from fuselet.loops.attention import PIECE, TILES, Attention, Form, Heads
 from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.attention import blocks
-from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, VECTOR_BYTES, AttentionCode
+from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, AttentionCode
 from fuselet.targets.cuda.kernels.attention.merging import UnitOutput, nothing
 
 _LOADS_IN_FLIGHT = 4

@@ -11,8 +11,9 @@ from fuselet.ir.dtypes import int64
 from fuselet.loops.attention import PIECE, Attention, Form, Heads, divided
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.kernels.attention import merging, plain_cores, tensor_cores
-from fuselet.targets.cuda.kernels.attention.blocks import RUN, VECTOR_BYTES, AttentionCode
+from fuselet.targets.cuda.kernels.attention.blocks import RUN, AttentionCode
 
 # Without tensor cores, a block asks for all its keys and values at once if the whole grid's are so few.
 _MOST_BYTES_TO_PREFETCH = 20_000_000

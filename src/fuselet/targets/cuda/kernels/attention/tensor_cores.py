@@ -24,9 +24,10 @@ from fuselet.loops.attention import PIECE, Attention, Form, Heads
 from fuselet.targets.cuda.emit import instructions, threads
 from fuselet.targets.cuda.emit.clusters import CLUSTER
 from fuselet.targets.cuda.emit.instructions import QUAD, QUADS
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.attention import blocks
-from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, VECTOR_BYTES, AttentionCode
+from fuselet.targets.cuda.kernels.attention.blocks import CACHE_LINE, RUN, AttentionCode
 from fuselet.targets.cuda.kernels.attention.merging import UnitOutput, merged
 
 _FRAGMENT, _OWN_KEYS = 16, 4
