@@ -26,7 +26,7 @@ from fuselet.capture.tape import CallStep, Effect, Log, Modes, TorchCall
 from fuselet.capture.tracer import Tracer
 from fuselet.capture.values.real import AliasSet, why_foreign
 from fuselet.runtime import private
-from fuselet.runtime.executable import Routine
+from fuselet.runtime.executable import Routine, missed
 from fuselet.runtime.instructions import MISSING
 from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private.tensors import without_top_mode
@@ -47,7 +47,7 @@ class Traces(NamedTuple):
 
 
 class ModelTracer:
-    """`redirect` gives what to trace in place of a callable. A layer is a module that `is_layer` accepts."""
+    """`redirect` gives what to trace in place of a callable."""
 
     def __init__(self, name: str, redirect: Redirect) -> None:
         self._name, self._redirect, self._history = name, redirect, (History(), History())
@@ -94,7 +94,7 @@ class ModelTracer:
                     return Traces(result, None, "it writes to a tensor outside its layers")
                 for step in tape.steps:  # But it is only ever recorded, which runs no kernel.
                     step.effect = Effect.NONE
-            program = replay.build(tracer.trace, state, tracer.result_template, lambda *_: _missed)
+            program = replay.build(tracer.trace, state, tracer.result_template, lambda *_: missed)
             calls = (each for each in tape.log.forward if isinstance(each, TorchCall))
             notes += (f"{each.line}: {each.name} runs in torch: {each.why}" for each in calls)
             routine = Routine(program, only_launches=tape.only_launches)
@@ -135,10 +135,6 @@ class ModelTracer:
         if traces.routine:
             self._layers = [traces._replace(result=None), *self._layers[: _MOST_ROUTINES - 1]]
         return traces
-
-
-def _missed(*_: object) -> Any:
-    return MISSING
 
 
 def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -32,14 +32,14 @@ class Routine:
 
     def __init__(self, program: Program, *, only_launches: bool = False) -> None:
         self.program, self.only_launches = program, only_launches
-        self._launcher = Launcher(_missed)
+        self._launcher = Launcher(missed)
         self._launcher.add(program)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._launcher.call(args, kwargs)
 
 
-def _missed(*_: object) -> Any:
+def missed(*_: object) -> Any:
     return MISSING
 
 

@@ -79,16 +79,20 @@ def capacity_for(forms: list[LayerForm], length: int, longest: int | None, spare
     return -(-max(min(wanted, longest or wanted), length + 1) // PIECE) * PIECE
 
 
+def _tensors_of(cache: Any) -> list[Tensor]:
+    return [x for layer in cache.layers for x in (layer.keys, layer.values)]
+
+
 class _Layer:
     is_compileable = is_initialized = supports_early_init = True
 
-    def __init__(self, form: LayerForm, capacity: int, position: Tensor) -> None:
+    def __init__(self, form: LayerForm, capacity: int, slot: Tensor) -> None:
         self.is_sliding, self.sliding_window = form.window is not None, form.window
         self.keys, self.values = (
-            position.new_empty(batch, heads, capacity - form.start, width, dtype=dtype)
+            slot.new_empty(batch, heads, capacity - form.start, width, dtype=dtype)
             for (batch, heads, width), dtype in zip(form[:2], form.dtypes, strict=True)
         )
-        self.slot, self.start = position.clone(), form.start
+        self.slot, self.start = slot, form.start
 
 
 class StepCache(Cache):  # type: ignore[misc]
@@ -99,11 +103,9 @@ class StepCache(Cache):  # type: ignore[misc]
         self.position = torch.zeros(1, dtype=torch.int64, device=device)
         self.tokens, self.position_ids = (self.position.new_zeros(forms[0][0][0], 1) for _ in range(2))
         self.mask = self.tokens.new_ones(len(self.tokens), capacity, dtype=torch.bool)
-        super().__init__(layers=[_Layer(form, capacity, self.position) for form in forms])
         self._starts = {start: self.position.clone() for start in sorted({form.start for form in forms})}
-        for layer in self.layers:
-            layer.slot = self._starts[layer.start]
-        self._buffers = [x for layer in self.layers for x in (layer.keys, layer.values)]
+        super().__init__(layers=[_Layer(form, capacity, self._starts[form.start]) for form in forms])
+        self._buffers = _tensors_of(self)
         self.nbytes = sum(x.nbytes for x in self._buffers)
         self._views: list[weakref.ref[Tensor]] = []
         self._users = sum(map(storage_users, self._buffers))
@@ -137,9 +139,7 @@ class StepCache(Cache):  # type: ignore[misc]
         self.length, self._views = cache.get_seq_length(), []
         # A masked key still meets a weight of zero, so it must not be NaN.
         torch._foreach_zero_(self._buffers)
-        torch._foreach_copy_(
-            self._held(self.length), [x for layer in cache.layers for x in (layer.keys, layer.values)]
-        )
+        torch._foreach_copy_(self._held(self.length), _tensors_of(cache))
 
     def feed(self, tokens: Tensor, position_ids: Tensor | None, shift: int = 0) -> None:
         """Sets the next step's inputs. `shift` is added to the `position_ids`."""
@@ -158,10 +158,7 @@ class StepCache(Cache):  # type: ignore[misc]
 
     def resume(self, cache: Any) -> bool:
         """Whether `cache` is as `store` left it, or has been cropped since. Then `length` becomes its own."""
-        found, length = (
-            [x for layer in cache.layers for x in (layer.keys, layer.values)],
-            cache.get_seq_length(),
-        )
+        found, length = _tensors_of(cache), cache.get_seq_length()
         if len(found) != len(self._views) or not 0 < length <= self.length:
             return False
         if length == self.length and all(x is view() for x, view in zip(found, self._views)):

@@ -97,7 +97,7 @@ class Decoder:
     # Caches
 
     def open(self, model: nn.Module, cache: Any, longest: int | None = None) -> Session | None:
-        """A session that holds what `cache` does, with room for another token. `close` it afterwards."""
+        """A session that holds what `cache` does, with room for another token. Use it under `closing`."""
         place = _place(cache.layers[0].keys.device)
         with self._lock:
             session = self._lent.pop(cache, None)
@@ -175,7 +175,7 @@ class Decoder:
         if not session.executable.run():
             return None
         session.cache.length += 1
-        self.state.engage(f"one executable of {session.executable.kernels} kernels a token")
+        self.state.engage(_executed(session.executable))
         return StepOutput(*session.executable.result)
 
     def _prepare(self, model: nn.Module, session: Session, args: tuple[Any, ...]) -> Any:
@@ -199,7 +199,7 @@ class Decoder:
         )
         if found:
             self._arena_bytes, self._failure = found.needed, None
-            self.state.engage(f"one executable of {found.kernels} kernels a token")
+            self.state.engage(_executed(found))
         return found is not None
 
     def _trace(self, model: nn.Module, session: Session, args: tuple[Any, ...]) -> Any:
@@ -231,6 +231,10 @@ class Decoder:
             failure.signature, failure.traces = _signature(model), 1
             return None
         return failure.reason
+
+
+def _executed(step: Executable) -> str:
+    return f"one executable of {step.kernels} kernels a token"
 
 
 def _replayed(note: str | None) -> str:

@@ -18,9 +18,7 @@ _MASKS = (*_IDS, torch.bool, torch.float32, torch.float16, torch.bfloat16)
 def forward(decoder: Decoder, model: Any, tokens: Tensor, cache: Any, options: dict[str, Any]) -> Any:
     """None if the model must run it itself. `options` are the call's other keywords."""
     mask, position_ids = options.pop("attention_mask", None), options.pop("position_ids", None)
-    if reason := why_unusual(model, options):
-        return decoder.state.decline(reason)
-    if reason := why_foreign(cache):
+    if reason := why_unusual(model, options) or why_foreign(cache):
         return decoder.state.decline(reason)
     if not (length := cache.get_seq_length()):
         return None

@@ -61,7 +61,7 @@ def _sample(
     has_ends = kinds == [generation.MaxLengthCriteria, generation.EosTokenCriteria]
     ends = stopping_criteria[1].eos_token_id.flatten().tolist() if has_ends else []
     settings = processors.settings_of(logits_processor, input_ids, ends, config.do_sample)
-    is_known = settings and (has_ends or kinds == [generation.MaxLengthCriteria])
+    is_known = has_ends or kinds == [generation.MaxLengthCriteria]
     if not (settings and is_known and _is_plain(decoder, model, input_ids, config, inputs)):
         arguments = input_ids, logits_processor, stopping_criteria, config
         return type(model)._sample(model, *arguments, streamer=streamer, **inputs)

@@ -38,7 +38,7 @@ def decoding_of(module: nn.Module) -> Decoding | None:
 
 
 def attributes(model: Any) -> dict[str, Any]:
-    """What a patched instance gets beside its `forward`. Its weights are made ready for the kernels too."""
+    """What a patched instance gets beside its `forward`."""
     if not decodes(model):
         return {}
     found: dict[str, Any] = {_STATE: decoding_of(model) or Decoding()}
