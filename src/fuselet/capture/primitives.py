@@ -26,6 +26,14 @@ def linear_recurrence(a: Tensor, b: Tensor, dim: int, reverse: bool) -> Tensor:
     return b.contiguous().clone()
 
 
+def wide_norm(x: Tensor, dims: list[int] | None) -> Tensor:
+    """The Euclidean norm, with `dims` kept. It has float64's range, but is owed only `x`'s precision."""
+    if not torch.compiler.is_compiling() and is_traced():
+        return torch.overrides.handle_torch_function(wide_norm, (x,), x, dims)
+    norm: Tensor = torch.linalg.vector_norm(x, 2, dims, keepdim=dims is not None, dtype=torch.float64)
+    return norm
+
+
 def shard_rows(table: Tensor, ids: Tensor, start: int, padding: int | None, vocabulary: int | None) -> Tensor:
     """`table[ids - start]`, and zeros outside it. The id `padding` gives no gradient.
 

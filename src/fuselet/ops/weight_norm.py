@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fuselet.api.fuse import fuse_quietly
+from fuselet.capture.primitives import wide_norm
 from fuselet.ops.dtypes import FLOATS
 
 
@@ -49,13 +50,12 @@ def norms(v: Tensor, dim: int | None, eps: float) -> Tensor:
 
 
 def _norm(v: Tensor, order: float, dim: int | None, dtype: torch.dtype) -> Tensor:
-    norm: Tensor
-    if dim is None or dim == -1:
-        norm = torch.linalg.vector_norm(v, order, dtype=dtype)
-    elif others := [other for other in range(v.ndim) if other != dim % v.ndim]:
-        norm = torch.linalg.vector_norm(v, order, others, keepdim=True, dtype=dtype)
-    else:
-        norm = v.to(dtype).abs()
+    others = None if dim is None or dim == -1 else [other for other in range(v.ndim) if other != dim % v.ndim]
+    if others == []:
+        return v.to(dtype).abs()
+    if order == 2 and dtype == torch.float64:
+        return wide_norm(v, others)
+    norm: Tensor = torch.linalg.vector_norm(v, order, others, keepdim=others is not None, dtype=dtype)
     return norm
 
 

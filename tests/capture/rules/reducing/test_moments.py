@@ -75,3 +75,13 @@ def test_a_float64_deviation_holds_at_any_scale(device):
     x = scale[:, None] * scale.new_tensor([1, -1, 1, -1])
     got = fuselet.fuse(lambda x: (x.std(1, correction=0), x.var(1, correction=0)), strict=True)(x)
     torch.testing.assert_close(got, (scale, scale * scale), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_norm_that_is_asked_for_in_float64_has_its_precision(dtype, dim, device):
+    x = torch.randn(700, 900, dtype=dtype, device=device, requires_grad=True)
+    norm = fuselet.fuse(torch.linalg.vector_norm, strict=True)(x, dim=dim, dtype=torch.float64)
+    expected = x.double().norm(dim=dim)
+    torch.testing.assert_close(norm, expected, rtol=1e-14, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (norm, expected)))

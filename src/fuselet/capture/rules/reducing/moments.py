@@ -12,7 +12,7 @@ from fuselet.capture.rules.arguments import as_real, constant
 from fuselet.capture.rules.call import Call
 from fuselet.capture.rules.pointwise.arithmetic import constant_power
 from fuselet.capture.rules.reducing.reductions import finish, reduced_dims
-from fuselet.capture.rules.registry import rule
+from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
 from fuselet.ir.dtypes import DType, float16, float32, float64
@@ -133,12 +133,13 @@ def _length_in_three_ranges(x: Node, dims: list[int]) -> Node:
     return (leading + trailing * down * down).apply("sqrt") * unit
 
 
-def _euclidean_norm(x: Traced, dims: list[int], dtype: DType) -> Node:
-    """Its gradient is worked out in `x`'s own precision, however wide `dtype` is."""
-    source = x.node.widen()
+def _euclidean_norm(x: Traced, dims: list[int], dtype: DType, precision: DType) -> Node:
+    source = x.node.widen().cast(precision)
     wide = _for_squares(source.cast(dtype), x.dtype)
     if x.dtype is float64:
         value = _length_in_three_ranges(wide, dims)
+    elif precision is float64:
+        value = (wide * wide).sum(dims).apply("sqrt")
     else:
         value = wide.apply("square").sum(dims).apply("sqrt")
     return with_gradient(value.cast(dtype), lambda g, y, x: [_pull_back_length(g, x, y)], source)
@@ -168,8 +169,15 @@ def vector_norm(
     call: Call, x: Traced, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Traced:
     dims, order = reduced_dims(call, x, dim), constant(call.shapes, ord)
-    value = _euclidean_norm(x, dims, call.dtype.compute) if order == 2 else _norm(call.load(x), order, dims)
+    wide = call.dtype.compute
+    value = _euclidean_norm(x, dims, wide, wide) if order == 2 else _norm(call.load(x), order, dims)
     return finish(call, value, dims, keepdim)
+
+
+@bare_rule("fuselet.wide_norm")
+def wide_norm(call: Call, x: Traced, dim: Any) -> Traced:
+    dims = reduced_dims(call, x, dim)
+    return finish(call, _euclidean_norm(x, dims, float64, x.dtype.compute), dims, dim is not None, float64)
 
 
 @rule("norm")
