@@ -6,6 +6,7 @@ TORCH ?= torch==2.13.0
 # Versions of transformers and PEFT, if not the newest.
 MODELS ?=
 ELSEWHERE ?= $(or $(TMPDIR),/tmp)/fuselet-versions
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -42,14 +43,14 @@ bench: $(INSTALLED)
 	$(BIN)/fuselet bench $(ARGS)
 
 fuzz: $(INSTALLED)
-	$(BIN)/python scripts/fuzz.py --programs 50000 --jobs $(shell getconf _NPROCESSORS_ONLN) $(ARGS)
+	$(BIN)/python scripts/fuzz.py --programs 50000 --jobs $(JOBS) $(ARGS)
 
 soak: $(INSTALLED)
 	$(BIN)/python scripts/soak.py memory $(ARGS)
 	$(BIN)/python scripts/soak.py exits $(ARGS)
 
 ops: $(INSTALLED)
-	$(BIN)/python tests/support/opinfo.py $(ARGS)
+	$(BIN)/python tests/support/opinfo.py --jobs $(JOBS) $(ARGS)
 
 # torch goes in first, or the packages that depend on it would choose its version.
 $(INSTALLED): pyproject.toml

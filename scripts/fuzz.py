@@ -2,17 +2,17 @@
 
 import argparse
 import importlib
-import multiprocessing
 import os
 import random
 import sys
 import tempfile
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
+
+from workers import outcomes
 
 KINDS = {
     "programs": "any few ops on any layouts",
@@ -21,15 +21,13 @@ KINDS = {
 }
 
 
-def failure(kinds: list[str], device: str, seed: int) -> str | None:
-    kind = kinds[seed % len(kinds)]
-    module = importlib.import_module(f"random_{kind}")
+def check(kinds: list[str], device: str, seed: int) -> None:
+    module = importlib.import_module(f"random_{kinds[seed % len(kinds)]}")
     program = module.generate(random.Random(seed))
     try:
         module.check(program, device)
     except Exception:
-        return f"--kinds {kind} --first {seed}\n{program}\n{traceback.format_exc(limit=-2)}"
-    return None
+        raise AssertionError(f"{program}\n{traceback.format_exc(limit=-2)}") from None
 
 
 def main() -> int:
@@ -52,12 +50,13 @@ def main() -> int:
         os.environ["PYTHONWARNINGS"] = "ignore::UserWarning"  # eager's, about the odd programs
         os.environ["MALLOC_PERTURB_"] = "165"  # so that memory left unwritten is never zero by luck
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        check = partial(failure, options.kinds, options.device)
-        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            for done, report in enumerate(pool.map(check, seeds, chunksize=10), 1):
-                failures += report is not None
-                if report or done % 100 == 0 or done == len(seeds):
-                    print(report or "", f"{done} programs, {failures} failures", sep="", flush=True)
+        results = outcomes(partial(check, options.kinds, options.device), seeds, options.jobs)
+        for done, (seed, result) in enumerate(results, 1):
+            if error := result.exception():
+                failures += 1
+                print(f"--kinds {options.kinds[seed % len(options.kinds)]} --first {seed}\n{error}")
+            if error or done % 100 == 0 or done == len(seeds):
+                print(f"{done} programs, {failures} failures", flush=True)
     return failures > 0
 
 

@@ -19,7 +19,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_map_only
 
-from opinfo_checks import Checker, tensors
+from opinfo_checks import Checker, Tally, tensors
+from workers import outcomes
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -218,6 +219,12 @@ def published_as_fused():
     }
 
 
+def _check_numbered(number, device, **options):
+    tally = check_op(OPS[number], device, **options)
+    torch.ones(1, device=device).item()  # A failed assertion on a GPU must not pass for eager's error.
+    return tally
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", help="names of ops, with shell wildcards")
@@ -228,19 +235,26 @@ def main():
     parser.add_argument(
         "--references", action="store_true", help="add torch's extreme and mixed-dtype inputs"
     )
+    parser.add_argument("--jobs", type=int, default=1)
     options = vars(parser.parse_args())
-    patterns = options.pop("patterns") or ["*"]
+    is_whole = all(
+        value in ([], parser.get_default(name)) for name, value in options.items() if name != "jobs"
+    )
+    patterns, jobs = options.pop("patterns") or ["*"], options.pop("jobs")
+    numbers = [
+        number
+        for number, op in enumerate(OPS)
+        if any(fnmatch.filter((op.full_name, short_name(op)), pattern) for pattern in patterns)
+    ]
     tallies = {}
-    for op in OPS:
-        if any(
-            fnmatch.fnmatch(name, pattern) for pattern in patterns for name in (op.full_name, short_name(op))
-        ):
-            tally = tallies[short_name(op)] = check_op(op, **options)
-            print(f"{op.full_name}: {tally.fused} of {tally.calls} fused, {len(tally.wrong)} wrong")
-            for line in [*(f"left: {why}" for why in tally.left), *(f"WRONG {w}" for w in tally.wrong[:4])]:
-                print("   ", line)
-            sys.stdout.flush()
-    if len(sys.argv) == 1:
+    for number, result in outcomes(functools.partial(_check_numbered, **options), numbers, jobs):
+        op, error = OPS[number], result.exception()
+        tally = tallies[short_name(op)] = Tally(wrong=[repr(error)]) if error else result.result()
+        print(f"{op.full_name}: {tally.fused} of {tally.calls} fused, {len(tally.wrong)} wrong")
+        for line in [*(f"left: {why}" for why in tally.left), *(f"WRONG {w}" for w in tally.wrong[:4])]:
+            print("   ", line)
+        sys.stdout.flush()
+    if is_whole:
         write_table(tallies)
     return any(tally.wrong for tally in tallies.values())
 
