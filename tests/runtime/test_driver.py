@@ -75,7 +75,8 @@ def stand_in(monkeypatch, request):
 @pytest.fixture
 def launch(build, stand_in):
     blocks = Symbol("blocks")
-    plan = Plan(Shapes(), {}, [Launch(Kernel("kernel", (), None), [-blocks.size, 2.0], blocks.size, 128)])
+    plan = Plan(Shapes())
+    plan.launches.append(Launch(Kernel("kernel", (), None), [-blocks.size, 2.0], blocks.size, 128))
     region = Region([blocks.size], [], torch.device("cuda", 1), lambda hints: (plan, [FUNCTION]), "")
     run = build(lambda b, count: (b.bind_int(count, blocks), b.region(region), None)[-1])
     run(0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -71,51 +70,54 @@ class Effect(enum.IntEnum):
     WRITE = 2
 
 
-@dataclass(eq=False)
 class CallStep:
     """`args` and `kwargs` are templates: trees of slots, numbers and constants.
 
     `result` is a tree of slots to fill, of constants to check, and of `...` for what does not matter.
     """
 
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    result: Any = ...
-    modes: Modes | None = None
-    effect: Effect = Effect.NONE
-    computes: bool = True
-    """False if it only makes views, counts versions or tests a flag, which an executable need not do."""
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any] | None = None,
+        result: Any = ...,
+        modes: Modes | None = None,
+        effect: Effect = Effect.NONE,
+        computes: bool = True,
+    ) -> None:
+        self.function, self.args, self.kwargs, self.result = function, args, kwargs or {}, result
+        self.modes, self.effect = modes, effect
+        self.computes = computes
+        """False if it only makes views, counts versions or tests a flag, which an executable need not do."""
 
 
-@dataclass(eq=False)
 class RegionStep:
-    region: Region
-    operands: Sequence[Slot]
-    result: Sequence[Slot]
-    effect: Effect = Effect.NONE
+    def __init__(
+        self, region: Region, operands: Sequence[Slot], result: Sequence[Slot], effect: Effect = Effect.NONE
+    ) -> None:
+        self.region, self.operands, self.result, self.effect = region, operands, result, effect
 
 
-@dataclass(eq=False)
 class RecheckStep:
     """The object in one slot gets another, because a call may have changed its layout or its memory."""
 
-    old: Slot
-    new: Slot
-    effect: Effect = Effect.NONE
+    def __init__(self, old: Slot, new: Slot) -> None:
+        self.old, self.new = old, new
+        self.effect = Effect.NONE
 
 
-@dataclass(eq=False)
 class GuardStep:
     """Checks that `callee`, which runs a user's Python, has not changed what the function reads after it."""
 
-    callee: str
-    names: set[str] = field(default_factory=set)
-    containers: set[str] = field(default_factory=set)
-    """The variables and attributes that its code stores to, and those whose items it may change."""
-    sources: dict[Any, None] = field(default_factory=dict)
-    checks: list[Any] = field(default_factory=list)
-    effect: Effect = Effect.NONE
+    def __init__(self, callee: str) -> None:
+        self.callee = callee
+        self.names: set[str] = set()
+        self.containers: set[str] = set()
+        """The variables and attributes that its code stores to, and those whose items it may change."""
+        self.sources: dict[Any, None] = {}
+        self.checks: list[Any] = []
+        self.effect = Effect.NONE
 
 
 Step = CallStep | RegionStep | RecheckStep | GuardStep
@@ -136,13 +138,13 @@ class TorchCall(NamedTuple):
     line: str | None
 
 
-@dataclass
 class Log:
     """What `explain` asks a trace to keep."""
 
-    forward: list[Launches | TorchCall] = field(default_factory=list)
-    backward: list[Callable[[], list[Launches]]] = field(default_factory=list)
-    lines: dict[Node, str] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.forward: list[Launches | TorchCall] = []
+        self.backward: list[Callable[[], list[Launches]]] = []
+        self.lines: dict[Node, str] = {}
 
     def lines_of(self, roots: Sequence[Node]) -> list[str]:
         return [self.lines[node] for node in in_order(roots) if node in self.lines]

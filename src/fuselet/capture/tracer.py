@@ -9,14 +9,13 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fuselet import config
-from fuselet.capture import blas, rules, trees
+from fuselet.capture import rules, trees
 from fuselet.capture.calls import effects, queries
-from fuselet.capture.calls.eager import EagerCall
 from fuselet.capture.calls.effects import Behaviour
 from fuselet.capture.calls.lazy import LazyCalls
 from fuselet.capture.history import History
@@ -32,6 +31,9 @@ from fuselet.errors import NotFusable, Unsupported
 from fuselet.runtime import private
 from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private.tensors import without_saved_tensor_hooks, without_top_mode
+
+if TYPE_CHECKING:
+    from fuselet.capture.calls.eager import EagerCall
 
 MOST_CALLS = 100_000
 
@@ -192,6 +194,9 @@ class Tracer(KnowsSymbols):
 
     def _call_torch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
         with private.without_function_modes():
+            from fuselet.capture import blas
+            from fuselet.capture.calls.eager import EagerCall
+
             behaviour = effects.classify(func, args, kwargs)
             call = EagerCall(self.trace, behaviour, args, kwargs)
             func = blas.in_place_of(func, call.args, call.kwargs)
@@ -333,6 +338,8 @@ class Tracer(KnowsSymbols):
             if frames.may_catch(self.python):
                 self._forbid_replay(f"it may catch an error from {name}")
             with private.without_function_modes():
+                from fuselet.capture.calls.eager import EagerCall
+
                 call = EagerCall(self.trace, behaviour, args, kwargs)
         try:
             # The mode stays, to protect what regions have saved from the call's writes.

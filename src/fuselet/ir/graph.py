@@ -7,7 +7,6 @@ and that a dim is the literal 0 or 1 whenever it has that size.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fuselet.ir import ops
@@ -16,14 +15,11 @@ from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Shape, Size, product, total
 
 
-@dataclass(eq=False)
 class Buffer:
     """Strided memory. `address` is None if the kernels' launcher is to allocate it."""
 
-    dtype: DType
-    shape: Shape
-    strides: Shape
-    address: Size | None = None
+    def __init__(self, dtype: DType, shape: Shape, strides: Shape, address: Size | None = None) -> None:
+        self.dtype, self.shape, self.strides, self.address = dtype, shape, strides, address
 
 
 class Node:
@@ -290,11 +286,11 @@ def in_order(roots: Iterable[_Item], stop: Callable[[_Item], bool] = lambda node
     return ordered
 
 
-@dataclass
 class Graph:
     """Values and the buffers that they go to. All reads see memory as it was before any write."""
 
-    outputs: list[tuple[Node, Buffer]]
+    def __init__(self, outputs: list[tuple[Node, Buffer]]) -> None:
+        self.outputs = outputs
 
     def nodes(self) -> list[Node]:
         return in_order(node for node, _ in self.outputs)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from fuselet.ir import sizes
@@ -23,14 +22,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
 class Real:
     """One of `OPERATORS` on reals and floats, `"int"` on a size, or `"bits"` on a float's 64 bits."""
 
-    op: str
-    args: tuple[Any, ...]
-    symbols: frozenset[Symbol]
-    depth: int
+    def __init__(self, op: str, args: tuple[Any, ...], symbols: frozenset[Symbol], depth: int) -> None:
+        self.op, self.args, self.symbols, self.depth = op, args, symbols, depth
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(repr, self.args))})"

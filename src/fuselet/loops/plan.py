@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fuselet.ir import sizes
@@ -40,7 +39,6 @@ class Launch(NamedTuple):
     threads: Size = 1
 
 
-@dataclass
 class Plan:
     """Valid for any values of the graph's symbols that meet `shapes.guards`.
 
@@ -48,9 +46,10 @@ class Plan:
     64-byte aligned. Those that are not among the graph's outputs are freed after their last launch.
     """
 
-    shapes: Shapes
-    allocations: dict[Buffer, Symbol] = field(default_factory=dict)
-    launches: list[Launch] = field(default_factory=list)
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self.allocations: dict[Buffer, Symbol] = {}
+        self.launches: list[Launch] = []
 
     def placed(self, buffer: Buffer, *, resolves: bool = True) -> Buffer:
         """`buffer` with an address, which is that of a new allocation if it had none."""

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuselet.ir import ops, sizes
@@ -27,13 +26,11 @@ _MOST_CELLS_TO_SPLIT = 16
 _CHEAP_STEPS = 6
 
 
-@dataclass(eq=False)
 class Place:
     """An index, valid where no condition is negative. `depth` counts the temporaries up to an output."""
 
-    index: Index
-    conditions: tuple[Size, ...]
-    depth: int
+    def __init__(self, index: Index, conditions: tuple[Size, ...], depth: int) -> None:
+        self.index, self.conditions, self.depth = index, conditions, depth
 
 
 class Reduction(NamedTuple):
@@ -52,26 +49,22 @@ class Reduction(NamedTuple):
         return across and self.order == "row" and partials.in_rows and not self.direction
 
 
-@dataclass(frozen=True)
 class Cell:
     """A box of a node's elements: their index, and the variables that it runs over."""
 
-    index: Index
-    loops: tuple[Symbol, ...]
+    def __init__(self, index: Index, loops: tuple[Symbol, ...]) -> None:
+        self.index, self.loops = index, loops
 
 
-@dataclass(eq=False)
 class Root:
     """A cell of a node that goes to memory: to that output, or with None to a temporary."""
 
-    node: Node
-    output: int | None
-    cell: Cell
-    place: Place
-    partials: Reduction | None = None
-    reduction: Reduction | None = None
-    reduced: tuple[Symbol, ...] = ()
-    split: tuple[Symbol, list[Size]] | None = None
+    def __init__(self, node: Node, output: int | None, cell: Cell, place: Place) -> None:
+        self.node, self.output, self.cell, self.place = node, output, cell, place
+        self.partials: Reduction | None = None
+        self.reduction: Reduction | None = None
+        self.reduced: tuple[Symbol, ...] = ()
+        self.split: tuple[Symbol, list[Size]] | None = None
 
 
 class OperandPlaces(NamedTuple):

@@ -10,7 +10,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
 
 from fuselet.ir import ops, sizes
 from fuselet.ir.graph import Buffer
@@ -23,27 +22,31 @@ _MOST_WRITES = 128
 _LONGEST_DELAY = 4
 
 
-@dataclass(eq=False)
 class RootWrite:
     """A root's term and where it goes."""
 
-    root: Root
-    term: Term
-    location: Affine
-    in_place: bool
-    piece_stride: Size = 0
-    table: Buffer | None = None
-    """What a scatter's updates go into."""
+    def __init__(
+        self,
+        root: Root,
+        term: Term,
+        location: Affine,
+        in_place: bool,
+        piece_stride: Size = 0,
+        table: Buffer | None = None,
+    ) -> None:
+        self.root, self.term, self.location, self.in_place = root, term, location, in_place
+        self.piece_stride = piece_stride
+        self.table = table
+        """What a scatter's updates go into."""
 
 
-@dataclass(eq=False)
 class NestGroup:
     """The writes of one nest. `shared` masks the sources that vary along all of its loops."""
 
-    writes: list[RootWrite]
-    reduction: Reduction | None
-    partials: Reduction | None
-    shared: int
+    def __init__(
+        self, writes: list[RootWrite], reduction: Reduction | None, partials: Reduction | None, shared: int
+    ) -> None:
+        self.writes, self.reduction, self.partials, self.shared = writes, reduction, partials, shared
 
     @property
     def sources(self) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from fuselet.ir import ops
@@ -20,12 +19,11 @@ from fuselet.schedule.lowering import Term
 from fuselet.schedule.memory_order import is_close
 
 
-@dataclass(eq=False)
 class _Axis:
     """`strides` has one entry for each of the nest's locations."""
 
-    extent: Size
-    strides: list[Size]
+    def __init__(self, extent: Size, strides: list[Size]) -> None:
+        self.extent, self.strides = extent, strides
 
 
 def bind(group: NestGroup, loops: Loops) -> Part:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from fuselet.ir import ops, sizes
@@ -14,15 +13,13 @@ from fuselet.schedule.fusion import Fusion, OperandPlaces, Place
 from fuselet.schedule.indexing import Affine, Index, Loops
 
 
-@dataclass(eq=False, slots=True)
 class Term:
     """A `Step` before its nest is known. `sources` has a bit for each load or index that it depends on."""
 
-    op: ops.OpDef
-    dtype: DType
-    args: tuple[Term, ...]
-    attr: Any
-    sources: int
+    __slots__ = ("args", "attr", "dtype", "op", "sources")
+
+    def __init__(self, op: ops.OpDef, dtype: DType, args: tuple[Term, ...], attr: Any, sources: int) -> None:
+        self.op, self.dtype, self.args, self.attr, self.sources = op, dtype, args, attr, sources
 
 
 class Terms:

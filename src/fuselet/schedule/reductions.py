@@ -6,7 +6,6 @@ bits independent of the number of rows and of threads.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fuselet.ir import ops, sizes
@@ -36,14 +35,14 @@ class Reduce(NamedTuple):
     in_rows: bool = False
 
 
-@dataclass
 class AnnotatedGraph:
     """The graph after this stage. `stored` nodes must be computed once, into memory."""
 
-    outputs: list[Node] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
-    spacings: dict[Node, Spacing] = field(default_factory=dict)
-    stored: set[Node] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.outputs: list[Node] = []
+        self.nodes: list[Node] = []
+        self.spacings: dict[Node, Spacing] = {}
+        self.stored: set[Node] = set()
 
 
 def order_reductions(graph: Graph, shapes: Shapes, limits: Limits) -> AnnotatedGraph:

@@ -7,7 +7,6 @@ It is a root of its own, so whatever computes the values and the keys is fused i
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 from collections import Counter
@@ -91,7 +90,7 @@ def scatter_writes(
         if own := updates.pop(node.args[1], None):
             term = lowered[own.node, own.place]
             if node not in overwritten:  # It waits for the copy, as a reader would.
-                term = dataclasses.replace(term, sources=term.sources | old.sources)
+                term = Term(term.op, term.dtype, term.args, term.attr, term.sources | old.sources)
             table = buffer if own.node.attr.has_columns else _with_one_column(buffer)
             writes.append(RootWrite(own, term, old.attr, node in overwritten, table=table))
     return writes, copied

@@ -20,7 +20,6 @@ from fuselet.ir import ops
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
-from fuselet.ir.verifier import verify
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Plan
 from fuselet.loops.scatter import ScatterPart
@@ -30,7 +29,6 @@ from fuselet.schedule.code_size import values_over_budget
 from fuselet.schedule.fusion import Fusion, Root
 from fuselet.schedule.grouping import Grouping, NestGroup, RootWrite
 from fuselet.schedule.indexing import Loops, dense_strides
-from fuselet.schedule.long_scans import cut_long_scans
 from fuselet.schedule.loop_order import bind, bind_scatter
 from fuselet.schedule.lowering import Term, Terms
 from fuselet.schedule.precompute import fill_short_runs, reused_values
@@ -48,6 +46,8 @@ def schedule(
 
 def simplified(graph: Graph, shapes: Shapes) -> Graph:
     if config.debug_level():
+        from fuselet.ir.verifier import verify
+
         verify(graph, shapes.hints)
     _assume_exact_quotients(graph, shapes)
     return simplify(graph, functools.cache(shapes.resolve) if shapes.replacements else None, shapes)
@@ -58,6 +58,8 @@ def schedule_in(graph: Graph, shapes: Shapes, limits: Limits) -> tuple[Plan, lis
     simple = simplified(graph, shapes)
     resolve = functools.cache(shapes.resolve) if shapes.replacements else None
     if limits.longest_scan and any(node.op is ops.SCAN for node in simple.nodes()):
+        from fuselet.schedule.long_scans import cut_long_scans
+
         simple = cut_long_scans(simple, shapes, limits.longest_scan)
     if any(node.op is ops.SCATTER for node in simple.nodes()):
         simple = lower_scatters(simple)

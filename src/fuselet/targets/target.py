@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from fuselet.ir.graph import Graph
 from fuselet.ir.sizes import Symbol
-from fuselet.loops.lists import ListPlan, ListStage
 from fuselet.loops.plan import Plan
-from fuselet.targets.list_table import ListKernel
+
+if TYPE_CHECKING:
+    from fuselet.loops.lists import ListPlan, ListStage
+    from fuselet.targets.list_table import ListKernel
 
 
 class Loader(Protocol):

@@ -94,7 +94,7 @@ _PURE_CLASSES = (str, bytes, int, float, complex, range, re.Pattern, re.Match, s
 _COMPARING = ("__eq__", "__ne__", "__repr__", "__str__")
 _COMPARED_BY_PARTS = (type, types.SimpleNamespace, types.MethodType, *objects.BOUND_C_METHODS, BaseException)
 _PURE_CLASSES_OF_TORCH = (torch.device, torch.dtype, torch.finfo, torch.iinfo)
-_SETTING = re.compile(
+_SETTING = (
     r"_get_(deterministic_algorithms\w*|float32_matmul_precision|\w+_sdp_enabled|warnAlways|"
     r"(cudnn|cublas|mkldnn)_(enabled|benchmark|deterministic|allow_tf32))|"
     r"get_num_(interop_)?threads|is_anomaly_enabled|_cuda_(getDevice|isCurrentStreamCapturing)|get_autocast_(.pu_)?dtype"
@@ -153,8 +153,8 @@ def _of_torch(function: Any, name: str, owner: Any, module: str) -> Purity:
         return Purity.TENSOR_OP
     if name in _PURE_NAMES["torch"]:
         return Purity.PURE
-    if _SETTING.fullmatch(name):
-        return Purity.SETTING
     if module in _TENSOR_MODULES or function.__qualname__.startswith("_VariableFunctionsClass."):
         return Purity.TENSOR_OP
+    if re.fullmatch(_SETTING, name):
+        return Purity.SETTING
     return Purity.FOREIGN if name in _SEEDERS or function is owner else Purity.UNSEEN

@@ -8,17 +8,19 @@ as a spare, by a kernel of its own that goes with the link. What is left is what
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
-from fuselet.capture.gradients.autograd import Differentiable
 from fuselet.capture.tape import CallStep, GuardStep, RecheckStep, RegionStep, Slot, Step, Tape
 from fuselet.capture.tensors.regions import Attached, replaced
 from fuselet.capture.tensors.views import Views
 from fuselet.capture.values.real import Memory, RealTensor, memory_of
 from fuselet.capture.values.traced import Traced
 from fuselet.ir.graph import Node
+
+if TYPE_CHECKING:
+    from fuselet.capture.gradients.autograd import Differentiable
 
 
 class _Visible(NamedTuple):

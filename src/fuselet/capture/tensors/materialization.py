@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fuselet.capture.gradients import paths
-from fuselet.capture.gradients.formula import Output
 from fuselet.capture.tape import CallStep, Effect, Tape
 from fuselet.capture.tensors.links import Links
 from fuselet.capture.tensors.mutation import Storages
@@ -23,6 +22,9 @@ from fuselet.capture.values.strides import contiguous
 from fuselet.capture.values.traced import Storage, Traced, to_torch
 from fuselet.ir import graph, ops
 from fuselet.ir.graph import Node
+
+if TYPE_CHECKING:
+    from fuselet.capture.gradients.formula import Output
 
 # The function may never use a value again. So it is left to be computed anew, unless that would read more
 # than storing and loading it moves, or take many nodes.

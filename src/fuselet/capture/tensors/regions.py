@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fuselet import compiler
 from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
-from fuselet.capture.gradients.autograd import Differentiable
-from fuselet.capture.gradients.formula import Output, Renaming
 from fuselet.capture.tape import CallStep, Construct, Effect, Launches, RegionStep, Step, Tape
 from fuselet.capture.tensors.table import TensorTable
 from fuselet.capture.values.real import AliasSet, Memory, RealTensor, dense_like, memory_of
@@ -23,6 +21,10 @@ from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.sizes import Shape
 from fuselet.runtime.private import tensors as private
 from fuselet.runtime.region import Region
+
+if TYPE_CHECKING:
+    from fuselet.capture.gradients.autograd import Differentiable
+    from fuselet.capture.gradients.formula import Output
 
 Inputs = Mapping[Memory, Sequence[Node]]
 Launch = Callable[[Region, Graph], list[torch.Tensor]]
@@ -224,6 +226,10 @@ class Regions:
         self, outputs: Sequence[Output], inputs: Inputs, cuts: Sequence[Output], device: torch.device
     ) -> tuple[Differentiable, Shape, list[Node]]:
         """The region apart from this trace; and in the trace's terms, its numbers and its statistics."""
+        # With them comes all that backward needs, so that it imports nothing.
+        from fuselet.capture.gradients.autograd import Differentiable
+        from fuselet.capture.gradients.formula import Renaming
+
         rename = Renaming(self._shapes)
         parameters, layouts, reads = [], [], {}
         for memory, uses in inputs.items():

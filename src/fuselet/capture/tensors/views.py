@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,18 +16,22 @@ from fuselet.capture.values.traced import Traced, View
 from fuselet.ir.sizes import Shape
 
 
-@dataclass(eq=False)
 class ViewCall:
     """A call that gives views of `parent`. Each of those has this and its position as `Traced.origin`."""
 
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    modes: Modes
-    parent: Traced
-    layouts: list[tuple[Shape, Shape]]
-    is_sequence: bool = False
-    memories: list[Memory] | None = None
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        modes: Modes,
+        parent: Traced,
+        layouts: list[tuple[Shape, Shape]],
+        is_sequence: bool = False,
+        memories: list[Memory] | None = None,
+    ) -> None:
+        self.function, self.args, self.kwargs, self.modes = function, args, kwargs, modes
+        self.parent, self.layouts, self.is_sequence, self.memories = parent, layouts, is_sequence, memories
 
 
 def is_one_of_several(tensor: Traced | None) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -95,15 +94,12 @@ class RealTensor(Slot):
         return start, start + span(*self.layout(shapes)) * self.kind.dtype.itemsize
 
 
-@dataclass(eq=False)
 class Memory:
     """Holds a real tensor alive. The object changes when a proxy takes the tensor over."""
 
-    tensor: torch.Tensor
-    known: RealTensor
-
-    def __post_init__(self) -> None:
-        self.known.memory = weakref.ref(self)
+    def __init__(self, tensor: torch.Tensor, known: RealTensor) -> None:
+        self.tensor, self.known = tensor, known
+        known.memory = weakref.ref(self)
 
     def read(self, shapes: Shapes) -> Node:
         known = self.known

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import sysconfig
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -117,7 +116,7 @@ def _c10() -> ctypes.CDLL:
 
 def probe() -> Offsets:
     """Finds each field by looking for a known value. Raises if one is not there."""
-    if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if sys.implementation.name != "cpython" or "t" in sys.abiflags:
         raise LookupError("it needs CPython with its global lock")
     marker, header = object(), object.__basicsize__
     items, data = [marker] * 77, b"fuselet!"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import TYPE_CHECKING
 
 from fuselet.ir import sizes
 from fuselet.ir.graph import Graph
@@ -10,12 +11,14 @@ from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops import summation
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.loops.product import Levels
 from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cpu import variants
 from fuselet.targets.cpu.emit.costs import WORK_PER_THREAD, element_cost
 from fuselet.targets.cpu.kernels.entry_point import emit_kernel
+
+if TYPE_CHECKING:
+    from fuselet.loops.product import Levels
 
 LIMITS = Limits(
     longest_row=summation.LONGEST_ROW,

@@ -11,8 +11,7 @@ from fuselet.targets.cpu.emit.reduction_loop import values_to_keep
 from fuselet.targets.cpu.emit.scope import vector_lanes
 from fuselet.targets.cpu.emit.strips import Strips
 from fuselet.targets.cpu.emit.vectors import vector_width
-from fuselet.targets.cpu.kernels import column as columns
-from fuselet.targets.cpu.kernels import map_short, row_short, transpose
+from fuselet.targets.cpu.kernels import map_short, transpose
 from fuselet.targets.cpu.kernels.entry_point import NestBody
 
 # With fewer elements, a special kernel would not repay its compilation.
@@ -63,6 +62,8 @@ class _Choice:
         return NestBody(nest, "transposing")
 
     def for_columns(self) -> NestBody:
+        from fuselet.targets.cpu.kernels import column as columns
+
         nest, last, width = self._nest, self._last, vector_width(self._features)
         if strips := self._strips_over_short_axes(_FEW, width):
             return NestBody(nest, kept_values=self._kept(strips.axis, width), width=width, strips=strips)
@@ -80,6 +81,8 @@ class _Choice:
         return NestBody(nest, kept_values=kept, width=lanes)
 
     def for_rows(self) -> NestBody:
+        from fuselet.targets.cpu.kernels import row_short
+
         nest, longest = self._nest, row_short.longest_that_pays(self._nest, self._features)
         is_plain = len(nest.reduced) == 1 and not nest.partials
         if not (is_plain and self._is_large_with(nest.reduced[0], longest, nest.kept[-1])):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fuselet.codegen.builder import Module, Value
 from fuselet.ir.dtypes import int64
@@ -13,7 +13,6 @@ from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.loops.product import Levels
 from fuselet.loops.scatter import ScatterPart
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cuda.emit import threads
@@ -22,6 +21,9 @@ from fuselet.targets.cuda.kernels import column as columns
 from fuselet.targets.cuda.kernels import map as maps
 from fuselet.targets.cuda.kernels import row as rows
 from fuselet.targets.cuda.kernels import row_config, scan
+
+if TYPE_CHECKING:
+    from fuselet.loops.product import Levels
 
 _SCHEDULES = {
     **{"map": maps, "row": rows, "row_pieces": rows, "column": columns, "column_pieces": columns},

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from fuselet.ir import ops
 from fuselet.ir.graph import Graph
 from fuselet.ir.sizes import Symbol
-from fuselet.loops.lists import ListPlan, ListStage
 from fuselet.loops.plan import Plan
 from fuselet.targets.cuda.loading import CudaLoader
-from fuselet.targets.list_table import ListKernel
+
+if TYPE_CHECKING:
+    from fuselet.loops.lists import ListPlan, ListStage
+    from fuselet.targets.list_table import ListKernel
 
 
 class CudaTarget(CudaLoader):

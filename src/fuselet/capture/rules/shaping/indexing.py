@@ -7,7 +7,6 @@ from typing import Any
 from fuselet.capture.rules.arguments import integer, integers
 from fuselet.capture.rules.call import Call, store
 from fuselet.capture.rules.creating.conversions import fill_with
-from fuselet.capture.rules.indexing import gathers, scatters
 from fuselet.capture.rules.registry import bare_rule
 from fuselet.capture.rules.shaping.reshapes import exact_quotient
 from fuselet.capture.rules.shaping.views import squeeze, unsqueeze
@@ -86,7 +85,11 @@ def narrow(call: Call, x: Traced, dim: Any, start: Any, length: Any) -> Traced:
 def getitem(call: Call, x: Traced, index: Any) -> Traced:
     view, picks = _basic_part(call, x, index)
     require(not any(map(_is_mask, picks.values())), "indexing by a mask")
-    return gathers.index(call, view, picks) if picks else view
+    if not picks:
+        return view
+    from fuselet.capture.rules.indexing import gathers
+
+    return gathers.index(call, view, picks)
 
 
 def _is_mask(item: Any) -> bool:
@@ -127,6 +130,8 @@ def setitem(call: Call, x: Traced, index: Any, value: Any) -> None:
         call.tensors, call.writes = [target, *call.tensors[1:]], True
         while isinstance(value, Traced) and value.ndim > 0 and value.shape[0] == 1:
             value = squeeze(call, value, 0)
+        from fuselet.capture.rules.indexing import scatters
+
         assign = scatters.masked if any(map(_is_mask, picks.values())) else scatters.assigned
         store(call, target, assign(call, target, picks, value))
         return

@@ -9,7 +9,6 @@ import torch
 
 from fuselet.capture.rules.arguments import dimension, integer, integers, new_shape, same_shape, wrap_dims
 from fuselet.capture.rules.call import Call, layout
-from fuselet.capture.rules.indexing.searches import repeat_each
 from fuselet.capture.rules.registry import bare_rule, rule
 from fuselet.capture.rules.shaping.indexing import narrow, part
 from fuselet.capture.rules.shaping.views import unsqueeze
@@ -212,6 +211,8 @@ def repeat_interleave(
     require(node.ndim > 0, "a tensor with no dims")
     at = 0 if dim is None else call.dim(dim, x.ndim)
     if isinstance(repeats, Traced):
+        from fuselet.capture.rules.indexing.searches import repeat_each
+
         return call.fresh(repeat_each(call, node, at, repeats, output_size))
     node = _repeated(node, at, dimension(call.shapes, repeats), each=True)
     require(

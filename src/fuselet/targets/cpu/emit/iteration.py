@@ -6,7 +6,6 @@ import functools
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Value, Variable
@@ -20,17 +19,14 @@ class Span(NamedTuple):
     end: Value
 
 
-@dataclass(frozen=True)
 class Run:
     """`count` consecutive indices of the last axis, from `index`, which is flat index `flat`.
 
     If `lines` is more than 1, the run is that many whole lines, one after another along the axis before.
     """
 
-    index: list[Value]
-    count: Value
-    flat: Value
-    lines: Value
+    def __init__(self, index: list[Value], count: Value, flat: Value, lines: Value) -> None:
+        self.index, self.count, self.flat, self.lines = index, count, flat, lines
 
     def along(self, first_axis: int) -> dict[int, Value]:
         return dict(enumerate(self.index, first_axis))

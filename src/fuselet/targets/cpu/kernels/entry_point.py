@@ -11,18 +11,7 @@ from fuselet.loops.nest import Access, Nest
 from fuselet.targets.cpu.emit.iteration import Span, divide, piece_count, product
 from fuselet.targets.cpu.emit.scope import Scope
 from fuselet.targets.cpu.emit.strips import Strips
-from fuselet.targets.cpu.kernels.column import (
-    emit_column_pieces,
-    emit_columns,
-    emit_pieces_in_lanes,
-    piece_groups,
-)
 from fuselet.targets.cpu.kernels.map import emit_map, emit_map_in_strips
-from fuselet.targets.cpu.kernels.map_short import emit_flat_map
-from fuselet.targets.cpu.kernels.row import emit_row_pieces, emit_rows
-from fuselet.targets.cpu.kernels.row_short import emit_short_rows
-from fuselet.targets.cpu.kernels.scan import emit_column_scans, emit_row_scans
-from fuselet.targets.cpu.kernels.transpose import emit_transposing_map, tile_counts
 
 # Threads split elements at multiples of this, so that they seldom share a cache line.
 _GRAIN = 32
@@ -101,8 +90,12 @@ def _work_and_grain(scope: Scope, body: NestBody) -> tuple[Value, int]:
     nest = scope.nest
     kept = scope.extents(nest.kept)
     if body.variant == "transposing":
+        from fuselet.targets.cpu.kernels.transpose import tile_counts
+
         return product(tile_counts(scope)), 1
     if body.variant == "pieces_in_lanes":
+        from fuselet.targets.cpu.kernels.column import piece_groups
+
         return product(kept) * piece_groups(scope), 1
     if nest.kind == "row" and nest.partials:
         return piece_count(kept, scope.param(nest.piece)), 1
@@ -116,7 +109,7 @@ def _work_and_grain(scope: Scope, body: NestBody) -> tuple[Value, int]:
 
 
 def emit_body(scope: Scope, body: NestBody, span: Span) -> None:
-    """Does the units of work in `span`."""
+    """Does the units of work in `span`. Most processes need few kinds of kernel, and import only those."""
     scope.hoist(range(len(body.nest.steps)), -1)
     match body.variant or body.nest.kind:
         case "map" if body.strips:
@@ -124,22 +117,42 @@ def emit_body(scope: Scope, body: NestBody, span: Span) -> None:
         case "map":
             emit_map(scope, span, body.streams)
         case "flat":
+            from fuselet.targets.cpu.kernels.map_short import emit_flat_map
+
             emit_flat_map(scope, span, body.staged)
         case "transposing":
+            from fuselet.targets.cpu.kernels.transpose import emit_transposing_map
+
             emit_transposing_map(scope, span)
         case "row":
+            from fuselet.targets.cpu.kernels.row import emit_rows
+
             emit_rows(scope, span, body.kept_values)
         case "short_rows":
+            from fuselet.targets.cpu.kernels.row_short import emit_short_rows
+
             emit_short_rows(scope, span, body.kept_values, body.longest or 0)
         case "row_pieces":
+            from fuselet.targets.cpu.kernels.row import emit_row_pieces
+
             emit_row_pieces(scope, span)
         case "column":
+            from fuselet.targets.cpu.kernels.column import emit_columns
+
             emit_columns(scope, span, body.strips, body.kept_values)
         case "column_pieces":
+            from fuselet.targets.cpu.kernels.column import emit_column_pieces
+
             emit_column_pieces(scope, span, body.strips)
         case "row_scan":
+            from fuselet.targets.cpu.kernels.scan import emit_row_scans
+
             emit_row_scans(scope, span)
         case "column_scan":
+            from fuselet.targets.cpu.kernels.scan import emit_column_scans
+
             emit_column_scans(scope, span)
         case "pieces_in_lanes":
+            from fuselet.targets.cpu.kernels.column import emit_pieces_in_lanes
+
             emit_pieces_in_lanes(scope, span)
