@@ -111,6 +111,17 @@ def test_a_large_contiguous_reshape_neither_divides_nor_copies():
     example.check(graph, tolerance=0)
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 512), (torch.float32, 1024)])
+def test_logits_that_are_viewed_as_a_matrix_are_not_copied(dtype, width):
+    def loss(logits, labels):
+        return F.cross_entropy(logits.float().view(-1, 512), labels, reduction="none")
+
+    args = torch.randn(4, 16, width).to(dtype), torch.randint(512, (width // 8,))
+    kernels = fuselet.explain(loss)(*args).kernels
+    assert {kernel.name for kernel in kernels[:-1]} == {"fused_row"}
+    assert_matches_eager(loss, *args)
+
+
 def regrouped(x):
     return x.T.reshape(x.shape)
 

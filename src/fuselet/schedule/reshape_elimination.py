@@ -42,7 +42,8 @@ def _divides_along_last_dim(place: Place, route: OperandPlaces | None, loops: Lo
         return False
     ((source, inner),) = route.operands
     before = max(map(loops.division_depth, place.index), default=0)
-    return source.op is not ops.COPY and any(loops.division_depth(at) > before for at in inner.index[-1:])
+    is_dense = source.op is ops.COPY or (source.op is ops.INPUT and _is_contiguous(source.attr))
+    return not is_dense and any(loops.division_depth(at) > before for at in inner.index[-1:])
 
 
 def reshape_outputs(

@@ -64,6 +64,9 @@ def _view_strides(shapes: Shapes, x: Traced, shape: Shape) -> Shape | None:
 
 
 def _reshaped(call: Call, x: Traced, wanted: Shape, may_copy: bool = True) -> Traced:
+    if x.shape and wanted and call.shapes.hint(x.shape[-1] - wanted[-1]) == 0:
+        # As in `logits.view(-1, classes)`. A last dim that is only a multiple of that would mix the rows.
+        call.shapes.equal(x.shape[-1], wanted[-1])
     shape = infer_shape(call, wanted, product(x.shape))
     _match_runs(call.shapes, x.shape, shape)
     steps = _view_strides(call.shapes, x, shape)
