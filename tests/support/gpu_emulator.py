@@ -197,11 +197,6 @@ def _wait_for_warp(fn, s):
     _call(fn, "meet", fn.parameter(int32).cast(int64))
 
 
-def _match(fn, s):
-    _, value = fn.parameter(int32), fn.parameter(int32).cast(int64)
-    return _call(fn, "meet", value).as_pointer(int64).load(WARP).eq(value).bitcast(int32)
-
-
 def _ballot(fn, s):
     _, value = fn.parameter(int32), fn.parameter(bool_).cast(int64)
     return _call(fn, "meet", value).as_pointer(int64).load(WARP).ne(0).bitcast(int32)
@@ -222,7 +217,6 @@ INTRINSICS = {
     "assertfail": "void @NAME(ptr %a, ptr %b, i32 %c, ptr %d, i64 %e) { call void @llvm.trap()  ret void }",
     "barrier0": _wait_for_block,
     "bar.warp.sync": _wait_for_warp,
-    "match.any.sync.i32": _match,
     "shfl.sync.bfly.i32": _shuffle(lambda lane, distance: lane ^ distance),
     "shfl.sync.idx.i32": _shuffle(lambda lane, source: source & WARP - 1),
     "shfl.sync.up.i32": _shuffle(lambda lane, distance: lane - distance),

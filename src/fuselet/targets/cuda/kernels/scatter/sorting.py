@@ -7,6 +7,7 @@ counts the next digit as it places each entry.
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
@@ -103,10 +104,14 @@ def _place(block: Value, args: RadixPass) -> None:
     own_quads = [table + (thread * QUAD + warp * _RADIX) for warp in range(_WARPS)]
     warp_counts = table + thread // WARP * _RADIX
     start, stop = _chunk(block, args)
+    own = thread // WARP * (WARP * _ITEMS) + thread % WARP
+    # A tile's entries are read while the one before is placed.
+    waiting = [[*map(fn.variable, pair)] for pair in _read(args, start + own, WARP, stop.max(1))]
     free = fn.variable(_first_places(block, args))
-    with each(start, stop, BLOCK * _ITEMS, [free]) as tile:
-        first = tile + thread // WARP * (WARP * _ITEMS) + thread % WARP
-        found = _read(args, first, WARP, stop)
+    with each(start, stop, BLOCK * _ITEMS, [free, *itertools.chain(*waiting)]) as tile:
+        found = [(pair[0].value, pair[1].value) for pair in waiting]
+        for pair, later in zip(waiting, _read(args, tile + own + BLOCK * _ITEMS, WARP, stop)):
+            pair[0].value, pair[1].value = later
         for quad in own_quads:
             quad.store(free.value.like(0), align=VECTOR_BYTES)
         threads.barrier(fn)
@@ -172,7 +177,10 @@ def _first_places(block: Value, args: RadixPass) -> Value:
 def _rank_in_warp(counts: Pointer, digit: Value, present: Value) -> Value:
     """How many entries with this digit the warp has met before this one."""
     fn, everyone = digit.fn, digit.like(-1)
-    peers = fn.call("llvm.nvvm.match.any.sync.i32", [everyone, present.select(digit, _RADIX)], uint32)
+    peers = threads.ballot(present)
+    for bit in range(_RADIX.bit_length() - 1):  # `match.any` takes a turn for each distinct digit.
+        is_set = (digit & 1 << bit).ne(0)
+        peers &= threads.ballot(is_set) ^ is_set.select(digit.like(0), everyone)
     ahead = (peers & ~(everyone << threads.thread_index(fn) % WARP)).intrinsic("ctpop")
     before = (counts + digit).load()
     threads.warp_barrier(fn)
