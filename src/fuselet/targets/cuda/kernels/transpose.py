@@ -16,8 +16,7 @@ from fuselet.targets.cuda.emit.layout import VECTOR_BYTES, Code, NestLayout, Nes
 from fuselet.targets.cuda.emit.scope import Body, Point
 from fuselet.targets.cuda.emit.threads import BLOCK, SCRATCH
 
-_ROWS = 64
-_SHORTEST = 24
+_SHORTEST, _MANY_ROWS = 24, 1024
 _SHARED_BYTES = 32768
 
 
@@ -31,15 +30,18 @@ def transposed_axis(layout: NestLayout) -> int | None:
     return None
 
 
-def _columns(lanes: int) -> int:
-    return 8 * lanes if lanes > 1 else 32
+def _tile(layout: NestLayout, lanes: int, across: int) -> tuple[int, int]:
+    """Its rows and columns. Narrow types take a tall one, whose transposed reads are longer, if it fills."""
+    if lanes == 8 and layout.shapes.at_least(layout.size(layout.nest.kept[across]), _MANY_ROWS):
+        return 128, 32
+    return 64, 8 * lanes if lanes > 1 else 32
 
 
-def _transposed(nest: Nest, lanes: int, across: int) -> list[Access]:
+def _transposed(nest: Nest, cells: int, across: int) -> list[Access]:
     """The inputs that go through shared memory. Any that do not fit are read where they lie."""
     chosen, room = [], _SHARED_BYTES
     for access in dict.fromkeys(nest.loads):
-        needed = _ROWS * _columns(lanes) * access.dtype.itemsize
+        needed = cells * access.dtype.itemsize
         if access.is_transposed and access.strides[across] == 1 and needed <= room:
             chosen.append(access)
             room -= needed
@@ -48,15 +50,15 @@ def _transposed(nest: Nest, lanes: int, across: int) -> list[Access]:
 
 def lay_out(layout: NestLayout, lanes: int, across: int) -> NestTask:
     extents = [layout.size(extent) for extent in layout.nest.kept]
-    transposed = []
-    for access in _transposed(layout.nest, lanes, across):
-        run = min(VECTOR_BYTES // access.dtype.itemsize, _ROWS * _columns(lanes) // BLOCK)
+    (rows, columns), transposed = _tile(layout, lanes, across), []
+    for access in _transposed(layout.nest, rows * columns, across):
+        run = min(VECTOR_BYTES // access.dtype.itemsize, rows * columns // BLOCK)
         is_aligned = layout.shapes.divisible(extents[across], run) and layout.is_aligned(
             access, run, axis=across
         )
         transposed.append((access, run if is_aligned else 1))
-    extents[across], extents[-1] = ceil_div(extents[across], _ROWS), ceil_div(extents[-1], _columns(lanes))
-    work = Tiles(layout.code(lanes), layout.space(extents), across, tuple(transposed))
+    extents[across], extents[-1] = ceil_div(extents[across], rows), ceil_div(extents[-1], columns)
+    work = Tiles(layout.code(lanes), layout.space(extents), rows, columns, across, tuple(transposed))
     return NestTask(work, layout.params, product(extents))
 
 
@@ -65,22 +67,24 @@ class Tiles(NamedTuple):
 
     code: Code
     space: Space
+    rows: int
+    columns: int
     across: int
     transposed: tuple[tuple[Access, int], ...]
 
     def emit(self, fn: Function, params: Sequence[Value], block: Value) -> None:
         body, lanes, thread = Body(fn, self.code, params), self.code.lanes, threads.thread_index(fn)
-        corner, columns = body.unflatten(block.cast(body.index_type), self.space), _columns(lanes)
+        corner, columns = body.unflatten(block.cast(body.index_type), self.space), self.columns
         wanted = [store.value for store in body.nest.stores]
 
         def spots(run: int, length: int) -> list[tuple[Value, Value]]:
             """Where this thread's runs start, when lines of `length` elements go to the threads in order."""
-            starts = ((thread + first) * run for first in range(0, _ROWS * columns // run, BLOCK))
+            starts = ((thread + first) * run for first in range(0, self.rows * columns // run, BLOCK))
             return [(start // length, start % length) for start in starts]
 
         staged = []
         for number, (access, run) in enumerate(self.transposed):
-            for column, row in spots(run, _ROWS):
+            for column, row in spots(run, self.rows):
                 source = body.address(access, self._indices(body, corner, row, column)[0])
                 align = run * access.dtype.itemsize
                 value = source.load(run, align=align)
@@ -98,7 +102,7 @@ class Tiles(NamedTuple):
         for point, (row, column) in zip(points, places, strict=True):
             for number, (access, _) in enumerate(self.transposed):
                 first = self._cell(number, row, column)
-                point.loaded[access] = fn.pack([(first + lane * _ROWS).load() for lane in range(lanes)])
+                point.loaded[access] = fn.pack([(first + lane * self.rows).load() for lane in range(lanes)])
             point.store(body.nest.stores)
 
     def _indices(
@@ -106,7 +110,7 @@ class Tiles(NamedTuple):
     ) -> tuple[list[Value], Value]:
         """Of a place in the tile, moved into range if it is not; and whether it was."""
         indices, valid = list(corner), []
-        for axis, size, offset in ((self.across, _ROWS, row), (-1, _columns(self.code.lanes), column)):
+        for axis, size, offset in ((self.across, self.rows, row), (-1, self.columns, column)):
             index = corner[axis] * size + offset.cast(body.index_type)
             valid.append(index < body.count(body.nest.kept[axis]))
             indices[axis] = valid[-1].select(index, 0)
@@ -118,7 +122,9 @@ class Tiles(NamedTuple):
         skew = max((VECTOR_BYTES if max(run, lanes) > 1 else 4) // access.dtype.itemsize, 1)
         starts = [
             0,
-            *accumulate(_ROWS * _columns(lanes) * each.dtype.itemsize for each, _ in self.transposed),
+            *accumulate(self.rows * self.columns * each.dtype.itemsize for each, _ in self.transposed),
         ]
         tile = threads.shared_array(row.fn, SCRATCH, uint8, starts[-1]) + starts[number]
-        return tile.to(storage(access.dtype)) + (column * _ROWS + (row + column // lanes * skew) % _ROWS)
+        return tile.to(storage(access.dtype)) + (
+            column * self.rows + (row + column // lanes * skew) % self.rows
+        )
