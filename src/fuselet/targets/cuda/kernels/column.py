@@ -89,6 +89,8 @@ def _share(layout: NestLayout) -> _Share:
         most = _TOTAL_WORDS // sum(-(-partial.access.dtype.itemsize // 4) for partial in nest.partials)
     while lanes > max(most, 2):
         lanes //= 2
+    if nest.kind == "column" and not layout.is_large():  # It is bound by the length of one thread's work.
+        return _Share(team, 1, held, transposed)
     others = (store.access for store in nest.stores if store.access not in transposed)
     fits = layout.fills_vectors(lanes) and all(layout.is_aligned(access, lanes) for access in others)
     return _Share(team, lanes if fits and not _is_column_major(layout) else 1, held, transposed)
