@@ -71,8 +71,6 @@ UNWRAPPED = {
 UNWRAPPED["scaled_dot_product_attention"] = lambda query, *args, **kwargs: (
     torch.nn.functional.scaled_dot_product_attention(query / 16, *args, **kwargs)
 )
-# torch does not say which of several equal elements it picks.
-UNWRAPPED["topk"] = lambda *args, **kwargs: torch.topk(*args, **kwargs).values
 # The masked reductions are Python on top of the other ops, and alone have a third of all the samples.
 MOST_MASKED = 8
 
@@ -104,6 +102,18 @@ def _arguments(sample):
 
 def _is_real(sample):
     return all(x.layout == torch.strided and not x.is_complex() for x in tensors(_arguments(sample)))
+
+
+def _specified(op, sample):
+    """Changes what torch leaves open: which of equal values `topk` takes, and an integer `% 0` on CUDA."""
+    x = sample.input
+    if op.name == "topk" and x.ndim:
+        dim = sample.args[1] if len(sample.args) > 1 else -1
+        ranks = x.argsort(dim=dim, stable=True).argsort(dim)
+        sample.input = (ranks - 2).to(x.dtype).requires_grad_(x.requires_grad)
+    elif op.name == "__rmod__" and x.is_cuda and not x.is_floating_point():
+        sample.input = x.masked_fill(x == 0, 1)
+    return sample
 
 
 def _function(op):
@@ -138,7 +148,7 @@ def _calls(op, dtype, device, chooser, references):
         op.supports_autograd and dtype in FLOATS and dtype in op.supported_backward_dtypes(device)
     )
     differentiable &= not is_among(op, "scaled_dot_product_attention")  # which is torch's in training
-    samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable))
+    samples = [_specified(op, each) for each in op.sample_inputs(device, dtype, requires_grad=differentiable)]
     for sample in filter(_is_real, samples):
         forms = list(_forms(op, sample))
         yield from forms if dtype is torch.float32 else [chooser.choice(forms)]
