@@ -269,7 +269,7 @@ NEG = OpDef("neg", 1, lambda g, y, x: [-g], _SIMPLE)
 # `x * x`, but a sum of squares of widened floats is owed only their narrow type's precision.
 SQUARE = OpDef("square", 1, lambda g, y, x: [g * (x + x)], _SIMPLE)
 OpDef("abs", 1, lambda g, y, x: [g * sign(x)], _SIMPLE)
-OpDef("sqrt", 1, lambda g, y, x: [g / (y + y)], _DIVISION)
+SQRT = OpDef("sqrt", 1, lambda g, y, x: [g / (y + y)], _DIVISION)
 OpDef("fma", 3, lambda g, y, a, b, c: [g * b, g * a, g], _SIMPLE)
 OpDef("maximum", 2, lambda g, y, a, b: _extreme(g, a, b, a < b, a > b), _SIMPLE, reducer=_MAX)
 OpDef("minimum", 2, lambda g, y, a, b: _extreme(g, a, b, a > b, a < b), _SIMPLE, reducer=_MIN)
