@@ -82,7 +82,7 @@ def test_broadcasting_maps(dtype, shape, check):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(24, 24), (70, 136), (3, 65, 133), (5, 200)])
+@pytest.mark.parametrize("shape", [(24, 24), (70, 136), (3, 65, 133), (5, 200), (1096, 40), (1027, 72)])
 def test_transposed_inputs(dtype, shape, check, either_size):
     x, y = whole_numbers(*shape, dtype=dtype), whole_numbers(*shape, dtype=dtype).mT.contiguous().mT
     check(lambda x, y: x - y, x, y)
@@ -235,6 +235,20 @@ def test_a_column_has_the_same_bits_in_registers_as_in_a_loop(length, gpu):
     fused = fuselet.fuse(lambda x: x.softmax(0), strict=True)
     x = torch.randn(length, (layout.MANY_ELEMENTS // length + 8) // 8 * 8, device=gpu)
     assert torch.equal(fused(x[:, :8]), fused(x)[:, :8])
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("length", [3, 100, 1500, 40_000])
+def test_a_norm_has_the_same_bits_beside_others_that_leave_the_range_of_float32(
+    length, dim, gpu, either_size
+):
+    scales = torch.tensor([[1], [1e-30], [0], [1e-12], [1e17], [1e30], [1], [1]])
+    x = torch.randn(8, length) * scales
+    x[6, length // 2] = 1e25
+    norms = fuselet.fuse(lambda x: x.norm(dim=dim), strict=True)
+    together = norms(x.movedim(1, dim).contiguous().to(gpu)).cpu()
+    torch.testing.assert_close(together, x.double().norm(dim=1).float(), rtol=1e-6, atol=0)
+    assert torch.equal(norms(x[[0, 7, 7]].movedim(1, dim).contiguous().to(gpu)).cpu(), together[[0, 7, 7]])
 
 
 @pytest.mark.parametrize("shape", [(2**32 + 11,), (3, 2**31 + 8), (2**28 + 1, 24)])

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuselet.codegen.builder import Pointer, Value, Variable
+from fuselet.codegen.squares import is_in_range
 from fuselet.codegen.steps import storage
 from fuselet.ir import ops
 from fuselet.ir.dtypes import bool_, float64
@@ -85,11 +86,11 @@ class ColumnTile:
         has_failed = Variable(scope.fn.constant(0, bool_))
         with scope.vectors(self._axis, self._count, [has_failed]) as (vector, start):
             wide[start] = narrow[start].cast(float64)
-            has_failed.value |= (~squares.is_in_range(narrow[start]) & vector.lanes.mask).any()
+            has_failed.value |= (~is_in_range(narrow[start]) & vector.lanes.mask).any()
         with scope.fn.when(has_failed.value, rarely=True):
             (again,) = self._emit_rows(exact, rows)
             with scope.vectors(self._axis, self._count) as (_, start):
-                wide[start] = squares.is_in_range(narrow[start]).select(wide[start], again[start])
+                wide[start] = is_in_range(narrow[start]).select(wide[start], again[start])
         return wide
 
     def _emit_rows(self, each: Pass, rows: Span) -> list[Scratch]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fuselet.codegen.builder import Value
+from fuselet.codegen.squares import is_in_range
 from fuselet.codegen.steps import storage
 from fuselet.ir.dtypes import float64
 from fuselet.ir.ops import identity
@@ -92,7 +93,7 @@ def _emit_pass(
         total = row.fn.variable(results[at].cast(float64))
         # Short rows must get the bits that their own schedule gives them.
         is_long = span.end - span.begin > LONGEST_SHORT_ROW
-        with row.fn.when(~(is_long & squares.is_in_range(total.value)), rarely=True):
+        with row.fn.when(~(is_long & is_in_range(total.value)), rarely=True):
             (total.value,) = _emit_loops(row.moved({}), span, exact, None, {})
         results[at] = total.value
     return results

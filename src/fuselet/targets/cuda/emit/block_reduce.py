@@ -42,6 +42,19 @@ class Total:
         self.value = combined if valid is None else valid.select(combined, self.value)
 
 
+class Squares(Total):
+    """A running sum of the squares of what it takes in."""
+
+    def __init__(self, fn: Function, dtype: DType, lanes: int) -> None:
+        super().__init__(fn, "add", dtype, lanes)
+
+    def include(self, value: Value, valid: Value | None = None) -> None:
+        total, value = self.value, value.cast(self.value.dtype)
+        for part in [value] if total.lanes > 1 else map(value.lane, range(value.lanes)):
+            total = part.fma(part, total)
+        self.value = total if valid is None else valid.select(total, self.value)
+
+
 def _fold_lanes(kind: str, value: Value) -> Value:
     elements = [value.lane(lane) for lane in range(value.lanes)]
     while len(elements) > 1:

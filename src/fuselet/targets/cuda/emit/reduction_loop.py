@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from fuselet.codegen import squares
 from fuselet.codegen.builder import Value, Variable
 from fuselet.codegen.steps import storage
 from fuselet.ir import ops
+from fuselet.ir.dtypes import float32, float64
 from fuselet.loops.nest import Access, Nest, Partial, Store
 from fuselet.targets.cuda.emit import threads
-from fuselet.targets.cuda.emit.block_reduce import ColumnReduce, RowReduce, Total
+from fuselet.targets.cuda.emit.block_reduce import ColumnReduce, RowReduce, Squares, Total
 from fuselet.targets.cuda.emit.layout import Space
 from fuselet.targets.cuda.emit.scope import Body, Point, store_run
 
@@ -50,7 +52,25 @@ class ReductionLoop:
         self.resident = self._points_from(self._first, points, sure) if stay else None
 
     def run(self, inputs: Sequence[tuple[Total, int]], stores: Sequence[Store]) -> None:
-        """Takes a step into each total of `inputs`, and makes `stores`, at every index."""
+        """Takes a step into each total of `inputs`, and makes `stores`, at every index.
+
+        Widening is the slow part of a float64 sum of squares, so a thread first tries its share in float32.
+        """
+        fn, nest = self.body.fn, self.body.nest
+        narrowed: dict[Total, tuple[Total, int]] = {}
+        for total, number in () if stores and self.body.code.rereads else inputs:
+            if (root := squares.narrow_root(nest, total.kind, number)) is not None:
+                narrowed[total] = Squares(fn, float32, total.value.lanes), root
+        self._run([narrowed.get(total, (total, number)) for total, number in inputs], stores)
+        for total, (quick, root) in narrowed.items():
+            total.value, is_in_range = quick.value.cast(float64), squares.is_in_range(quick.value)
+            with fn.when((~is_in_range).any(), rarely=True):
+                exact, span = Squares(fn, float64, total.value.lanes), (self._first, self._stop, self._step)
+                again = ReductionLoop(self.base, self._space, span, self._runs.length, self._runs)
+                again._run([(exact, root)], ())
+                total.value = is_in_range.select(total.value, exact.value)
+
+    def _run(self, inputs: Sequence[tuple[Total, int]], stores: Sequence[Store]) -> None:
         nest = self.body.nest
         wanted = [number for _, number in inputs] + [store.value for store in stores]
         if not wanted:
@@ -134,6 +154,8 @@ def reduce_whole(
     base, nest = loop.base, loop.body.nest
     for point in loop.resident or ():
         point.preload(_row_loads(loop.body))
+    # What a whole row shares would otherwise be asked for only after the reductions.
+    base.preload(n for n, step in enumerate(nest.steps) if not step.axes & nest.reduced_axes)
     after_pass(0)
     stores = nest.stores_of(along_reduced=True)
     is_late = loop.resident is not None or count_passes(nest) > len(nest.passes)
