@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fuselet.api.fuse import is_tracing
 from fuselet.capture import blas
-from fuselet.ops import split_products
+from fuselet.ops import split_products, thin_products
 from fuselet.ops.products import is_autocast
 
 Adapter = tuple[Tensor, Tensor, float, Tensor | None, slice | None]
@@ -31,6 +31,12 @@ def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *adapters: Ad
     if not torch.compiler.is_compiling() and is_tracing():
         return torch.overrides.handle_torch_function(adapted_linear, (x,), x, weight, bias, *adapters)
     matrix = x.flatten(0, -2)
+    if len(adapters) == 1 and adapters[0][-1] is None:
+        a, b, scale, dropped, _ = adapters[0]
+        operands = matrix, weight, bias, None if dropped is None else dropped.flatten(0, -2), a, b
+        if thin_products.serves(*operands):
+            whole: Tensor = thin_products.adapted_linear(*operands, float(scale))
+            return whole.view(*x.shape[:-1], whole.shape[1])
     base = blas.linear(matrix, weight, bias)
     result = _for_sums(base, adapters)
     for a, b, scale, dropped, rows in adapters:
