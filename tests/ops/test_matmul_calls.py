@@ -170,6 +170,28 @@ def test_many_half_rows_use_float32_blas_where_the_cpu_lacks_the_instructions(
         assert_rounded_once(result, exact)
 
 
+@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_large_results_of_blas_ask_for_huge_pages(fresh_programs, monkeypatch, is_turned, has_bias):
+    def results(linear):
+        y = linear(*leaves).relu_()
+        first = torch.autograd.grad(y, leaves, grad, create_graph=True)
+        return y, *first, *torch.autograd.grad(first[0].sum() + first[1].sum(), leaves[:2])
+
+    monkeypatch.setattr(blas, "HUGE_ALLOCATION", 1 << 15)
+    monkeypatch.setattr(blas, "advise_huge_pages", lambda address, _: advised.append(address))
+    shapes, advised = [(5, 9, 20), (600, 20), (600,), (5, 9, 600)], []
+    x, w, bias, grad = (integers(*shape, dtype=torch.float32, most=2) for shape in shapes)
+    leaves = [each.requires_grad_() for each in (x, w.T.contiguous().T if is_turned else w, bias)][
+        : 2 + has_bias
+    ]
+    got = results(fuselet.linear)
+    assert got[0].data_ptr() in advised and got[2].data_ptr() in advised
+    for mine, eager in zip(got, results(F.linear), strict=True):
+        assert torch.equal(mine, eager)
+    assert got[2].stride() == leaves[1].stride()
+
+
 class Tagged(torch.Tensor):
     pass
 

@@ -1,4 +1,4 @@
-"""What torch's BLAS is good at on this machine, and a way around its half kernels where they are slow."""
+"""What torch's BLAS is good at on this machine, and ways around its slow half kernels and its page faults."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from fuselet import config
 from fuselet.ir.packing import Encoding
+from fuselet.runtime.instructions import HUGE_ALLOCATION
+from fuselet.runtime.launching import advise_huge_pages
 from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.private.tensors import direct_apply
 
@@ -74,9 +76,12 @@ def _has_any(features: tuple[str, ...]) -> bool:
 def in_place_of(
     func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    """The function to call, which is right for any sizes: `func` itself, unless it is a slow product."""
+    """The function to call, which is right for any sizes: `func` itself, unless `linear` is quicker."""
     is_product = func is F.linear or func in (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-    if is_product and not kwargs and len(args) > 1 and is_slow(args[0]):
+    if not is_product or kwargs or len(args) < 2 or not all(isinstance(x, Tensor) for x in args[:2]):
+        return func
+    x, weight = args[:2]
+    if is_slow(x) or _is_large(x, weight):
         return linear if func is F.linear else matmul
     return func
 
@@ -90,10 +95,21 @@ def is_slow(x: Any) -> bool:
     )
 
 
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    """Whether the result or the weight's gradient is worth huge pages, which torch does not ask for."""
+    if not (x.is_cpu and x.is_floating_point() and x.dim() and x.size(-1)):
+        return False
+    rows, depth = x.numel() // x.size(-1), x.size(-1)
+    lines = max(rows, depth) if weight.requires_grad and torch.is_grad_enabled() else rows
+    return lines * (weight.numel() // depth) * x.element_size() >= HUGE_ALLOCATION
+
+
 def _is_usual(x: Tensor, weight: Any, bias: Any) -> bool:
     """Any other call is torch's to run or to refuse."""
     tensors = [x, weight] if bias is None else [x, weight, bias]
-    if not all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors) or not is_slow(x):
+    if not all(type(each) in (Tensor, torch.nn.Parameter) and not each.is_nested for each in tensors):
+        return False
+    if not is_slow(x) and not _is_large(x, weight):
         return False
     is_converted = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != x.dtype
     return (
@@ -118,27 +134,41 @@ def matmul(x: Tensor, other: Tensor) -> Tensor:
     return linear(x, other.T) if is_matrix and _is_usual(x, other.T, None) else x @ other
 
 
-class _InFloat32(torch.autograd.Function):
-    """`F.linear` by float32 BLAS, a tile at a time. Autograd would keep every converted tile."""
+def _in_float32(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Converts the weights a tile at a time."""
+    columns, depth = weight.shape
+    width = min(max(_TILE // depth, _LEAST_COLUMNS), columns)
+    tile = torch.empty_like(weight[:width], dtype=torch.float32)
+    with torch.autocast("cpu", enabled=False):
+        for rows, results in zip(x.split(_MOST_ROWS_AT_ONCE), out.split(_MOST_ROWS_AT_ONCE)):
+            wide = rows.float()
+            for first in range(0, columns, width):
+                part = slice(first, first + width)
+                weights = tile[: columns - first].copy_(weight[part])
+                results[:, part] = F.linear(wide, weights, None if bias is None else bias[part].float())
+
+
+class _Linear(torch.autograd.Function):
+    """`F.linear` into huge pages, and by float32 BLAS where that is quicker.
+
+    Autograd would keep every converted tile, and leave the gradients in small pages.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         for_x, for_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.set_materialize_grads(False)
-        (columns, depth), result = weight.shape, x.new_empty(*x.shape[:-1], len(weight))
-        width = min(max(_TILE // depth, _LEAST_COLUMNS), columns)
-        tile = torch.empty_like(weight[:width], dtype=torch.float32)
-        pairs = zip(
-            x.reshape(-1, depth).split(_MOST_ROWS_AT_ONCE), result.view(-1, columns).split(_MOST_ROWS_AT_ONCE)
-        )
-        with torch.autocast("cpu", enabled=False):
-            for rows, results in pairs:
-                wide = rows.float()
-                for first in range(0, columns, width):
-                    part = slice(first, first + width)
-                    weights = tile[: columns - first].copy_(weight[part])
-                    results[:, part] = F.linear(wide, weights, None if bias is None else bias[part].float())
+        ctx.is_turned = weight.stride(0) < weight.stride(1)
+        result = x.new_empty(*x.shape[:-1], len(weight))
+        advise_huge_pages(result.data_ptr(), result.nbytes)
+        out, rows = result.view(-1, len(weight)), x.reshape(-1, weight.shape[1])
+        if is_slow(x):
+            _in_float32(out, rows, weight, bias)
+        elif bias is None:
+            torch.mm(rows, weight.T, out=out)
+        else:
+            torch.addmm(bias, rows, weight.T, out=out)
         return result
 
     @staticmethod
@@ -147,11 +177,11 @@ class _InFloat32(torch.autograd.Function):
             return None, None, None
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         rows = grad.reshape(-1, grad.shape[-1])
-        return (
-            linear(grad, weight.T) if for_x else None,
-            linear(rows.T, x.reshape(len(rows), -1).T) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+        of_weight = None
+        if for_weight:  # It is laid out as the weight is, so that autograd need not copy it.
+            terms = x.reshape(len(rows), -1).T
+            of_weight = linear(terms, rows.T).T if ctx.is_turned else linear(rows.T, terms)
+        return linear(grad, weight.T) if for_x else None, of_weight, rows.sum(0) if for_bias else None
 
 
-_apply = direct_apply(_InFloat32)
+_apply = direct_apply(_Linear)
