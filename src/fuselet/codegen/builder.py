@@ -48,8 +48,14 @@ class Value:
 
     def unify(self, *others: Operand) -> list[Value]:
         """This value and `others`, all of one type."""
-        values = [self, *(x if isinstance(x, Value) else self.like(x) for x in others)]
-        assert all(x.dtype is self.dtype for x in values), f"mixed types: {[x.dtype for x in values]}"
+        values, are_alike = [self], True
+        for other in others:
+            value = other if isinstance(other, Value) else self.like(other)
+            assert value.dtype is self.dtype, f"mixed types: {self.dtype} and {value.dtype}"
+            values.append(value)
+            are_alike &= value.lanes == self.lanes
+        if are_alike:
+            return values
         lanes = max(x.lanes for x in values)
         return [x.splat(lanes) for x in values]
 
@@ -59,7 +65,7 @@ class Value:
         opcode = floating if kind == "float" else signed if kind == "signed" else unsigned or signed
         assert opcode, f"no such operation on {self.dtype}"
         dtype = bool_ if "cmp" in opcode else self.dtype
-        return self.fn.value(f"{opcode} {a}, {b.ref}", dtype, a.lanes)
+        return self.fn.value(f"{opcode} {a.type} {a.ref}, {b.ref}", dtype, a.lanes)
 
     def __add__(self, other: Operand) -> Value:
         return self._binary(other, "fadd", "add")
@@ -373,7 +379,8 @@ class Function:
         self._lines.append("  " + instruction)
 
     def assign(self, instruction: str) -> str:
-        ref = self._fresh("%v")
+        self._count += 1
+        ref = f"%v{self._count}"
         self._lines.append(f"  {ref} = {instruction}")
         return ref
 

@@ -1,5 +1,6 @@
 """How LLVM IR spells types and constants."""
 
+import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ _FLOAT_TYPES = {"float16": "half", "bfloat16": "bfloat", "float32": "float", "fl
 _FLOAT_SUFFIXES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     element = _FLOAT_TYPES.get(dtype.name) or f"i{dtype.bits}"
     return element if lanes == 1 else f"<{lanes} x {element}>"

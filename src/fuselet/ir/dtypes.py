@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    name: str
-    kind: Literal["bool", "signed", "unsigned", "float"]
-    bits: int
-    mantissa_bits: int = 0
-    saturates: bool = False
-    """Whether a value that is too large for this float8 type becomes its largest, and not NaN."""
+    def __init__(
+        self,
+        name: str,
+        kind: Literal["bool", "signed", "unsigned", "float"],
+        bits: int,
+        mantissa_bits: int = 0,
+        saturates: bool = False,
+    ) -> None:
+        self.name, self.kind, self.bits, self.mantissa_bits = name, kind, bits, mantissa_bits
+        self.saturates = saturates
+        """Whether a value that is too large for this float8 type becomes its largest, and not NaN."""
+        self.itemsize = max(bits // 8, 1)
+        self.is_float = kind == "float"
+        self.is_half, self.is_float8 = self.is_float and bits == 16, self.is_float and bits == 8
 
     def __repr__(self) -> str:
         return self.name + "_saturating" * self.saturates
-
-    @property
-    def itemsize(self) -> int:
-        return max(self.bits // 8, 1)
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind == "float"
-
-    @property
-    def is_half(self) -> bool:
-        return self.kind == "float" and self.bits == 16
-
-    @property
-    def is_float8(self) -> bool:
-        return self.kind == "float" and self.bits == 8
 
     @property
     def compute(self) -> DType:

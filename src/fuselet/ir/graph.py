@@ -282,7 +282,9 @@ def in_order(roots: Iterable[_Item], stop: Callable[[_Item], bool] = lambda node
             seen.add(node)
             pending.append((node, True))
             if not stop(node):
-                pending.extend((arg, False) for arg in reversed(node.args))
+                for arg in reversed(node.args):
+                    if arg not in seen:
+                        pending.append((arg, False))
     return ordered
 
 

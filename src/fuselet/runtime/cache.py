@@ -138,7 +138,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 # No kernel's code depends on these: what they decide is in its key.
-_NOT_IN_KERNELS = ("__pycache__", "api", "bench", "capture", "formats", "integrations", "nn", "optim")
+_NOT_IN_KERNELS = ("__pycache__", "api", "bench", "capture", "formats", "integrations", "nn", "ops", "optim")
 
 
 def _name(key: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -36,7 +35,7 @@ def _float8(dtype: torch.dtype) -> DType | None:
         if getattr(torch, each.name) is dtype:
             with private.without_function_modes():
                 overflow = torch.tensor(1e9, dtype=torch.float32, device="cpu").to(dtype).float()
-                return dataclasses.replace(each, saturates=bool(overflow.isfinite()))
+                return DType(each.name, "float", 8, each.mantissa_bits, saturates=bool(overflow.isfinite()))
     return None
 
 

@@ -28,7 +28,7 @@ def define_tuple_of_ints(module: Module, layout: abi.Offsets) -> None:
         w.leave_if(boxed.eq(0), "raised")
     w.fn.finish(made)
     w.fn.begin("raised")
-    w.release(made)
+    w.release_by_call(made)
     w.fn.finish(w.word(0))
 
 
@@ -41,11 +41,11 @@ def region(s: InstructionWriter) -> None:
     with s.fn.when(outcome.eq(ExitCode.MISSED), rarely=True):
         boxed = s.checked(s.call("tuple_of_ints", inputs, count))
         answer = s.call_python((s.list_items(table) + MISS).load(), boxed)
-        s.release(boxed)
+        s.release_by_call(boxed)
         s.checked(answer)
         with s.each(outputs) as index:
             (results + index).store(s.retain((s.list_items(answer) + index).load()))
-        s.release(answer)
+        s.release_by_call(answer)
     with s.each(outputs) as index:
         s[first_output + index] = (results + index).load()
 
@@ -56,8 +56,8 @@ def allocate(s: InstructionWriter) -> None:
     strides = s.call("tuple_of_ints", dims + ndim, ndim)
     with s.fn.when(strides.ne(0)):
         s[0] = s.call_python(s[2], sizes, strides, s[3])
-    s.release(sizes)
-    s.release(strides)
+    s.release_by_call(sizes)
+    s.release_by_call(strides)
     tensor = s.checked(s[0])
     s[1] = address = tensor_field(s, tensor, "data_ptr")
     with s.fn.when(s.literal(4).ne(0)):
@@ -77,8 +77,8 @@ def _launching(s: InstructionWriter) -> Iterator[None]:
         yield
         with s.fn.when(profiled.value.ne(0), rarely=True):
             ended = s.call_python(s.object("end_range"), profiled.value)
-            s.release(profiled.value)
-            s.release(s.checked(ended))
+            s.release_by_call(profiled.value)
+            s.release_by_call(s.checked(ended))
 
 
 def launch_cpu(s: InstructionWriter) -> None:
@@ -138,5 +138,5 @@ def launch_cuda(s: InstructionWriter) -> None:
     with s.fn.when(status.value.ne(0), rarely=True):
         boxed = s.checked(s.call("PyLong_FromLongLong", status.value.cast(int64)))
         s.call_python(s.object("raise_launch_error"), boxed)
-        s.release(boxed)
+        s.release_by_call(boxed)
         s.leave("raised")

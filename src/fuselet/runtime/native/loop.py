@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from fuselet.codegen.builder import Module, Pointer, Value, Variable
 from fuselet.ir.dtypes import int64
 from fuselet.runtime.instructions import Op, Program, ProgramHeader
@@ -11,6 +13,9 @@ from fuselet.runtime.private import abi
 from fuselet.runtime.program_cache import MISS, PROGRAMS
 
 _WORDS_ON_THE_STACK = 160
+
+# These are rare, or their time goes in the calls that they make.
+_OUTLINED_OPS = (Op.CHECK_APART, Op.REAL, Op.LIST, Op.DICT, Op.LAUNCH_CUDA)
 
 
 def emit(name: str, layout: abi.Offsets) -> Module:
@@ -29,6 +34,34 @@ def emit(name: str, layout: abi.Offsets) -> Module:
         (addresses + index).store(Pointer(directory, f"@{entry.name}", int64).address())
     directory.finish()
     return module
+
+
+def emit_outlined(name: str, layout: abi.Offsets) -> Module:
+    """`name(instruction, frame, scratch)` runs one of `_OUTLINED_OPS`. The loop calls it as "outlined"."""
+    module = Module()
+    w = Writer(module.function(name), layout)
+    instruction, frame, scratch = (w.fn.parameter(int64).as_pointer(int64) for _ in range(3))
+    step = InstructionWriter(w, frame, scratch, instruction + 2, (instruction + 1).load())
+    for op in _cases(w, instruction, _OUTLINED_OPS, "failed"):
+        _write(op, step)
+        w.fn.finish(w.word(ExitCode.DONE))
+    for label, code in (("failed", ExitCode.MISSED), ("raised", ExitCode.RAISED)):
+        w.fn.begin(label)
+        w.fn.finish(w.word(code))
+    return module
+
+
+def _cases(w: Writer, instruction: Pointer, ops: Sequence[Op], otherwise: str) -> Iterator[Op]:
+    """Switches on the opcode, and begins the block of each of `ops` in turn."""
+    cases = " ".join(f"i64 {op.value}, label %op.{op.name}" for op in ops)
+    w.fn.emit(f"switch {instruction.load()}, label %{otherwise} [{cases}]")
+    for op in ops:
+        w.fn.begin(f"op.{op.name}")
+        yield op
+
+
+def _write(op: Op, step: InstructionWriter) -> None:
+    getattr(launches if op >= Op.REGION else steps, op.name.lower())(step)
 
 
 def _call_slot(w: Writer) -> None:
@@ -90,7 +123,7 @@ def _promote(w: Writer, table: Value, programs: Value, position: Value) -> None:
         unchanged = slot.load().eq(programs)
         with w.fn.when(unchanged):
             slot.store(reordered)
-        w.release(unchanged.select(programs, reordered))
+        w.release_by_call(unchanged.select(programs, reordered))
 
 
 def _execute(w: Writer) -> None:
@@ -122,10 +155,7 @@ def _execute(w: Writer) -> None:
         here = position.value
         step = step_at(here)
         position.value = (step.operands + step.count).address()
-        cases = " ".join(f"i64 {op.value}, label %op.{op.name}" for op in Op)
-        w.fn.emit(f"switch {here.as_pointer(int64).load()}, label %op.{Op.RETURN.name} [{cases}]")
-        for op in Op:
-            w.fn.begin(f"op.{op.name}")
+        for op in _cases(w, here.as_pointer(int64), [op for op in Op if op not in _OUTLINED_OPS], "other"):
             if op is Op.COMMIT:
                 commit.store(here)
             elif op is Op.RETURN:
@@ -133,8 +163,13 @@ def _execute(w: Writer) -> None:
                 outcome.store(ExitCode.DONE)
                 w.leave("ended")
             else:
-                getattr(launches if op >= Op.REGION else steps, op.name.lower())(step)
+                _write(op, step)
             w.fn.jump("next")
+        w.fn.begin("other")
+        code = w.call("outlined", here, frame, step.scratch)
+        step.raise_if(code.eq(ExitCode.RAISED))
+        step.fail_if(code.eq(ExitCode.MISSED))
+        w.fn.jump("next")
         w.fn.begin("next")
     w.fn.jump("failed")
 

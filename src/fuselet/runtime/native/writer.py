@@ -101,6 +101,10 @@ class Writer:
         with self.fn.when(value.ne(0)):
             self._count_reference(value, -1, "Py_DecRef")
 
+    def release_by_call(self, value: Value) -> None:
+        """The same in less code, for a rare path or an object that is about to die."""
+        self.call("Py_DecRef", value)
+
     def _count_reference(self, value: Value, change: int, otherwise: str) -> None:
         """CPython itself sees to an object that dies, or that is immortal."""
         place = self.field(value, self.layout.reference_count)

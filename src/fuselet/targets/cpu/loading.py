@@ -38,8 +38,10 @@ class CpuLoader:
 
     unloads = True
 
-    def __init__(self, level: str | None = None, symbols: Mapping[str, int] | None = None) -> None:
-        self._symbols = symbols or {}
+    def __init__(
+        self, level: str | None = None, symbols: Mapping[str, int] | None = None, *, optimizes: bool = True
+    ) -> None:
+        self._symbols, self._optimizes = symbols or {}, optimizes
         triple, flags = llvm.get_process_triple(), llvm.get_host_cpu_features()
         self._runnable = [
             name
@@ -60,7 +62,7 @@ class CpuLoader:
 
     @functools.cached_property
     def _backend(self) -> Backend:
-        return Backend(*self._target, reloc="pic", codemodel="small")
+        return Backend(*self._target, reloc="pic", codemodel="small", opt=2 if self._optimizes else 0)
 
     def compile(self, module: object) -> bytes:
         return self._backend.object_code(module)
