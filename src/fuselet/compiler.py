@@ -6,7 +6,6 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 
@@ -15,6 +14,7 @@ from fuselet.ir.graph import Buffer, Graph
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Polynomial, Symbol
 from fuselet.loops.plan import Plan
+from fuselet.records import NamedTuple
 from fuselet.runtime import kernels as loader
 from fuselet.runtime.kernels import target_for as target_for
 from fuselet.runtime.kernels import unsupported as unsupported

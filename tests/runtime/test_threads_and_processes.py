@@ -183,7 +183,7 @@ _FORK_IN_AN_IMPORT = """if True:
 """
 
 
-@pytest.mark.parametrize("module", ["capture/tracer.py", "cpu/planning.py"])
+@pytest.mark.parametrize("module", ["capture/tracer.py", "cpu/planning.py", "bytecode/instr.py"])
 def test_a_fork_while_another_thread_imports_the_compiler(module):
     subprocess.run([sys.executable, "-c", _FORK_IN_AN_IMPORT.format(module=module)], check=True, timeout=300)
 

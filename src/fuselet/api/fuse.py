@@ -8,7 +8,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar, cast, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 
@@ -19,10 +19,10 @@ from fuselet.capture.tape import Effect
 from fuselet.capture.tracer import Tracer
 from fuselet.capture.values.real import DISABLED
 from fuselet.errors import FallbackWarning, NotFusable
+from fuselet.records import NamedTuple
 from fuselet.runtime import kernels, private
 from fuselet.runtime.launcher import Launcher, NativeCallable
 from fuselet.runtime.modes import ThreadModes
-from fuselet.runtime.private import modules
 from fuselet.runtime.private.tensors import has_saved_tensor_hooks, without_top_mode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -66,6 +66,8 @@ def fuse(fn: Any = None, *, strict: bool = False, recompute: bool = True) -> Any
 
 
 def _fuse_module(module: torch.nn.Module, strict: bool, recompute: bool) -> None:
+    from fuselet.runtime.private import modules
+
     override = modules.override_of(module)
     if override is None and ("forward" in vars(module) or isinstance(module, torch.jit.ScriptModule)):
         # Its `forward` is not its class's, and a copy would share it in eager too.
@@ -78,6 +80,8 @@ def _fuse_module(module: torch.nn.Module, strict: bool, recompute: bool) -> None
 
 
 def _fused_forward(function: Any, strict: bool, recompute: bool, module: torch.nn.Module) -> FusedCallable:
+    from fuselet.runtime.private import modules
+
     return FusedCallable(modules.Method(function, module), strict, recompute)
 
 

@@ -10,7 +10,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -25,6 +25,7 @@ from fuselet.capture.symbolic import Symbolic
 from fuselet.capture.tape import CallStep, Effect, Log, Modes, TorchCall
 from fuselet.capture.tracer import Tracer
 from fuselet.capture.values.real import AliasSet, why_foreign
+from fuselet.records import NamedTuple
 from fuselet.runtime import private
 from fuselet.runtime.executable import Routine, missed
 from fuselet.runtime.instructions import MISSING

@@ -12,7 +12,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -22,6 +22,7 @@ from fuselet.ir import reals, sizes
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Polynomial, Size, Symbol
+from fuselet.records import NamedTuple
 from fuselet.runtime import private
 
 # Past these, the launcher's 64-bit arithmetic would not be Python's, or an expression is a loop unrolled.

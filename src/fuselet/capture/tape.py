@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fuselet.ir.graph import Graph, Node, in_order
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Symbol
+from fuselet.records import NamedTuple
 from fuselet.runtime.region import Region
 
 

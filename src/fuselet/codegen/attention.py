@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from fuselet.codegen import elementwise, halves
 from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.steps import decode, storage
 from fuselet.ir.dtypes import bool_, float32, float64, int64, uint32
 from fuselet.loops.attention import PIECE, Attention, Constant, Form, Heads
+from fuselet.records import NamedTuple
 
 
 def split(index: Value, *extents: Value) -> list[Value]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from fuselet.codegen import elementwise, float8, halves
+from fuselet.codegen import float8, halves
 from fuselet.codegen.builder import Function, Value
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bfloat16, bool_, float32, float64, uint8, uint16
@@ -93,6 +93,8 @@ class Evaluator:
             return number.is_nan().select(math.nan, number)
         if step.op in (ops.SCALAR, ops.INDEX, ops.CHECK):
             return read(step, args)
+        from fuselet.codegen import elementwise  # Planning a kernel that is on disk needs none of it.
+
         if step.op is ops.CAST:
             (source,) = step.args
             clean = self._is_clean(source, step.dtype)

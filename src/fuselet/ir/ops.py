@@ -11,10 +11,11 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.ir.dtypes import DType, bool_, float32, float64, int32, int64
 from fuselet.ir.zeta import Expr, polygamma
+from fuselet.records import NamedTuple
 
 Derivative = Callable[..., Sequence[Any]]
 

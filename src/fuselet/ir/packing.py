@@ -14,7 +14,9 @@ halves hold neighbouring weights at the same shift, so one mask gives a pair for
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from fuselet.records import NamedTuple
 
 TILE = RUN = 32
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from fuselet.ir import reals, sizes
 from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Shape, Size, Symbol
+from fuselet.records import NamedTuple
 
 
 class Guard(NamedTuple):

@@ -8,7 +8,7 @@ row's result depends neither on the batch nor on the capacity of the cache.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import DType, float32
@@ -16,6 +16,7 @@ from fuselet.ir.graph import Buffer
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 from fuselet.loops.plan import Plan
+from fuselet.records import NamedTuple
 
 Word = Any
 """A `Size` in a plan, and an int64 `Value` in a kernel."""

@@ -7,9 +7,12 @@ for each piece. One over *items* combines those, and computes whatever else an i
 All stages read one table. Each item has a row there, with a word for each of the plan's columns.
 """
 
-from typing import Literal, NamedTuple
+from __future__ import annotations
+
+from typing import Literal
 
 from fuselet.loops.nest import Nest
+from fuselet.records import NamedTuple
 
 
 class Argument(NamedTuple):

@@ -25,13 +25,14 @@ stores along the reduced axes go in the last pass, and the other stores come aft
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType
 from fuselet.ir.reals import Number
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
+from fuselet.records import NamedTuple
 
 Kind = Literal["map", "row", "column", "row_pieces", "column_pieces", "row_scan", "column_scan"]
 

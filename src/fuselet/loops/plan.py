@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.ir import sizes
 from fuselet.ir.graph import Buffer
@@ -11,6 +11,7 @@ from fuselet.ir.reals import Number
 from fuselet.ir.rewrite import map_sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, Symbol
+from fuselet.records import NamedTuple
 
 
 class Kernel(NamedTuple):

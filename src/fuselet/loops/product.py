@@ -6,13 +6,14 @@ A plan holds these records with symbolic numbers in them, and a kernel with regi
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType
 from fuselet.ir.packing import Arrays, Encoding
 from fuselet.loops.nest import Nest, Part, Step
 from fuselet.loops.scatter import ScatterPart
+from fuselet.records import NamedTuple
 
 # So many rows share one tile of sums.
 ROWS = 8

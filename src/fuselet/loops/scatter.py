@@ -8,7 +8,7 @@ the device. Every other kind combines a row's values in the order of their posit
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.ir import sizes
 from fuselet.ir.dtypes import DType
@@ -17,6 +17,7 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 from fuselet.loops.nest import Part
 from fuselet.loops.plan import Plan
+from fuselet.records import NamedTuple
 
 GROUP_BITS = 5
 GROUP = 1 << GROUP_BITS

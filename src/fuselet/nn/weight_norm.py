@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import fuselet.ops.weight_norm as op
-from fuselet.runtime.lists.walking import require_memory
+from fuselet.runtime.launching import require_memory
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

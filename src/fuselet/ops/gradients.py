@@ -13,9 +13,10 @@ from fuselet.api.foreach import Foreach
 from fuselet.ops import shards
 from fuselet.ops.dtypes import HALVES
 from fuselet.ops.overlap import overlaps_itself
+from fuselet.runtime.launching import PLAIN_TYPES, require_memory
 from fuselet.runtime.lists.memo import Memo
 from fuselet.runtime.lists.native import walker
-from fuselet.runtime.lists.walking import PLAIN_TYPES, is_usable, require_memory
+from fuselet.runtime.lists.walking import is_usable
 from fuselet.runtime.private import without_function_modes
 
 

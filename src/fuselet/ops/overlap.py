@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fuselet.capture.symbolic import is_traced
-from fuselet.runtime.lists.walking import require_memory
+from fuselet.runtime.launching import require_memory
 from fuselet.runtime.private.tensors import is_plain
 
 

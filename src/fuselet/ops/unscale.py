@@ -13,7 +13,7 @@ from fuselet.api.fuse import fuse_quietly
 from fuselet.ops import gradients
 from fuselet.ops.dtypes import FLOATS
 from fuselet.ops.gradients import GradientGroup, Survey, scaled
-from fuselet.runtime.lists.walking import require_memory
+from fuselet.runtime.launching import require_memory
 
 
 def unscale(

@@ -6,13 +6,13 @@ Such a value has at most one *axis*, which runs along a row. Its other dims numb
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 from fuselet.errors import Unsupported, require
 from fuselet.ir import graph, ops
 from fuselet.ir.graph import Buffer, Node, resized
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size, product
+from fuselet.records import NamedTuple
 
 Axis = int | None
 RowViews = tuple[tuple[Shape, ops.OpDef, tuple[Size, ...]], ...]

@@ -14,9 +14,10 @@ import stat
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from fuselet import config
+from fuselet.records import NamedTuple
 
 LIMIT_BYTES = 256 << 20
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from array import array
 from enum import IntEnum, auto
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
+
+from fuselet.records import NamedTuple
 
 
 class _Missing:

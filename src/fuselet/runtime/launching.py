@@ -13,7 +13,9 @@ import torch
 from fuselet.runtime import private
 from fuselet.runtime.instructions import HUGE_ALLOCATION, HUGE_PAGE
 from fuselet.runtime.private import threads
+from fuselet.runtime.private.tensors import is_plain
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
 
 CUDA_FUNCTIONS = (
@@ -97,3 +99,15 @@ def covers(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -
     """Whether the storage holds every element. FSDP frees storages from under their tensors."""
     last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(sizes, strides))
     return bool(0 in sizes or (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes())
+
+
+def require_memory(op: str, name: str, entry: Any) -> None:
+    """Refuses a tensor whose storage was freed or shrunk. Torch's own ops may read past its end."""
+    if type(entry) not in PLAIN_TYPES or entry.device.type not in ("cpu", "cuda"):
+        return
+    has_storage = is_plain(entry) or (entry.layout == torch.strided and (entry.is_neg() or entry.is_conj()))
+    if has_storage and not covers(entry, entry.shape, entry.stride()):
+        raise RuntimeError(
+            f"{op}: the storage of {name} has {entry.untyped_storage().nbytes()} bytes, "
+            f"too few for its shape {tuple(entry.shape)}"
+        )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 
+from fuselet.records import NamedTuple
 from fuselet.runtime import private
 
 

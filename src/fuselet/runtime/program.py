@@ -17,7 +17,7 @@ from __future__ import annotations
 import builtins
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NewType, Protocol
+from typing import Any, NewType, Protocol
 
 import torch
 
@@ -25,6 +25,7 @@ from fuselet.ir import reals
 from fuselet.ir.graph import Buffer
 from fuselet.ir.reals import Number, Real
 from fuselet.ir.sizes import Size, Symbol
+from fuselet.records import NamedTuple
 from fuselet.runtime import private
 from fuselet.runtime.arithmetic import ArithmeticBuilder
 from fuselet.runtime.instructions import COMPARISONS, MISSING, Holder, Instruction, Op, Program, assemble

@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from fuselet.ir import ops, sizes
 from fuselet.ir.graph import Node, resized
 from fuselet.ir.sizes import Size, Symbol
+from fuselet.records import NamedTuple
 from fuselet.schedule.indexing import Index, Loops
 from fuselet.schedule.reductions import AnnotatedGraph, Order
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Atom, Monomial, Shape, Size, Symbol
+from fuselet.records import NamedTuple
 
 Index = tuple[Size, ...]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from fuselet.ir import ops, reals
 from fuselet.ir.dtypes import DType, float32, float64
@@ -13,6 +13,7 @@ from fuselet.ir.sizes import Symbol
 from fuselet.loops.lists import Argument, ListPlan, ListStage
 from fuselet.loops.nest import Access, Kind, Nest, Param, Partial, Step, Store
 from fuselet.loops.summation import total_dtype
+from fuselet.records import NamedTuple
 from fuselet.schedule.flattening import LENGTH
 
 

@@ -6,7 +6,7 @@ bits independent of the number of rows and of threads.
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from fuselet.ir import ops, sizes
 from fuselet.ir.graph import Graph, Node
@@ -14,6 +14,7 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
 from fuselet.loops.nest import Limits
 from fuselet.loops.summation import total_dtype
+from fuselet.records import NamedTuple
 from fuselet.schedule.memory_order import Spacing, spacing_of
 
 Order = Literal["row", "column"]

@@ -11,12 +11,12 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from typing import NamedTuple
 
 from fuselet.ir import graph, ops, sizes
 from fuselet.ir.dtypes import int64
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.sizes import Size
+from fuselet.records import NamedTuple
 from fuselet.schedule.fusion import Place, Root
 from fuselet.schedule.grouping import RootWrite
 from fuselet.schedule.lowering import Term, Terms

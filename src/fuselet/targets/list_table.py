@@ -7,11 +7,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuselet.codegen.builder import Pointer, Value, Variable
 from fuselet.loops.lists import Argument, ListPlan, ListStage
 from fuselet.loops.plan import Kernel
+from fuselet.records import NamedTuple
 
 WORD = 8
 FIXED_COLUMNS = 2

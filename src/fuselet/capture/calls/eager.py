@@ -16,7 +16,7 @@ from fuselet.capture.tape import CallStep, Effect, Modes
 from fuselet.capture.trace import Trace
 from fuselet.capture.trees import tensors_in
 from fuselet.capture.values.real import AliasSet, why_foreign
-from fuselet.runtime.lists.walking import require_memory
+from fuselet.runtime.launching import require_memory
 from fuselet.runtime.private import tensors as private
 
 # Calls that ask autograd about a tensor: the first argument, or the `inputs`.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fuselet.capture.tape import Effect
 from fuselet.capture.trees import tensors_in
+from fuselet.records import NamedTuple
 from fuselet.runtime.private import tensors as private
 
 DIFFERENTIATIONS = ("grad", "backward")

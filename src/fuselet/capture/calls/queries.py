@@ -14,7 +14,7 @@ from fuselet.capture.values import proxy, strides
 from fuselet.capture.values.strides import TensorLayout
 from fuselet.errors import Unsupported
 from fuselet.ir.sizes import Shape, product
-from fuselet.runtime.lists.walking import require_memory
+from fuselet.runtime.launching import require_memory
 
 UNANSWERED: Any = object()
 

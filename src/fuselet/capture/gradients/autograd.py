@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,6 +21,7 @@ from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Symbol
 from fuselet.passes import autodiff
+from fuselet.records import NamedTuple
 from fuselet.runtime.instructions import NO_KEYWORDS
 from fuselet.runtime.launcher import Launcher
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from fuselet.capture import trees
-from fuselet.runtime.lists.walking import Lists, Walk, is_usable, require_memory
+from fuselet.runtime.launching import require_memory
+from fuselet.runtime.lists.walking import Lists, Walk, is_usable
 
 Place = int | str
 """An argument's position or keyword."""

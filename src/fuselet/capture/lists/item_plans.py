@@ -7,7 +7,7 @@ import functools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -25,6 +25,7 @@ from fuselet.ir.reals import Number, Real
 from fuselet.ir.rewrite import map_sizes
 from fuselet.ir.sizes import Shape, Size, Symbol
 from fuselet.passes.simplify import simplify
+from fuselet.records import NamedTuple
 from fuselet.runtime.launcher import Launcher
 from fuselet.runtime.lists import launches
 from fuselet.runtime.lists.batch import Column, Kernels

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,8 +11,9 @@ from fuselet.capture.history import History
 from fuselet.capture.tracer import Tracer
 from fuselet.capture.values.traced import to_torch
 from fuselet.ir.graph import Graph
+from fuselet.records import NamedTuple
 from fuselet.runtime import private
-from fuselet.runtime.lists.walking import PLAIN_TYPES
+from fuselet.runtime.launching import PLAIN_TYPES
 from fuselet.runtime.modes import ThreadModes
 from fuselet.runtime.region import Region
 

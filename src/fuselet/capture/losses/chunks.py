@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from fuselet.ir.dtypes import float16
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.sizes import Symbol
 from fuselet.passes import autodiff
+from fuselet.records import NamedTuple
 
 # Each chunk reads the weight and updates its gradient, so a GPU needs many rows to hide that.
 _MOST_ROWS = {"cuda": 2048, "cpu": 512}

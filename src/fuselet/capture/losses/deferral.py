@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,7 @@ from fuselet.ir import graph, ops, rewrite, sizes
 from fuselet.ir.graph import Node
 from fuselet.ir.sizes import Shape, Symbol
 from fuselet.passes import rowwise
+from fuselet.records import NamedTuple
 
 FEWEST_LOGITS = 1 << 22
 _FEWEST_ROWS, _FEWEST_CLASSES = 128, 256

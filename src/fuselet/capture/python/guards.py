@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,6 +20,7 @@ from fuselet.capture.symbolic import LARGEST_INT, Numbers, Origin, concrete
 from fuselet.capture.tape import GuardStep
 from fuselet.ir import reals
 from fuselet.ir.sizes import Symbol
+from fuselet.records import NamedTuple
 from fuselet.runtime.instructions import MISSING
 
 MOST_LOADS = 100_000

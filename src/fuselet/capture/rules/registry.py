@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from fuselet.records import NamedTuple
 
 Function = Callable[..., Any]
 _Build = TypeVar("_Build", bound=Function)

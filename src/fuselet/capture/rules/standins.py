@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,6 +15,7 @@ from fuselet.ir import reals
 from fuselet.ir.dtypes import DType
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Polynomial
+from fuselet.records import NamedTuple
 
 
 class _Tensor(NamedTuple):

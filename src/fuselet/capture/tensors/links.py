@@ -8,7 +8,7 @@ as a spare, by a kernel of its own that goes with the link. What is left is what
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
@@ -18,6 +18,7 @@ from fuselet.capture.tensors.views import Views
 from fuselet.capture.values.real import Memory, RealTensor, memory_of
 from fuselet.capture.values.traced import Traced
 from fuselet.ir.graph import Node
+from fuselet.records import NamedTuple
 
 if TYPE_CHECKING:
     from fuselet.capture.gradients.autograd import Differentiable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,6 +19,7 @@ from fuselet.capture.values.traced import Traced
 from fuselet.ir import graph, ops, rewrite
 from fuselet.ir.graph import Buffer, Graph, Node
 from fuselet.ir.sizes import Shape
+from fuselet.records import NamedTuple
 from fuselet.runtime.private import tensors as private
 from fuselet.runtime.region import Region
 

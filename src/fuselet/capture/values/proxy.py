@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fuselet.capture import trees
 from fuselet.capture.values.traced import Traced, to_torch
 from fuselet.ir.shapes import Shapes
+from fuselet.records import NamedTuple
 from fuselet.runtime.private import tensors as private
 
 _KEY = "_fuselet"

@@ -15,7 +15,7 @@ from fuselet.ir import graph
 from fuselet.ir.graph import Buffer, Node
 from fuselet.ir.shapes import Shapes, span
 from fuselet.ir.sizes import Shape, Size
-from fuselet.runtime.lists.walking import require_memory
+from fuselet.runtime.launching import require_memory
 from fuselet.runtime.private import tensors as private
 from fuselet.runtime.program import TensorKind
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from fuselet.errors import Unsupported
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
+from fuselet.records import NamedTuple
 
 CHANNELS_LAST_RANK = {torch.channels_last: 4, torch.channels_last_3d: 5}
 

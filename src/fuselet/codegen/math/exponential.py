@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Value
 from fuselet.codegen.math import floats
 from fuselet.codegen.math.floats import at_least, at_most, by_width, copysign, exponent_bias, polynomial
 from fuselet.ir.dtypes import float32
+from fuselet.records import NamedTuple
 
 LOG2_E = 1 / math.log(2)
 

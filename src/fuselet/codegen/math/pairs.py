@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuselet.codegen.builder import Operand, Value
 from fuselet.codegen.math.floats import words
+from fuselet.records import NamedTuple
 
 
 class Pair(NamedTuple):

@@ -11,11 +11,12 @@ import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 
 from fuselet.loops.lists import ListPlan
+from fuselet.records import NamedTuple
 from fuselet.runtime import launching
 from fuselet.runtime.instructions import HUGE_ALLOCATION
 from fuselet.runtime.lists.launches import ListWork, Loaded, Queue

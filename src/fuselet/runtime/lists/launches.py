@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 
 from fuselet.loops.lists import ListPlan, ListStage
+from fuselet.records import NamedTuple
 from fuselet.runtime import kernels, launching, private
 from fuselet.runtime.lists.walking import Words
 from fuselet.targets.list_table import ListKernel, table_words

@@ -15,7 +15,8 @@ from fuselet.codegen.builder import Module, Pointer, Value, Variable
 from fuselet.ir.dtypes import DType, int32, int64
 from fuselet.loops.plan import Kernel
 from fuselet.runtime import kernels, private
-from fuselet.runtime.lists.walking import KEEP, PLAIN_TYPES, SPAN_WORDS, Lists, Walk, Walker, Words
+from fuselet.runtime.launching import PLAIN_TYPES
+from fuselet.runtime.lists.walking import KEEP, SPAN_WORDS, Lists, Walk, Walker, Words
 from fuselet.runtime.native.writer import Writer
 from fuselet.runtime.private import abi
 from fuselet.runtime.private.tensors import plain_key_bits, version

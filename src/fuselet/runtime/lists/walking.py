@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fuselet.records import NamedTuple
 from fuselet.runtime import launching, private
+from fuselet.runtime.launching import PLAIN_TYPES
 from fuselet.runtime.overlap import clash
 from fuselet.runtime.private.tensors import bump_versions, is_plain
 
@@ -21,7 +23,6 @@ else:
 Lists = tuple[tuple[Any, ...], ...]
 """Tuples of one length. *Item* `i` is the `i`th entry of each."""
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 KEEP = -1
 SPAN_WORDS = 4
 
@@ -47,18 +48,6 @@ def is_usable(entry: Any) -> bool:
     if not _is_ordinary(entry) or not launching.covers(entry, entry.shape, entry.stride()):
         return False
     return not entry.data_ptr() % entry.itemsize and bool(entry.data_ptr() or not entry.numel())
-
-
-def require_memory(op: str, name: str, entry: Any) -> None:
-    """Refuses a tensor whose storage was freed or shrunk. Torch's own ops may read past its end."""
-    if type(entry) not in PLAIN_TYPES or entry.device.type not in ("cpu", "cuda"):
-        return
-    has_storage = is_plain(entry) or (entry.layout == torch.strided and (entry.is_neg() or entry.is_conj()))
-    if has_storage and not launching.covers(entry, entry.shape, entry.stride()):
-        raise RuntimeError(
-            f"{op}: the storage of {name} has {entry.untyped_storage().nbytes()} bytes, "
-            f"too few for its shape {tuple(entry.shape)}"
-        )
 
 
 def _is_ordinary(entry: Any) -> bool:

@@ -6,11 +6,12 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fuselet.ir.dtypes import DType, float64, int32, int64, uint8
+from fuselet.records import NamedTuple
 from fuselet.runtime import private
 from fuselet.runtime.private import threads
 

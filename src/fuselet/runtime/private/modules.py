@@ -6,10 +6,12 @@ import copyreg
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as registry
+
+from fuselet.records import NamedTuple
 
 _NEW: Any = copyreg.__newobj__  # type: ignore[attr-defined]
 _OVERRIDE = "__fuselet_override__"

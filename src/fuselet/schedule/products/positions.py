@@ -8,11 +8,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from fuselet.ir import sizes
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Shape, Size
+from fuselet.records import NamedTuple
 
 
 class Irregular(Exception):

@@ -42,14 +42,14 @@ class CpuLoader:
         self, level: str | None = None, symbols: Mapping[str, int] | None = None, *, optimizes: bool = True
     ) -> None:
         self._symbols, self._optimizes = symbols or {}, optimizes
-        triple, flags = llvm.get_process_triple(), llvm.get_host_cpu_features()
+        host, flags = _host()
         self._runnable = [
             name
             for name, (family, _, _, needs) in _LEVELS.items()
-            if family.split("-")[0] == triple.split("-")[0] and all(map(flags.get, needs))
+            if family.split("-")[0] == host[0].split("-")[0] and all(map(flags.get, needs))
         ]
         if level is None:
-            self.level, self._target = self._runnable[0], (triple, llvm.get_host_cpu_name(), flags.flatten())
+            self.level, self._target = self._runnable[0], host
         else:
             self.level, self._target = level, (*_LEVELS[level][:2], "")
         self.features = frozenset(_LEVELS[self.level][2])
@@ -81,6 +81,13 @@ class CpuLoader:
         address = _Address(linked[name])
         address.library = linked
         return address
+
+
+@functools.cache
+def _host() -> tuple[tuple[str, str, str], Mapping[str, bool]]:
+    """This machine's triple, processor and features as LLVM takes them; and whether it has each feature."""
+    flags = llvm.get_host_cpu_features()
+    return (llvm.get_process_triple(), llvm.get_host_cpu_name(), flags.flatten()), flags
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from fuselet.codegen.builder import Module, Value
 from fuselet.ir.dtypes import int64
@@ -14,6 +14,7 @@ from fuselet.ir.sizes import Size, Symbol
 from fuselet.loops.nest import Limits, Part
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.loops.scatter import ScatterPart
+from fuselet.records import NamedTuple
 from fuselet.schedule.scheduler import schedule
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.layout import BlockSchedule, BlockSize, NestLayout, NestTask

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.capture.rules import arguments
 from fuselet.capture.rules.call import Call
@@ -14,6 +14,7 @@ from fuselet.ir.dtypes import DType, int32, int64
 from fuselet.ir.graph import Node
 from fuselet.ir.sizes import Shape, Size
 from fuselet.loops.scatter import MOST
+from fuselet.records import NamedTuple
 
 
 def index_values(call: Call, index: Any, dtypes: Sequence[DType] = (int64, int32)) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,6 +18,7 @@ from fuselet.ir.dtypes import bool_, float32, float64, int32, int64
 from fuselet.ir.graph import Node, where
 from fuselet.ir.sizes import Size, product
 from fuselet.passes.autodiff import with_gradient
+from fuselet.records import NamedTuple
 
 LARGEST_K = 64
 _LOW = (1 << 32) - 1

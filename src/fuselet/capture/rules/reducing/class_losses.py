@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
 
@@ -18,6 +18,7 @@ from fuselet.ir import graph
 from fuselet.ir.dtypes import int64, uint8
 from fuselet.ir.graph import Node, resized, where
 from fuselet.passes.autodiff import with_gradient
+from fuselet.records import NamedTuple
 
 
 class _Scores(NamedTuple):

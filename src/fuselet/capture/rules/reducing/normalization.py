@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,6 +21,7 @@ from fuselet.ir.dtypes import float64
 from fuselet.ir.graph import Node, const
 from fuselet.ir.sizes import Shape
 from fuselet.passes.autodiff import with_gradient
+from fuselet.records import NamedTuple
 
 
 def softmax(x: Node, dims: list[int]) -> Node:

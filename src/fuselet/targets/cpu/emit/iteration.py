@@ -6,10 +6,10 @@ import functools
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Value, Variable
 from fuselet.ir.dtypes import int64, uint64
+from fuselet.records import NamedTuple
 
 
 class Span(NamedTuple):

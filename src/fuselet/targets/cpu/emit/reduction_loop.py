@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Value
 from fuselet.loops.nest import Nest, Store
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.costs import step_cost
 from fuselet.targets.cpu.emit.scope import Scope, Scratch
 

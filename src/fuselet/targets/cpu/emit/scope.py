@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from fuselet.codegen.builder import Function, Pointer, Value, Variable
 from fuselet.codegen.ramps import Ramp
@@ -13,6 +13,7 @@ from fuselet.codegen.steps import Evaluator, storage
 from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, bfloat16, bool_, uint8
 from fuselet.loops.nest import Access, Nest, Param, Step, Store, Stride
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.costs import element_cost
 from fuselet.targets.cpu.emit.vectors import LINE_BYTES, Lanes, Strided, vector_width
 

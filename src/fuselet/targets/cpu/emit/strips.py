@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Value
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.iteration import Span, piece_count, product, runs
 from fuselet.targets.cpu.emit.scope import Scope
 

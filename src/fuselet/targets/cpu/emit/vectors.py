@@ -7,11 +7,11 @@ whether the vector is whole: masks are slow or missing, and even AVX-512's take 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from fuselet.codegen import halves
 from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.ir.dtypes import UNSIGNED, DType, bfloat16, bool_, float32, int32, int64, uint8, uint32, uint64
+from fuselet.records import NamedTuple
 
 LINE_BYTES = 64
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from fuselet.codegen.builder import Function, Module, Pointer, Value
 from fuselet.ir.dtypes import int32, int64
 from fuselet.loops.nest import Access, Nest
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.iteration import Span, divide, piece_count, product
 from fuselet.targets.cpu.emit.scope import Scope
 from fuselet.targets.cpu.emit.strips import Strips

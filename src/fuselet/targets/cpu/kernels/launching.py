@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Module, Value
 from fuselet.ir.dtypes import int64
 from fuselet.ir.sizes import Size
 from fuselet.loops.plan import Kernel, Launch
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.kernels.entry_point import thread_and_count
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Value
 from fuselet.codegen.squares import is_in_range
@@ -12,6 +11,7 @@ from fuselet.ir.dtypes import float64
 from fuselet.ir.ops import identity
 from fuselet.loops.nest import Access, Nest
 from fuselet.loops.summation import LONGEST_SHORT_ROW, RUN
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit import squares
 from fuselet.targets.cpu.emit.accumulators import RowAccumulator, combine
 from fuselet.targets.cpu.emit.iteration import Span, piece_count, piece_span, product, runs, whole

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from fuselet.codegen.builder import Function, Value
 from fuselet.ir import ops, sizes
@@ -17,6 +17,7 @@ from fuselet.ir.reals import Number
 from fuselet.ir.sizes import Size
 from fuselet.loops.nest import Access, Nest, Param, Part, Stride
 from fuselet.loops.plan import Plan
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit.division import reciprocal
 
 VECTOR_BYTES = 16

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from fuselet.codegen import squares
 from fuselet.codegen.builder import Value, Variable
@@ -11,6 +10,7 @@ from fuselet.codegen.steps import storage
 from fuselet.ir import ops
 from fuselet.ir.dtypes import float32, float64
 from fuselet.loops.nest import Access, Nest, Partial, Store
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.block_reduce import ColumnReduce, RowReduce, Squares, Total
 from fuselet.targets.cuda.emit.layout import Space

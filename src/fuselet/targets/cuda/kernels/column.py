@@ -6,12 +6,12 @@ The column's length alone decides the team's size, and so the order of summation
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Value
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Access, Nest, Param
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.block_reduce import ColumnReduce
 from fuselet.targets.cuda.emit.layout import (

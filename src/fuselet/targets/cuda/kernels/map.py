@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Value
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Nest, Param
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.layout import (
     BlockSize,

@@ -6,13 +6,13 @@ Alignment only changes the instructions that move a member's elements, and not w
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Value
 from fuselet.ir import ops
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Nest, Param
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.block_reduce import ClusterReduce, ColumnReduce, RowReduce
 from fuselet.targets.cuda.emit.layout import (

@@ -6,11 +6,10 @@ kernel: within it, the team's size is a formula for the launcher.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuselet.ir import ops
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Nest
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit.clusters import CLUSTER
 from fuselet.targets.cuda.emit.layout import NestLayout, natural_lanes, power_of_two
 from fuselet.targets.cuda.emit.threads import BLOCK, LARGEST_BLOCK, ROOMY_BLOCK, WARP, has_clusters

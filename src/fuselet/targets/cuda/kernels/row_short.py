@@ -6,12 +6,12 @@ A block's rows follow each other in memory, so it gathers them in shared memory 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.steps import storage
 from fuselet.ir.dtypes import uint8
 from fuselet.loops.nest import Access
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.layout import Code, NestLayout, alignment, lanes_of
 from fuselet.targets.cuda.emit.scope import Body

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fuselet.codegen import scans
 from fuselet.codegen.builder import Function, Value, Variable
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Step
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.layout import BlockSize, Code, NestLayout, NestTask, Space, streams
 from fuselet.targets.cuda.emit.scope import Body, Point

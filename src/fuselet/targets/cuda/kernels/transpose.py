@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Pointer, Value
 from fuselet.codegen.steps import storage
 from fuselet.ir.dtypes import uint8
 from fuselet.ir.sizes import ceil_div, product
 from fuselet.loops.nest import Access, Nest
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.layout import VECTOR_BYTES, Code, NestLayout, NestTask, Space, loads
 from fuselet.targets.cuda.emit.scope import Body, Point

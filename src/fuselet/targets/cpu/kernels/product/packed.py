@@ -12,7 +12,6 @@ import functools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
 
 from fuselet.codegen import float8, products
 from fuselet.codegen.builder import Function, Pointer, Value
@@ -22,6 +21,7 @@ from fuselet.ir.dtypes import FLOAT8, float32, int16, int32, uint8, uint16, uint
 from fuselet.ir.packing import RUN, TILE, Encoding
 from fuselet.loops.product import ROWS, Matrix, Packed
 from fuselet.loops.summation import DOT_PIECE
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.vectors import LINE_BYTES, vector_width
 from fuselet.targets.cpu.kernels.product.tiles import MOST_SUMS, Tiler, round_up
 

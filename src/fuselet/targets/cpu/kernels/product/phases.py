@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Function, Module, Pointer, Value
@@ -15,6 +15,7 @@ from fuselet.ir.dtypes import int64
 from fuselet.ir.reals import Number
 from fuselet.loops.plan import Plan
 from fuselet.loops.scatter import ScatterPart, ScatterPlanner
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.kernels.entry_point import thread_and_count
 from fuselet.targets.cpu.kernels.launching import Worker
 from fuselet.targets.cpu.kernels.scatter import in_order

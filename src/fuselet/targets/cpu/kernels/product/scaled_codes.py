@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from fuselet.codegen import halves, intervals
 from fuselet.codegen.builder import Function, Value
@@ -22,6 +21,7 @@ from fuselet.ir import ops
 from fuselet.ir.dtypes import DType, float16, float32
 from fuselet.loops.nest import Step
 from fuselet.loops.product import Computed
+from fuselet.records import NamedTuple
 
 _LARGEST_FLOAT16 = 65504
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from fuselet.codegen import arguments, products
 from fuselet.codegen.arguments import Word
@@ -22,6 +22,7 @@ from fuselet.ir.shapes import Shapes
 from fuselet.loops import summation
 from fuselet.loops.plan import Plan
 from fuselet.loops.product import ROWS, Matrix, Packed, Product, Task
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.iteration import divide
 from fuselet.targets.cpu.emit.vectors import vector_width
 from fuselet.targets.cpu.kernels.product import epilogue, packed, tiles

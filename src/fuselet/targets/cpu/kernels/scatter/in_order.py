@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Value, each
 from fuselet.codegen.scatter import combine, is_below, narrow, widen
 from fuselet.loops.scatter import RowMatrix, ScatterPart, ScatterPlanner
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.costs import element_cost
 from fuselet.targets.cpu.kernels import launching
 from fuselet.targets.cpu.kernels.launching import Worker

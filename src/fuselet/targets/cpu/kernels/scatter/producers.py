@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuselet.codegen.arguments import Static, Word
 from fuselet.codegen.builder import Value
 from fuselet.ir import ops
 from fuselet.loops.nest import Nest, Part
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.iteration import divide
 from fuselet.targets.cpu.emit.scope import Scope
 from fuselet.targets.cpu.emit.vectors import Lanes

@@ -6,8 +6,6 @@ by columns, so a hot id is shared among all the threads with no partial sums to 
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value, Variable, each
 from fuselet.codegen.scatter import (
@@ -23,6 +21,7 @@ from fuselet.codegen.scatter import (
 )
 from fuselet.ir.dtypes import int64, uint64
 from fuselet.loops.scatter import GROUP, GROUP_BITS, MOST, RowMatrix, ScatterPart, ScatterPlanner
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.emit.costs import element_cost
 from fuselet.targets.cpu.kernels import launching
 from fuselet.targets.cpu.kernels.launching import Worker

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value, Variable, each
@@ -12,6 +11,7 @@ from fuselet.codegen.scatter import digit_of, entry, is_below, pointer
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.scatter import ScatterPart, ScatterPlanner, digits
+from fuselet.records import NamedTuple
 from fuselet.targets.cpu.kernels import launching
 from fuselet.targets.cpu.kernels.launching import Worker
 from fuselet.targets.cpu.kernels.scatter.producers import Producer

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Function, Value
 from fuselet.ir.dtypes import int64
 from fuselet.loops.attention import PIECE, Attention, Form
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 
 # A thread loads so many neighbours of a line.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Function, Value
@@ -11,6 +11,7 @@ from fuselet.ir.dtypes import int32, int64, uint32
 from fuselet.ir.shapes import Shapes
 from fuselet.loops.plan import Plan
 from fuselet.loops.product import ROWS, Computed, Matrix, Packed, Product
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import instructions, threads
 from fuselet.targets.cuda.emit.instructions import QUAD
 from fuselet.targets.cuda.emit.threads import WARP

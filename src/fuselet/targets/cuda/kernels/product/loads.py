@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.products import Values, element
@@ -11,6 +11,7 @@ from fuselet.ir.dtypes import DType, int64, uint32
 from fuselet.ir.sizes import Size
 from fuselet.loops.plan import Plan
 from fuselet.loops.product import Computed, Matrix
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import instructions
 from fuselet.targets.cuda.kernels.product.operands import WarpOperandEvaluator, layer_of
 

@@ -7,7 +7,6 @@ thread takes single elements of the result. It starts to load its first weights 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 from fuselet.codegen import arguments
 from fuselet.codegen.arguments import Word
@@ -19,6 +18,7 @@ from fuselet.ir.dtypes import float32, int32
 from fuselet.loops.descriptions import describe
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.loops.product import ROWS, Matrix, Product, Task
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
 from fuselet.targets.cuda.kernels.product import blocks, prologue

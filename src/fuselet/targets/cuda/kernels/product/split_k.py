@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from fuselet.codegen import arguments
 from fuselet.codegen.arguments import Word
@@ -24,6 +23,7 @@ from fuselet.ir.sizes import Size
 from fuselet.loops.descriptions import describe
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.loops.product import ROWS, Computed, Packed, Task
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
 from fuselet.targets.cuda.kernels.product import blocks, prefetching, prologue, stored_rows

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
-from typing import NamedTuple
 
 from fuselet.codegen.builder import Function, Pointer, Value, Variable, each
 from fuselet.codegen.products import Values
 from fuselet.ir.dtypes import float32, int32
 from fuselet.loops.product import ROWS, Matrix, Operand, Packed
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.instructions import QUAD, QUADS
 from fuselet.targets.cuda.emit.threads import WARP

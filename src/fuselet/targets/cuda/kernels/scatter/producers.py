@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fuselet.codegen.arguments import Static, Word
 from fuselet.codegen.builder import Value
 from fuselet.codegen.scatter import is_below
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit.layout import Code, NestLayout, Space
 from fuselet.targets.cuda.emit.scope import Body, Point, start_loads
 

@@ -8,7 +8,6 @@ them up. Who that is varies, but the order of the additions does not.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value, Variable, each
@@ -25,6 +24,7 @@ from fuselet.codegen.scatter import (
 )
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.loops.scatter import GROUP, GROUP_BITS, RowMatrix
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.kernels.scatter import atomics, rank_sort, vectors
 from fuselet.targets.cuda.kernels.scatter.producers import Keys, ThreadProducer
 from fuselet.targets.cuda.kernels.scatter.vectors import VectorColumns

@@ -8,7 +8,6 @@ counts the next digit as it places each entry.
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
 
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value, each
@@ -16,6 +15,7 @@ from fuselet.codegen.scatter import digit_of, entry, pointer
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.scatter import ScatterPlanner, digits
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
 from fuselet.targets.cuda.kernels.scatter import atomics

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from fuselet.codegen import arguments
 from fuselet.codegen.builder import Module
 from fuselet.ir.dtypes import int64, uint32
 from fuselet.ir.sizes import Size
 from fuselet.loops.plan import Kernel, Launch
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 
 

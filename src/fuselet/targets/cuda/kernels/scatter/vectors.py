@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuselet.codegen.arguments import Word
 from fuselet.codegen.builder import Pointer, Value
 from fuselet.codegen.scatter import row_pointer
@@ -11,6 +9,7 @@ from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 from fuselet.loops.scatter import RowMatrix
+from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import division, threads
 
 VECTOR_BYTES = 16
