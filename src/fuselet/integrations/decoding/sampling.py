@@ -46,12 +46,10 @@ class Sampler:
             return _choose_best(logits, rows, settings, left)
         # This is all the randomness of `torch.multinomial`: it takes the most probable token for its noise.
         noise = logits.new_empty(logits.shape, dtype=torch.float32).exponential_()
-        # Apart, each stage reads the last one's results. Fused, they would repeat top-k's chain of gathers.
-        scores = _scores(logits, rows, settings, left)
         if settings.top_k is None and settings.top_p is None:
-            return _draw_from_all(scores, noise, rows, settings)
-        top, ids = _top(scores, settings.top_k)
-        return _draw_from_top(top, ids, *_noise_of(scores, noise, top, ids), rows, settings)
+            return _draw_from_all(_scores(logits, rows, settings, left), noise, rows, settings)
+        # Apart, the draw reads top-k's results. Fused, it would repeat their chain of gathers.
+        return _draw_from_top(*_top(logits, rows, settings, left), noise, rows, settings)
 
 
 @fuse_quietly
@@ -79,26 +77,23 @@ def _draw_from_all(scores: Tensor, noise: Tensor, rows: _Rows, settings: Setting
 
 
 @fuse_quietly
-def _top(scores: Tensor, count: int | None) -> tuple[Tensor, Tensor]:
+def _top(logits: Tensor, rows: _Rows, settings: Settings, left: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    scores, count = _scores(logits, rows, settings, left), settings.top_k
     top, ids = (
         scores.sort(descending=True) if count is None or count >= scores.shape[1] else scores.topk(count)
     )
-    return top, ids
-
-
-@fuse_quietly
-def _noise_of(scores: Tensor, noise: Tensor, top: Tensor, ids: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Top-k keeps every token that ties with its last, so those are a group, with their least noise."""
-    is_tied = scores == top[:, -1:]
-    least, token = torch.where(is_tied, noise, math.inf).min(-1, keepdim=True)
-    return noise.gather(1, ids), (is_tied.sum(-1, keepdim=True, dtype=torch.float32), least, token)
+    return scores, top, ids
 
 
 @fuse_quietly
 def _draw_from_top(
-    top: Tensor, ids: Tensor, noise: Tensor, group: tuple[Tensor, ...], rows: _Rows, settings: Settings
+    scores: Tensor, top: Tensor, ids: Tensor, noise: Tensor, rows: _Rows, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    (count, least, tied_token), best, last, min_p = group, top[:, :1], top[:, -1:], settings.min_p or 0.0
+    best, last, min_p = top[:, :1], top[:, -1:], settings.min_p or 0.0
+    # Top-k keeps every token that ties with its last, so those are a group, with their least noise.
+    is_tied = scores == last
+    count = is_tied.sum(-1, keepdim=True, dtype=torch.float32)
+    least, tied_token = torch.where(is_tied, noise, math.inf).min(-1, keepdim=True)
     weights = (top - best).exp().masked_fill(top == last, 0)
     share = weight = (last - best).exp()
     if settings.top_p is not None:
@@ -109,7 +104,7 @@ def _draw_from_top(
         # The least of n exponentials is distributed as the least of m, times m / n.
         kept = ((limit - above) / weight).ceil().clamp((above == 0).float(), count)
         share = weight * (kept / count)
-    ratios = weights.masked_fill(weights < min_p, 0) / noise
+    ratios = weights.masked_fill(weights < min_p, 0) / noise.gather(1, ids)
     ratio = ratios.amax(-1, keepdim=True)
     token = torch.where(ratios == ratio, ids, 0).amax(-1, keepdim=True)
     return _accept(torch.where((share / least > ratio) & (weight >= min_p), tied_token, token), best, rows)
