@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fuselet
 
@@ -85,3 +86,26 @@ def test_a_norm_that_is_asked_for_in_float64_has_its_precision(dtype, dim, devic
     expected = x.double().norm(dim=dim)
     torch.testing.assert_close(norm, expected, rtol=1e-14, atol=0)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (norm, expected)))
+
+
+NORMALISATIONS = {
+    "layer": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "group": lambda x: F.group_norm(x, 4),
+    "instance": lambda x: F.instance_norm(x),
+    "batch": lambda x: F.batch_norm(x, None, None, training=True),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", NORMALISATIONS)
+def test_equal_values_normalise_to_zeros(kind, dtype, device):
+    x = (torch.randn(4, 1, dtype=dtype, device=device) * 1000).expand(6, 4, 777).contiguous()
+    x[:, 3] = 1e30
+    assert not fuselet.fuse(NORMALISATIONS[kind], strict=True)(x).any()
+
+
+@pytest.mark.parametrize("kind", NORMALISATIONS)
+def test_a_large_mean_costs_a_normalisation_only_its_own_rounding(kind, device):
+    x, fn = torch.randn(6, 4, 777, device=device) + 3000, NORMALISATIONS[kind]
+    error = fuselet.fuse(fn, strict=True)(x).double() - fn(x.double())
+    assert error.abs().max() < 0.6 * 2**-12  # of which a half is that of a mean in float32

@@ -42,8 +42,8 @@ def group_norm(
     shape = (x.shape[0], groups, exact_quotient(call, x.shape[1], groups), *x.shape[2:])
     call.probe(call.func, x, 1, weight, bias)
     require(product(shape[2:]) != 1 or x.shape[0] != 1, "one value in a group")
-    source = call.load(x)
-    value = standardise(source.reshape(shape), list(range(2, len(shape))), call.load(eps, source.dtype))
+    source, dims = call.load(x).reshape(shape), list(range(2, len(shape)))
+    value = standardise(source, dims, call.load(eps, source.dtype), moments(source, dims, x.dtype))
     on_cpu = x.device.type == "cpu"
     memory_format = strides.suggested_format(call.shapes, layout(x)) if on_cpu else torch.contiguous_format
     require(
@@ -97,7 +97,7 @@ def instance_norm(
     channels = _per_channel(call, x, weight, bias, *running)
     call.probe(call.func, x, running_mean, running_var, weight, bias, use_input_stats)
     source, dims = call.load(x), list(range(2, x.ndim))
-    floor, known = call.load(eps, source.dtype), moments(source, dims)
+    floor, known = call.load(eps, source.dtype), moments(source, dims, x.dtype)
     value = (
         standardise(source, dims, floor, known)
         if use_input_stats
@@ -126,7 +126,8 @@ def batch_norm(
     call.probe(call.func, x, running_mean, running_var, weight, bias, training)
     source, dims = call.load(x), [0, *range(2, x.ndim)]
     floor = call.load(eps, source.dtype)
-    known = moments(source, dims, in_one_pass=x.device.type == "cuda")  # a CPU often has the batch in cache
+    # A CPU often has the batch in cache.
+    known = moments(source, dims, x.dtype, in_one_pass=x.device.type == "cuda")
     value = standardise(source, dims, floor, known) if training else _by_running(call, source, running, floor)
     own, memory_format = layout(x), torch.contiguous_format
     if not strides.has_format(call.shapes, own, memory_format):

@@ -25,23 +25,29 @@ def _for_squares(x: Node, stored: DType) -> Node:
     return x.cast(float32 if stored is float16 and x.dtype is float32 else float64)
 
 
-def mean_and_squares(x: Node, dims: list[int], *, widened: bool = False) -> tuple[Node, Node]:
-    """The mean, and the sum of the squared distances from it.
+def mean_and_squares(x: Node, dims: list[int], stored: DType) -> tuple[Node, Node]:
+    """The mean of values that were `stored` in that dtype, and the sum of their squared distances from it.
 
-    Values that were `widened` to float64 take one pass, not two. Distances are then taken from the first
-    value. That is within the spread itself, so the correction cancels at most as many bits as the count has.
+    Distances are taken from a pivot, and their sum corrects both results. So a large mean costs no accuracy,
+    and equal values have no spread. If `x` is float64 with bits to spare, its first value will do, which
+    saves a pass: that is within the spread, so the correction cancels at most as many bits as the count has.
     """
-    if not widened or 0 in x.shape:
+    if 0 in x.shape or (stored.is_half and x.dtype is float32):  # The mean has bits to spare already.
         mean = x.mean(dims)
         return mean, ((x - mean) * (x - mean)).sum(dims)
-    first = x.detach()
-    for dim in dims:
-        first = first.slice(dim, 0, 1)
-    first = where(abs(first) < math.inf, first, 0)
-    offset = x - first
+    pivot = x.detach()
+    if stored is x.dtype:
+        pivot = pivot.mean(dims)
+    else:
+        for dim in dims:
+            pivot = pivot.slice(dim, 0, 1)
+    pivot = where(abs(pivot) < math.inf, pivot, 0)
+    offset = x - pivot
     total = offset.sum(dims)
     shift = total / x.count(dims)
-    return first + shift, ((offset * offset).sum(dims) - total * shift).apply("maximum", 0)
+    # Finite values whose squares overflow give infinity, and only others give NaN.
+    excess = where(abs(total) < math.inf, (total * shift).apply("minimum", x.dtype.highest), math.nan)
+    return pivot + shift, ((offset * offset).sum(dims) - excess).apply("maximum", 0)
 
 
 def _compensated_mean(x: Node, dims: list[int]) -> Node:
@@ -89,7 +95,7 @@ def _spread(
     wide = _for_squares(source, x.dtype)
     lost = call.value(as_real(int(unbiased) if correction is None else correction), wide.dtype)
     freedom = (wide.count(dims) - lost).apply("maximum", 0)
-    centre, squares = mean_and_squares(wide, dims, widened=wide.dtype is not source.dtype)
+    centre, squares = mean_and_squares(wide, dims, x.dtype)
     variance = squares / freedom
 
     def derivative(g: Node, y: Node, x: Node, centre: Node, freedom: Node) -> list[Node]:

@@ -17,7 +17,7 @@ from fuselet.capture.rules.registry import rule
 from fuselet.capture.values import strides
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
-from fuselet.ir.dtypes import float64
+from fuselet.ir.dtypes import DType, float64
 from fuselet.ir.graph import Node, const
 from fuselet.ir.sizes import Shape
 from fuselet.passes.autodiff import with_gradient
@@ -63,16 +63,16 @@ class Moments(NamedTuple):
     variance: Node
 
 
-def moments(x: Node, dims: list[int], *, in_one_pass: bool = False) -> Moments:
+def moments(x: Node, dims: list[int], stored: DType, *, in_one_pass: bool = False) -> Moments:
     """One pass costs float64 arithmetic, which pays where a second pass would read memory again."""
     wide = x.cast(float64) if in_one_pass else x
-    mean, squares = mean_and_squares(wide, dims, widened=wide.dtype is not x.dtype)
+    mean, squares = mean_and_squares(wide, dims, stored)
     return Moments(mean.cast(x.dtype), (squares / wide.count(dims)).cast(x.dtype))
 
 
-def standardise(x: Node, dims: list[int], eps: Node, known: Moments | None = None) -> Node:
+def standardise(x: Node, dims: list[int], eps: Node, known: Moments) -> Node:
     """Its derivative takes two independent row sums, or one if there is no mean."""
-    mean, variance = known or moments(x, dims)
+    mean, variance = known
 
     def derivative(g: Node, y: Node, x: Node, scale: Node) -> list[Node]:
         along = g if mean is None else g - g.mean(dims)
@@ -117,9 +117,8 @@ def layer_norm(
     row = x.shape[dims[0] :]
     call.probe(torch.layer_norm, x, _tiny(row), weight, bias)
     source = call.load(x)
-    return call.fresh(
-        affine(call, standardise(source, dims, call.load(eps, source.dtype)), weight, bias, row)
-    )
+    value = standardise(source, dims, call.load(eps, source.dtype), moments(source, dims, x.dtype))
+    return call.fresh(affine(call, value, weight, bias, row))
 
 
 @rule("rms_norm", probed=False)
