@@ -14,8 +14,9 @@ from fuselet.loops.product import ROWS, Computed, Matrix, Packed, Product
 from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import instructions, threads
 from fuselet.targets.cuda.emit.instructions import QUAD
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.emit.threads import WARP
-from fuselet.targets.cuda.kernels.product.loads import VECTOR_BYTES, is_aligned
+from fuselet.targets.cuda.kernels.product.loads import is_aligned
 from fuselet.targets.cuda.kernels.product.packed import OWN, STEP
 from fuselet.targets.cuda.kernels.product.tiles import Tiling
 

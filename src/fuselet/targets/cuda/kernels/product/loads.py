@@ -13,9 +13,8 @@ from fuselet.loops.plan import Plan
 from fuselet.loops.product import Computed, Matrix
 from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import instructions
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.kernels.product.operands import WarpOperandEvaluator, layer_of
-
-VECTOR_BYTES = 16
 
 
 def is_aligned(plan: Plan, matrix: Matrix, length: Size, lanes: int) -> bool:

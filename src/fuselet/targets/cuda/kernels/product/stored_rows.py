@@ -18,9 +18,9 @@ from fuselet.ir.graph import Buffer
 from fuselet.loops.plan import Kernel, Launch, Plan
 from fuselet.loops.product import ROWS, Computed, Dot, Matrix, Packed, Product, Task
 from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.emit.threads import BLOCK
 from fuselet.targets.cuda.kernels.product import blocks, prefetching, prologue
-from fuselet.targets.cuda.kernels.product.loads import VECTOR_BYTES
 from fuselet.targets.cuda.kernels.product.operands import WarpOperandEvaluator
 from fuselet.targets.cuda.kernels.product.tiles import Tile
 

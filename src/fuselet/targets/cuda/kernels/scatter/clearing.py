@@ -9,12 +9,13 @@ from fuselet.ir.dtypes import uint8, uint16, uint32, uint64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.emit.threads import BLOCK
 from fuselet.targets.cuda.kernels.scatter import rank_sort, vectors
 from fuselet.targets.cuda.kernels.scatter.producers import Keys
 from fuselet.targets.cuda.kernels.scatter.segmented_sum import Entries, Operands
 from fuselet.targets.cuda.kernels.scatter.specialization import BlockJob
-from fuselet.targets.cuda.kernels.scatter.vectors import QUAD, VECTOR_BYTES
+from fuselet.targets.cuda.kernels.scatter.vectors import QUAD
 
 # The stores of each thread. After a search it takes more of them to outweigh the wait.
 _STORES, _STORES_AFTER_SEARCH = 8, 32

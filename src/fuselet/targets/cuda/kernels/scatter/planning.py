@@ -10,7 +10,7 @@ from fuselet.ir.dtypes import uint32, uint64
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.plan import Plan
 from fuselet.loops.scatter import GROUP, RowMatrix, ScatterPart, ScatterPlanner
-from fuselet.targets.cuda.emit.layout import NestLayout, natural_lanes
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES, NestLayout, natural_lanes
 from fuselet.targets.cuda.emit.threads import BLOCK
 from fuselet.targets.cuda.kernels.scatter import (
     clearing,
@@ -185,7 +185,7 @@ class _ScatterLaunches:
         return [clearing.absent_rows(self.shapes, occurring, self.operands, self.lanes, start, self.rows)]
 
     def _rows_clear_fast(self) -> bool:
-        whole_vectors = self.lanes * self.op.table.dtype.itemsize >= vectors.VECTOR_BYTES
+        whole_vectors = self.lanes * self.op.table.dtype.itemsize >= VECTOR_BYTES
         return whole_vectors and self.shapes.at_least(self.row_bytes, _NARROWEST_LEFT_OUT)
 
     def _is_one_span(self) -> bool:
@@ -194,5 +194,5 @@ class _ScatterLaunches:
             not others
             and (self.width == 1 or self.shapes.equal(table.strides[-1], 1))
             and (self.rows == 1 or self.shapes.equal(step, self.width))
-            and self.planner.is_aligned(table, vectors.VECTOR_BYTES)
+            and self.planner.is_aligned(table, VECTOR_BYTES)
         )

@@ -8,9 +8,10 @@ from fuselet.codegen.builder import Pointer, Value, each
 from fuselet.codegen.scatter import entry, pointer
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.emit.threads import BLOCK
 from fuselet.targets.cuda.kernels.scatter.producers import Keys
-from fuselet.targets.cuda.kernels.scatter.vectors import QUAD, VECTOR_BYTES, sum_lanes
+from fuselet.targets.cuda.kernels.scatter.vectors import QUAD, sum_lanes
 
 MOST, BY_BLOCK, MOST_IN_BLOCK = 4096, 32, 128
 

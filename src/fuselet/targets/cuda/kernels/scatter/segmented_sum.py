@@ -25,6 +25,7 @@ from fuselet.codegen.scatter import (
 from fuselet.ir.dtypes import uint32, uint64
 from fuselet.loops.scatter import GROUP, GROUP_BITS, RowMatrix
 from fuselet.records import NamedTuple
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.kernels.scatter import atomics, rank_sort, vectors
 from fuselet.targets.cuda.kernels.scatter.producers import Keys, ThreadProducer
 from fuselet.targets.cuda.kernels.scatter.vectors import VectorColumns
@@ -62,7 +63,7 @@ class Partials(NamedTuple):
 
 
 def _rows_in_flight(nbytes: int) -> int:
-    return max(_LOADS // max(nbytes // vectors.VECTOR_BYTES, 1), 2)
+    return max(_LOADS // max(nbytes // VECTOR_BYTES, 1), 2)
 
 
 class _Thread:

@@ -17,11 +17,12 @@ from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.scatter import ScatterPlanner, digits
 from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 from fuselet.targets.cuda.emit.threads import BLOCK, WARP
 from fuselet.targets.cuda.kernels.scatter import atomics
 from fuselet.targets.cuda.kernels.scatter.producers import Keys
 from fuselet.targets.cuda.kernels.scatter.specialization import BlockJob, SpecializedLaunch
-from fuselet.targets.cuda.kernels.scatter.vectors import QUAD, VECTOR_BYTES, sum_lanes
+from fuselet.targets.cuda.kernels.scatter.vectors import QUAD, sum_lanes
 
 # A thread looks after a vector of digits, and takes `_ITEMS` entries of each tile.
 _RADIX, _ITEMS = QUAD * BLOCK, 4

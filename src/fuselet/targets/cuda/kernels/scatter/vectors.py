@@ -11,8 +11,8 @@ from fuselet.ir.sizes import Size
 from fuselet.loops.scatter import RowMatrix
 from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import division, threads
+from fuselet.targets.cuda.emit.layout import VECTOR_BYTES
 
-VECTOR_BYTES = 16
 QUAD = VECTOR_BYTES // uint32.itemsize
 
 
