@@ -131,6 +131,8 @@ def test_bad_arguments(tmp_path):
         fuselet.load(tmp_path)
     with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         fuselet.load(tmp_path, dtype=torch.int8)
+    with pytest.raises(ValueError, match="device is meta"):
+        fuselet.load(tmp_path, device="meta")
 
 
 def damaged(data, header, rng):

@@ -33,6 +33,8 @@ def load(
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"load: dtype is {dtype!r} but must be torch.float16, bfloat16, float32 or float64")
     target = torch.empty(0, device=device).device
+    if target.type == "meta":
+        raise ValueError("load: device is meta, but packing the weights needs one that holds their values")
     location, name = os.path.expanduser(path_or_hub_name), None if gguf_file is None else os.fspath(gguf_file)
     if name is None and os.path.isfile(location):
         location, name = os.path.split(os.path.abspath(location))
