@@ -27,9 +27,9 @@ def scatter(kind: str, axes: Axes, base: Tensor, values: Tensor, *indices: Tenso
     places = flat.masked_fill(~inside, base.numel()).flatten()
     result = torch.cat([base.reshape(-1), base.new_zeros(1)]).to(values.dtype)
     if kind == "set":
-        result = result.scatter(0, places, values.flatten())
+        result = result.scatter(0, places, values.reshape(-1))
     else:
-        result = result.scatter_reduce(0, places, values.flatten(), _REDUCTIONS[kind])
+        result = result.scatter_reduce(0, places, values.reshape(-1), _REDUCTIONS[kind])
     return result[:-1].reshape(base.shape).to(base.dtype)
 
 
