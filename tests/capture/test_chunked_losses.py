@@ -91,6 +91,7 @@ CHUNKED = {
     "einsum": lambda h, w, ids, k: chosen(torch.einsum("...td,vd->...tv", h, w), ids).mean(),
     "frozen": lambda h, w, ids, k: chosen(F.linear(h, w.detach()), ids).mean(),
     "no gradient": lambda h, w, ids, k: F.linear(h.detach(), w.detach()).topk(3).indices,
+    "the best logits": lambda h, w, ids, k: F.linear(h, w).topk(12).values.logsumexp(-1).mean(),
 }
 WHOLE = {
     "returned": lambda h, w, ids, k: ((y := F.linear(h, w)), chosen(y, ids).sum()),

@@ -375,6 +375,9 @@ DEFERRED = OpDef("deferred", None)
 # (scale or None, is_causal, Scoring or None, *the Scoring's numbers). The operands have four dims: q, k, v,
 # and perhaps a mask and sinks.
 ATTENTION = OpDef("attention", None)
+# (k, largest): the positions of the best k along the last dim, the best first. NaN is the largest value, and
+# a lower position wins a tie.
+ARGTOPK = OpDef("argtopk", 1)
 CAT = OpDef("cat", None, _cat)  # the dim
 RESHAPE = OpDef("reshape", 1, lambda g, y, x: [g.reshape(x.shape)], is_view=True)
 EXPAND = OpDef("expand", 1, COPY.derivative, is_view=True)

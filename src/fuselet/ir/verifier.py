@@ -66,6 +66,9 @@ def _node_rules(node: Node, concrete: Concrete) -> Rules:
         q, k, v, *mask = (concrete(arg.shape) for arg in node.args)
         yield k == (q[0], *v[1:3], q[3]) and q[1] % k[1] == 0, "the operands do not match"
         yield shape == (*q[:3], v[3]) and mask in ([], [(*q[:3], k[2])]), "wrong shape"
+    elif node.op is ops.ARGTOPK:
+        *rows, length = concrete(node.args[0].shape)
+        yield shape == (*rows, node.attr[0]) and node.attr[0] <= length, "wrong shape"
     elif node.args:
         yield node.op is ops.CAST or node.dtype is node.args[0].dtype, "only a cast changes the dtype"
         yield from _shape_rules(node, shape, concrete)

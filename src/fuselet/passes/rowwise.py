@@ -103,6 +103,8 @@ class Analysis:
                 return None
             case ops.SCAN:
                 require(node.attr.dim == axis == self._broadcast_axis(node, given), "it runs across rows")
+            case ops.ARGTOPK:
+                require(axis == node.ndim - 1, "it ranks across rows")
             case ops.PERMUTE:
                 return None if axis is None else int(node.attr.index(axis))
             case ops.RESHAPE if axis is not None:
@@ -231,6 +233,8 @@ class Chunk:
         match node.op:
             case ops.REDUCE:
                 return self.rewrite(source, views).reduce(node.attr[0], [1])
+            case ops.ARGTOPK:
+                return Node(node.op, [self.rewrite(source, views)], node.dtype, shape, node.attr)
             case ops.SLICE if node.attr[0] == own:
                 return self.rewrite(source, views).slice(1, node.attr[1], shape[1], node.attr[2])
             case ops.SLICE if node.attr[0] in dims:

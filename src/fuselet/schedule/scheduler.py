@@ -1,6 +1,6 @@
 """From a graph to levels of loop nests. The stages, each in a file of its own:
 
-1. `passes.simplify`: value numbering and exact folds.
+1. `passes.topk`, unless the target has a kernel for it. `passes.simplify`: value numbering and exact folds.
 2. `scatters`: the form that their kernels take. `passes.online_softmax`: long rows in pieces.
    `long_scans` and `reductions`: the direction and the pieces of each scan and reduction.
 3. `precompute` and `code_size`: values to compute ahead, because they are broadcast or the graph is huge.
@@ -44,11 +44,15 @@ def schedule(
     return schedule_in(graph, Shapes(dict(hints)), limits)
 
 
-def simplified(graph: Graph, shapes: Shapes) -> Graph:
+def simplified(graph: Graph, shapes: Shapes, *, keeps_topk: bool = False) -> Graph:
     if config.debug_level():
         from fuselet.ir.verifier import verify
 
         verify(graph, shapes.hints)
+    if not keeps_topk and any(node.op is ops.ARGTOPK for node in graph.nodes()):
+        from fuselet.passes.topk import expand_topk
+
+        graph = expand_topk(graph, shapes)
     _assume_exact_quotients(graph, shapes)
     return simplify(graph, functools.cache(shapes.resolve) if shapes.replacements else None, shapes)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fuselet
+import gpu_emulator
 from checks import assert_matches_eager
 
 
@@ -29,3 +30,50 @@ def test_routing_and_its_gradient(length, k, device):
         return weights / weights.sum(-1, keepdim=True), experts
 
     assert_matches_eager(route, torch.randn(2, 5, length, requires_grad=True), device=device)
+
+
+def after_a_product(x):
+    best = (x[:, :4] @ x[:4]).topk(9)
+    return best.values * x.gather(1, best.indices), best.values.topk(9, largest=False).indices
+
+
+def written_afterwards(x):
+    values, indices = x.mul_(2).topk(10)
+    return values, x.scatter_(1, indices, 0.0)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.T.topk(9),
+        lambda x: x[::2, 3:70].topk(12),
+        lambda x: x[:1].expand(3, -1).topk(12),
+        lambda x: x.view(4, 3, -1).transpose(0, 1).topk(9),
+        lambda x: (x[0].topk(30), (-x).topk(30, largest=False)),
+        after_a_product,
+        written_afterwards,
+    ],
+    ids=["turned", "sliced", "expanded", "three dims", "two", "after a product", "written afterwards"],
+)
+def test_views_and_neighbours(fn, device):
+    assert_matches_eager(fn, torch.randn(12, 100), device=device)
+
+
+def test_higher_and_batched_gradients(device):
+    def results(fn):
+        (first,) = torch.autograd.grad(fn(x).sum(), x, create_graph=True)
+        batched = torch.autograd.grad(fn(x), x, grads, is_grads_batched=True)
+        return first, torch.autograd.grad(first.sum(), x), batched
+
+    def fn(x):
+        return x.sin().topk(12).values.square()
+
+    x, grads = torch.randn(3, 90, device=device, requires_grad=True), torch.randn(2, 3, 12, device=device)
+    torch.testing.assert_close(*map(results, (fuselet.fuse(fn, strict=True), fn)))
+
+
+def test_a_gpu_ranks_by_counting():
+    x = torch.randn(2, 700).bfloat16()
+    with gpu_emulator.emulated():
+        indices = fuselet.fuse(lambda x: x.topk(9).indices, strict=True)(x)
+    assert torch.equal(indices, x.argsort(descending=True, stable=True)[:, :9])

@@ -265,7 +265,7 @@ def _is_saved(node: Node) -> bool:
     """Whether computing it again would cost a pass over memory of its own. A norm stands for its sum."""
     if node.op is ops.SQRT:
         return node.args[0].op is ops.REDUCE
-    return node.op in (ops.REDUCE, ops.PRODUCT, ops.ATTENTION) or (
+    return node.op in (ops.REDUCE, ops.PRODUCT, ops.ATTENTION, ops.ARGTOPK) or (
         node.op is ops.SCAN and node.attr.kind == "linear" and node.attr.exclusive
     )
 

@@ -77,6 +77,8 @@ def _value(node: Node, args: list[torch.Tensor], shapes: Shapes, device: torch.d
             return args[0].to(dtype) @ args[1].to(dtype).mT
         case ops.SCAN:
             return scan(node, args)
+        case ops.ARGTOPK:
+            return args[0].argsort(descending=node.attr[1], stable=True).narrow(-1, 0, shape[-1])
         case ops.ATTENTION:
             scale, is_causal, _ = node.attr
             scale = None if scale is None else reals.evaluate(scale, shapes.hints)

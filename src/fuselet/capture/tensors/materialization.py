@@ -151,7 +151,7 @@ class Materializer:
         if len(needed) < len(holders):
             passed = set(graph.in_order([*(s.value for s in needed), *(write.node for write in writes)]))
             needed.update(s for s in holders if s.value in passed and not self._is_cheap_again(s.value))
-            needed.update(_made_of(holders, passed, ops.PRODUCT, ops.ATTENTION))
+            needed.update(_made_of(holders, passed, ops.PRODUCT, ops.ATTENTION, ops.ARGTOPK))
             reduced = _made_of(holders, passed, ops.REDUCE)
             needed.update(s for s in reduced if not (s.value.needs_grad or self._is_cheap_again(s.value)))
             needed.update(view.storage for node, view in views.items() if node in passed)

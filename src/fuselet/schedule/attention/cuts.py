@@ -1,22 +1,18 @@
-"""Cuts a graph at each attention, which reads its operands from memory and writes its result there."""
+"""Cuts a graph at each attention, and at each `argtopk` for a target that has a kernel for it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fuselet.ir import graph, ops, rewrite
-from fuselet.ir.dtypes import DType
+from fuselet.ir import graph, ops
 from fuselet.ir.graph import Buffer, Graph, Node, resized
 from fuselet.ir.shapes import Shapes, view_strides
-from fuselet.ir.sizes import Shape, Symbol
+from fuselet.ir.sizes import Symbol
 from fuselet.loops.attention import Attention, Form, Heads
 from fuselet.loops.plan import Plan
 from fuselet.schedule.attention.written_out import join_attention
-from fuselet.schedule.indexing import dense_strides
-from fuselet.schedule.products.stages import memory_symbols
+from fuselet.schedule.cuts import Cut, TopkCut, Write
 from fuselet.schedule.scheduler import simplified
-
-Write = tuple[Node, Buffer]
 
 
 def plan_around(
@@ -25,70 +21,32 @@ def plan_around(
     features: frozenset[str],
     add_graph: Callable[[Plan, Graph, frozenset[str]], None],
     add_attention: Callable[[Plan, Attention, Form, frozenset[str]], None],
+    add_topk: Callable[[Plan, Buffer, Buffer, bool, frozenset[str]], None] | None = None,
 ) -> Plan:
-    """A target's two functions add the launches, in the order in which they must run."""
+    """A target's functions add the launches, in the order in which they must run."""
     plan = Plan(Shapes(dict(hints)))
-    pending = join_attention(simplified(whole, plan.shapes), plan.shapes).outputs
-    while found := [x for x in graph.in_order(node for node, _ in pending) if x.op is ops.ATTENTION]:
-        cut = _Cut(found[0], pending, plan)
+    pending = join_attention(simplified(whole, plan.shapes, keeps_topk=bool(add_topk)), plan.shapes).outputs
+    while found := [x for x in graph.in_order(node for node, _ in pending) if x.op in _CUTS]:
+        cut = _CUTS[found[0].op](found[0], pending, plan)
         if cut.writes:
             add_graph(plan, Graph(cut.writes), features)
-        add_attention(plan, *cut.attention(), features)
+        if isinstance(cut, _AttentionCut):
+            add_attention(plan, *cut.attention(), features)
+        elif add_topk:
+            add_topk(plan, *cut.buffers(), found[0].attr[1], features)
         pending = cut.rest()
     if pending:
         add_graph(plan, Graph(pending), features)
     return plan
 
 
-class _Cut:
+class _AttentionCut(Cut):
     def __init__(self, node: Node, pending: Sequence[Write], plan: Plan) -> None:
-        self._node, self._pending, self._plan, self._shapes = node, list(pending), plan, plan.shapes
         q, k, v, *mask = node.args
         fewer = _without_repeats(k, plan.shapes), _without_repeats(v, plan.shapes)
         k, v = fewer if plan.shapes.equal(fewer[0].shape[1], fewer[1].shape[1]) else (k, v)
         self._key_heads, operands = k.shape[1], [q, k, v, *mask]
-        sources = [_source(x) for x in operands]
-        self._stored = {x: x.attr for x in sources if x.op is ops.INPUT}
-        self.writes: list[Write] = []
-        early = dict.fromkeys([*(x for x in sources if x not in self._stored), *self._used_later(operands)])
-        read = graph.in_order((x for x, _ in pending), lambda x: x in early or x is node)
-        self._still_read = frozenset().union(
-            *(memory_symbols(x.attr) for x in (*read, *sources) if x.op is ops.INPUT)
-        )
-        for x in early:
-            self._store(x)
-        self._operands = list(map(self._placed, operands))
-
-    def _used_later(self, operands: Sequence[Node]) -> list[Node]:
-        """The values on the way that others need too, and that are too dear to compute twice."""
-        dear: set[Node] = set()
-        for x in graph.in_order(operands):
-            if x.op in (ops.PRODUCT, ops.SCATTER) or not dear.isdisjoint(x.args):
-                dear.add(x)
-        dear = {x for x in dear if not x.op.is_view}
-        later = graph.in_order((x for x, _ in self._pending), lambda x: x in dear or x is self._node)
-        return [x for x in later if x in dear]
-
-    def _store(self, node: Node) -> Buffer:
-        """In the output that is to hold it, such as a cache, unless the old contents are still needed."""
-        for write in self._pending:
-            if write[0] is node and self._still_read.isdisjoint(memory_symbols(write[1])):
-                self._pending.remove(write)
-                self._stored[node] = buffer = self._plan.placed(write[1])
-                break
-        else:
-            self._stored[node] = buffer = self._temporary(node.dtype, node.shape)
-        self.writes.append((node, buffer))
-        return buffer
-
-    def _placed(self, node: Node) -> Buffer:
-        view = _viewed(node, self._stored, self._shapes)
-        if view is None or not (node.shape[3] == 1 or self._shapes.equal(view.strides[3], 1)):
-            self.writes.append((node, view := self._temporary(node.dtype, node.shape)))
-        return view
-
-    def _temporary(self, dtype: DType, shape: Shape) -> Buffer:
-        return self._plan.placed(Buffer(dtype, shape, dense_strides(shape, [1] * len(shape))))
+        super().__init__(node, operands, pending, plan)
 
     def _result(self) -> Buffer:
         node = self._node
@@ -120,24 +78,14 @@ class _Cut:
         found = Attention(*tensors, batch, self._key_heads, group, rows, keys, scale, (*numbers,))
         return found, Form(depth, value_depth, is_causal, scoring)
 
-    def rest(self) -> list[Write]:
-        reads = {
-            node: graph.read(buffer) for node, buffer in self._stored.items() if node.op is not ops.INPUT
-        }
-        copies = rewrite.rebuild((node for node, _ in self._pending), reads)
-        return [(copies[node], buffer) for node, buffer in self._pending]
+
+_CUTS: dict[ops.OpDef, type[_AttentionCut | TopkCut]] = {ops.ATTENTION: _AttentionCut, ops.ARGTOPK: TopkCut}
 
 
 def _heads(buffer: Buffer) -> Heads:
     return Heads(
         buffer.dtype, buffer.address, *(0 if n == 1 else s for n, s in zip(buffer.shape[:3], buffer.strides))
     )
-
-
-def _source(node: Node) -> Node:
-    while node.op.is_view:
-        node = node.args[0]
-    return node
 
 
 def _without_repeats(node: Node, shapes: Shapes) -> Node:
@@ -149,27 +97,3 @@ def _without_repeats(node: Node, shapes: Shapes) -> Node:
         if wide.args[0].shape == resized(wide.shape, 2, 1) and all(shapes.equal(a, b) for a, b in kept):
             return wide.args[0].reshape(resized(node.shape, 1, wide.shape[1]))
     return node
-
-
-def _viewed(node: Node, stored: dict[Node, Buffer], shapes: Shapes) -> Buffer | None:
-    """Where a view of a stored value lies, if it has one stride for each dim."""
-    if node in stored:
-        return stored[node]
-    if (base := _viewed(node.args[0], stored, shapes)) is None:
-        return None
-    assert base.address is not None
-    address = base.address
-    strides: Shape | None
-    match node.op:
-        case ops.PERMUTE:
-            strides = tuple(base.strides[dim] for dim in node.attr)
-        case ops.EXPAND:
-            own = (0 if size == 1 else stride for size, stride in zip(base.shape, base.strides))
-            strides = (*(0,) * (node.ndim - len(base.shape)), *own)
-        case ops.SLICE:
-            dim, start, step = node.attr
-            address += start * base.strides[dim] * node.dtype.itemsize
-            strides = resized(base.strides, dim, base.strides[dim] * step)
-        case _:
-            strides = view_strides(shapes, base.shape, base.strides, node.shape)
-    return None if strides is None else Buffer(node.dtype, node.shape, strides, address)

@@ -17,15 +17,16 @@ if TYPE_CHECKING:
 
 class CpuTarget(CpuLoader):
     def plan(self, graph: Graph, hints: dict[Symbol, int]) -> Plan:
-        if {node.op for node in graph.nodes()}.isdisjoint((ops.PRODUCT, ops.ATTENTION)):
+        if {node.op for node in graph.nodes()}.isdisjoint((ops.PRODUCT, ops.ATTENTION, ops.ARGTOPK)):
             from fuselet.targets.cpu import planning
 
             return planning.plan(graph, hints, self.features)
         from fuselet.schedule.attention.cuts import plan_around
         from fuselet.targets.cpu import product_planning
-        from fuselet.targets.cpu.kernels import attention
+        from fuselet.targets.cpu.kernels import attention, topk
 
-        return plan_around(graph, hints, self.features, product_planning.add_launches, attention.add_launches)
+        adders = product_planning.add_launches, attention.add_launches, topk.add_launches
+        return plan_around(graph, hints, self.features, *adders)
 
     def list_kernel(self, plan: ListPlan, stage: ListStage) -> ListKernel:
         from fuselet.targets.cpu.kernels import lists
