@@ -274,4 +274,7 @@ class Scratch:
         return (self._memory + start).load(self._width).cast(self.dtype)
 
     def __setitem__(self, start: Value, value: Value) -> None:
-        (self._memory + start).store(value.splat(self._width).cast(self._memory.dtype))
+        self.put(start, value, self._width)
+
+    def put(self, start: Value, value: Value, lanes: int) -> None:
+        (self._memory + start).store(value.splat(lanes).cast(self._memory.dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
 from fuselet.codegen.builder import Value
@@ -14,6 +15,8 @@ from fuselet.targets.cpu.emit.scope import Scope, Scratch, VectorWrite
 MOST_STAGED = 32
 
 _FLAT_TILE = 1024
+# Stores are what staging costs, and one of so few lanes seldom crosses a cache line.
+_FEW_LANES = 4
 
 
 def emit_flat_map(scope: Scope, span: Span, staged: Collection[Access]) -> None:
@@ -36,11 +39,22 @@ def emit_flat_map(scope: Scope, span: Span, staged: Collection[Access]) -> None:
     }
 
     def stage(tile: Scope, numbers: list[int], lines: Value) -> None:
-        # Each vector spills into the place of the next line, which then overwrites it.
-        with fn.loop(0, lines) as line, tile.moved({last - 1: line}).vectors(last, length) as (vector, start):
-            vector.evaluate(numbers)
+        """Each vector spills into the place of the next line, which then overwrites it."""
+        if uniform := [number for number in numbers if not nest.steps[number].axes >> last & 1]:
+            spread = functools.partial(spread_over_lines, tile.rebased(), uniform, lines)
+            fn.either(length <= _FEW_LANES, lambda: spread(_FEW_LANES), lambda: spread(scope.width))
+        if others := [number for number in numbers if number not in uniform]:
+            with fn.loop(0, lines) as line:
+                with tile.moved({last - 1: line}).vectors(last, length) as (vector, start):
+                    vector.evaluate(others)
+                    for number in others:
+                        reads[number][line * length + start] = vector.values[number]
+
+    def spread_over_lines(tile: Scope, numbers: list[int], lines: Value, lanes: int) -> None:
+        with fn.loop(0, lines) as line:
+            (one := tile.moved({last - 1: line})).evaluate(numbers)
             for number in numbers:
-                reads[number][line * length + start] = vector.values[number]
+                reads[number].put(line * length, one.values[number], lanes)
 
     with runs(fn, outer, span, most_lines) as run:
         tile = scope.moved(run.along(0))
