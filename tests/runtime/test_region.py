@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fuselet
 from checks import with_python_calls
 from fuselet import compiler, counters
 from fuselet.ir import graph, reals
@@ -237,3 +238,19 @@ def test_a_kernel_runs_on_its_tensors_device(fuse):
     assert all(torch.equal(run(x, 2.0), x / 2) for _ in range(2))
     assert run(x.to("cuda:0"), 2.0) is MISSING
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_a_check_fails_a_replay_before_its_write(engine, writes_first):
+    def put(table, ids, count):
+        if writes_first:
+            count.add_(1).sort()
+        return table.index_fill_(0, ids, 1.0)
+
+    fused, table, count = fuselet.fuse(put), torch.zeros(4), torch.zeros(2)
+    for _ in range(3):
+        fused(table, torch.tensor([0, 1]), count)
+    with pytest.raises(IndexError):
+        fused(table, torch.tensor([2, 4]), count)
+    assert (table.tolist(), count[0]) == ([1, 1, 0, 0], 4 * writes_first)
+    assert fused(table, torch.tensor([3, 3]), count).tolist() == [1, 1, 0, 1]

@@ -13,7 +13,17 @@ import torch
 from fuselet.capture import trees
 from fuselet.capture.python.guards import Check
 from fuselet.capture.python.sources import Source, is_unchanged
-from fuselet.capture.tape import CallStep, Construct, Effect, GuardStep, RecheckStep, RegionStep, Slot, Step
+from fuselet.capture.tape import (
+    CallStep,
+    CheckStep,
+    Construct,
+    Effect,
+    GuardStep,
+    RecheckStep,
+    RegionStep,
+    Slot,
+    Step,
+)
 from fuselet.capture.trace import Trace
 from fuselet.capture.values.real import RealTensor
 from fuselet.ir import reals
@@ -41,7 +51,12 @@ def build(
         if step.effect > effect:
             effect = step.effect
             replay.commit(handler_after(effect, False))
-        if not isinstance(step, GuardStep):
+        # Before any effect a check just misses, so torch raises, inside the function's own `try`.
+        if isinstance(step, CheckStep) and effect:
+            replay.commit(step.raise_error)
+            replay.add(step)
+            replay.commit(handler_after(effect, False))
+        elif not isinstance(step, GuardStep):
             replay.add(step)
         elif step.sources or step.checks:
             replay.commit(handler_after(effect, True))
@@ -98,6 +113,8 @@ class _Replay:
         b = self._b
         if isinstance(step, RecheckStep):
             self._bind(step.new, self._handles[step.old])
+        elif isinstance(step, CheckStep):
+            b.check_region(step.region, step.flag, [self._handles[operand] for operand in step.operands])
         elif isinstance(step, RegionStep):
             outputs = b.region(step.region, [self._handles[operand] for operand in step.operands])
             for slot, handle in zip(step.result, outputs, strict=True):

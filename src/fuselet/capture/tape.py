@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -90,7 +90,7 @@ class CallStep:
         self.function, self.args, self.kwargs, self.result = function, args, kwargs or {}, result
         self.modes, self.effect = modes, effect
         self.computes = computes
-        """False if it only makes views, counts versions or tests a flag, which an executable need not do."""
+        """False if it only makes views or counts versions, which an executable need not do."""
 
 
 class RegionStep:
@@ -98,6 +98,18 @@ class RegionStep:
         self, region: Region, operands: Sequence[Slot], result: Sequence[Slot], effect: Effect = Effect.NONE
     ) -> None:
         self.region, self.operands, self.result, self.effect = region, operands, result, effect
+
+
+class CheckStep(RegionStep):
+    """A region that writes, to the address `flag`, whether the call must raise an error."""
+
+    def __init__(self, region: Region, operands: Sequence[Slot], flag: Symbol, error: Exception) -> None:
+        super().__init__(region, operands, ())
+        self.flag, self._error = flag, (type(error), str(error))
+
+    def raise_error(self, *_: object) -> NoReturn:
+        kind, message = self._error
+        raise kind(message)
 
 
 class RecheckStep:

@@ -89,7 +89,7 @@ class _Recording:
         self._launches: list[Sequence[int]] = []
         self._calls: list[tuple[Routine, Call]] = []
         self._steps = list(interpreter.STEPS)
-        for op in (Op.CALL, Op.REGION, Op.ALLOCATE, Op.LAUNCH_CPU, Op.LAUNCH_CUDA):
+        for op in (Op.CALL, Op.REGION, Op.CHECK_REGION, Op.ALLOCATE, Op.LAUNCH_CPU, Op.LAUNCH_CUDA):
             self._steps[op] = getattr(self, f"_{op.name.lower()}")
 
     def follow(self, program: Program, call: Call) -> tuple[Routine, Any]:
@@ -120,11 +120,6 @@ class _Recording:
         if type(function) is Routine:
             guards, frame[result] = self.follow(function.program, (args[0], args[1]))
             self._calls.append((guards, _replaced(tuple(args), self.arena.untracked)))
-        elif function in (bool, launching.raise_if) and isinstance(args[0], torch.Tensor):
-            from fuselet.targets.cpu.kernels.sequence import check_words
-
-            self._launches.append(check_words(args[0].data_ptr(), ctypes.addressof(self.failed)))
-            frame[result] = False
         else:
             frame[result] = function(*args, **(frame[keywords] or {}))
 
@@ -139,6 +134,14 @@ class _Recording:
         results = self._run(plan.code[plan.guards :], own)
         for register, value in zip(registers[count:], results):
             frame[register] = value
+
+    def _check_region(self, frame: list[Any], *operands: int) -> None:
+        from fuselet.targets.cpu.kernels.sequence import check_words
+
+        flag = self.arena.take([1], [1], torch.bool)
+        frame[operands[-1]] = flag.data_ptr()
+        self._region(frame, *operands[:-1])
+        self._launches.append(check_words(flag.data_ptr(), ctypes.addressof(self.failed)))
 
     def _allocate(self, frame: list[Any], result: int, address: int, *operands: int) -> None:
         _, dtype, _, *dims = operands

@@ -71,6 +71,8 @@ class Op(IntEnum):
 
     # Running kernels
     REGION = auto()  # table, INPUT_COUNT, *integers, *results
+    # Fails if the region sets a byte, whose address it finds in `flag`. That is one of the integers.
+    CHECK_REGION = auto()  # table, INPUT_COUNT, *integers, flag
     ALLOCATE = auto()  # result, its address, allocator, dtype, HUGE_PAGES, *sizes, *strides
     LAUNCH_CPU = auto()  # profiling, name, blocks, entry point, *parameters
     LAUNCH_CUDA = auto()  # profiling, name, blocks, function, threads, early, context, stream, *parameters

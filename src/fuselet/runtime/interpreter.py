@@ -5,6 +5,7 @@ Each instruction is a function of the frame and its operands, which returns True
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
@@ -269,6 +270,12 @@ def _region(frame: Frame, table: int, count: int, *registers: int) -> None:
         results = frame[table].miss(inputs)
     for register, value in zip(registers[count:], results):
         frame[register] = value
+
+
+def _check_region(frame: Frame, *operands: int) -> bool:
+    frame[operands[-1]] = ctypes.addressof(flag := ctypes.c_bool())
+    _region(frame, *operands[:-1])
+    return flag.value
 
 
 def _allocate(

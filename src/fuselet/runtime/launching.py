@@ -79,11 +79,6 @@ def raise_launch_error(status: int) -> None:
     driver.check(status, "cuLaunchKernel")
 
 
-def raise_if(flag: torch.Tensor, kind: type[Exception], message: str) -> None:
-    if flag:
-        raise kind(message)
-
-
 def begin_range(name: str) -> Any:
     """Opens a range in the running profiler's trace."""
     profiled = private.profiler_range(name)

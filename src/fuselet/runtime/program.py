@@ -314,12 +314,20 @@ class ProgramBuilder(ObjectBuilder):
 
     def region(self, region: Runnable, keep: Iterable[Handle] = ()) -> builtins.list[Handle]:
         """Runs the region's kernels, which use the memory of `keep`. Gives the outputs that it allocates."""
+        operands, outputs = self._region_operands(region), [self._owner() for _ in region.allocated]
+        self._use(Op.REGION, keep, *operands, *outputs)
+        return outputs
+
+    def check_region(self, region: Runnable, flag: Symbol, keep: Iterable[Handle] = ()) -> None:
+        """That the region writes False to the address `flag`. A tensor for it would double the cost."""
+        self._known[flag] = address = self._register()
+        self._use(Op.CHECK_REGION, keep, *self._region_operands(region), address)
+
+    def _region_operands(self, region: Runnable) -> builtins.list[int]:
         inputs = [self._atom(symbol) for symbol in region.symbols]
         for number in region.fallible:
             self.evaluate(number)
-        outputs = [self._owner() for _ in region.allocated]
-        self._use(Op.REGION, keep, self.constant(region.table), len(inputs), *inputs, *outputs)
-        return outputs
+        return [self.constant(region.table), len(inputs), *inputs]
 
     def tuple(self, items: Sequence[Handle]) -> Handle:
         return self._produce(Op.TUPLE, items, *items)

@@ -21,7 +21,6 @@ from fuselet.errors import Unsupported, require
 from fuselet.ir import graph, ops
 from fuselet.ir.graph import Node
 from fuselet.runtime import private
-from fuselet.runtime.launching import raise_if
 from fuselet.runtime.private.assertions import assert_on_device
 
 # Compile time grows faster than a region does, and a GPU kernel takes only so many parameters.
@@ -119,13 +118,7 @@ class LazyCalls:
             assert_on_device(holds.tensor, str(error))
             trace.tape.add(CallStep(assert_on_device, [holds.known, str(error)]))
             return
-        (flag,) = trace.regions.run([(anywhere, ())], [], torch.device("cpu"))
-        require(not flag.tensor, str(error))
-        if trace.tape.effect:
-            trace.tape.add(CallStep(raise_if, [flag.known, type(error), str(error)], computes=False))
-        else:
-            # As a guard, it leaves the raising to torch, inside the function's own `try`.
-            trace.tape.add(CallStep(bool, [flag.known], result=False, computes=False))
+        require(not trace.regions.check(anywhere, error), str(error))
 
     def compute(self, tensor: Traced) -> None:
         holders = [x for x in self._trace.proxies.alive() if proxy.traced(x).storage is tensor.storage]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import torch
 from fuselet import compiler
 from fuselet.capture import trees
 from fuselet.capture.gradients import nodes, paths
-from fuselet.capture.tape import CallStep, Construct, Effect, Launches, RegionStep, Step, Tape
+from fuselet.capture.tape import CallStep, CheckStep, Construct, Effect, Launches, RegionStep, Step, Tape
 from fuselet.capture.tensors.table import TensorTable
 from fuselet.capture.values.real import AliasSet, Memory, RealTensor, dense_like, memory_of
 from fuselet.capture.values.strides import contiguous
@@ -94,6 +95,18 @@ class Regions:
         self._tape.regions += 1
         return self._run_directly(outputs, writes, device, self.launch)
 
+    def check(self, condition: Node, error: Exception) -> bool:
+        """The value of a bool on the CPU. If it is False, a replay that finds it True fails with `error`."""
+        self._tape.regions += 1
+        inputs, flag = inputs_of([condition]), ctypes.c_bool()
+        address = self._shapes.symbol("flag", ctypes.addressof(flag))
+        placed = condition, Buffer(condition.dtype, (), (), address.size)
+        region, _ = self._compile(inputs, [placed], torch.device("cpu"))
+        region.run(self._shapes.hints)
+        if not flag:
+            self._tape.add(CheckStep(region, [memory.known for memory in inputs], address, error))
+        return flag.value
+
     def run_differentiable(
         self,
         outputs: Sequence[Output],
@@ -170,22 +183,12 @@ class Regions:
         launch: Launch,
     ) -> list[Memory]:
         inputs = inputs_of([*(node for node, _ in outputs), *(write.node for write in writes)])
-        shapes, resolve = self._shapes, functools.cache(self._shapes.resolve)
-        reads: dict[Node, Node] = {}
-        for memory, uses in inputs.items():
-            buffer = Buffer(uses[0].dtype, *memory.known.layout(shapes), memory.known.start(shapes))
-            reads.update(dict.fromkeys(uses, graph.read(rewrite.map_sizes(resolve, buffer))))
         placed = [(node, Buffer(node.dtype, node.shape, strides)) for node, strides in outputs]
         for write in writes:
-            target, start = write.target, write.memory.known.start(shapes)
+            target, start = write.target, write.memory.known.start(self._shapes)
             address = start + target.offset * write.memory.known.kind.dtype.itemsize
             placed.append((write.node, Buffer(target.dtype, target.shape, target.strides, address)))
-        copies = rewrite.rebuild((node for node, _ in placed), reads, resolve)
-        whole = Graph([(copies[node], rewrite.map_sizes(resolve, buffer)) for node, buffer in placed])
-
-        if log := self._tape.log:
-            log.forward.append(Launches(whole, shapes.hints, device, log.lines_of([x for x, _ in placed])))
-        region = compiler.compile_graph(whole, device, self._tape.name)
+        region, whole = self._compile(inputs, placed, device)
         memories = self._adopt(launch(region, whole), outputs)
         operands = [memory.known for memory in (*inputs, *(write.memory for write in writes))]
         results = [memory.known for memory in memories]
@@ -195,6 +198,21 @@ class Regions:
             private.bump_versions(tuple(memory.tensor for memory in written))
             self._tape.add(CallStep(private.bump_versions, [tuple(x.known for x in written)], computes=False))
         return memories
+
+    def _compile(
+        self, inputs: Inputs, placed: Sequence[tuple[Node, Buffer]], device: torch.device
+    ) -> tuple[Region, Graph]:
+        shapes, resolve = self._shapes, functools.cache(self._shapes.resolve)
+        reads: dict[Node, Node] = {}
+        for memory, uses in inputs.items():
+            buffer = Buffer(uses[0].dtype, *memory.known.layout(shapes), memory.known.start(shapes))
+            reads.update(dict.fromkeys(uses, graph.read(rewrite.map_sizes(resolve, buffer))))
+        copies = rewrite.rebuild((node for node, _ in placed), reads, resolve)
+        whole = Graph([(copies[node], rewrite.map_sizes(resolve, buffer)) for node, buffer in placed])
+
+        if log := self._tape.log:
+            log.forward.append(Launches(whole, shapes.hints, device, log.lines_of([x for x, _ in placed])))
+        return compiler.compile_graph(whole, device, self._tape.name), whole
 
     def _attach(
         self,

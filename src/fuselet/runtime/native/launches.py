@@ -32,10 +32,17 @@ def define_tuple_of_ints(module: Module, layout: abi.Offsets) -> None:
     w.fn.finish(w.word(0))
 
 
-def region(s: InstructionWriter) -> None:
+def check_region(s: InstructionWriter) -> None:
+    (flag := s.local()).store(0)
+    s[s.count - 1] = flag.address()
+    region(s, s.word(0))
+    s.fail_if(flag.load().ne(0))
+
+
+def region(s: InstructionWriter, outputs: Value | None = None) -> None:
     table, count = s[0], s.literal(1)
     inputs, first_output = s.gather(2, count, s.scratch), count + 2
-    results, outputs = inputs + count, s.count - first_output
+    results, outputs = inputs + count, s.count - first_output if outputs is None else outputs
     outcome = s.call("dispatch", table, inputs, count, results)
     s.raise_if(outcome.eq(ExitCode.RAISED))
     with s.fn.when(outcome.eq(ExitCode.MISSED), rarely=True):
