@@ -251,6 +251,6 @@ def test_a_check_fails_a_replay_before_its_write(engine, writes_first):
     for _ in range(3):
         fused(table, torch.tensor([0, 1]), count)
     with pytest.raises(IndexError):
-        fused(table, torch.tensor([2, 4]), count)
+        fused(table, torch.tensor([4, 2]), count)
     assert (table.tolist(), count[0]) == ([1, 1, 0, 0], 4 * writes_first)
     assert fused(table, torch.tensor([3, 3]), count).tolist() == [1, 1, 0, 1]
