@@ -70,7 +70,6 @@ class PackedTiles(Tiler):
     def multiply(self, column: Value, start: Value, rows: Value, depth: Value, columns: Value) -> None:
         """`start` is the first term."""
         fn, runs, padded = self.fn, depth // RUN, round_up(rows, self.rows)
-        self._pad_x(rows, depth)
         with fn.loop(0, padded) as row:
             with fn.loop(0, round_up(columns, TILE), self.width) as n:
                 (self.sums_row(row) + n).store(self._zero())

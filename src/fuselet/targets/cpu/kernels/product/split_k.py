@@ -121,11 +121,12 @@ def _multiply(fn: Function, body: ProductBody, work: _Work, team: _Threads) -> N
         first_row, start = (group - member * groups) * ROWS, piece * tiler.piece
         rows, depth = (product.rows - first_row).min(ROWS), (product.depth - start).min(tiler.piece)
         layer = products.OperandEvaluator.layer_of(x, member)
+        tiler.pad_x(rows, depth)
         with fn.loop(0, rows) as row:
 
             def stage_x(k: Value, lanes: int) -> None:
                 value = products.read(element(x, first_row + row, start + k, layer), x.dtype, lanes)
-                (tiler.x_row(row) + k).store(value)
+                tiler.stage_x(row, k, value)
 
             _vector_loop(depth, x.depth_stride.eq(1), stage_x)
         if isinstance(tiler, packed.PackedTiles):

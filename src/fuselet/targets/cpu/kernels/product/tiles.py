@@ -72,11 +72,15 @@ class Tiler:
         start = self.sums_row(first)
         return [start + row * self._sums_stride for row in range(self.rows)]
 
-    def _pad_x(self, rows: Value, depth: Value) -> None:
-        """Zeros to the end of the last tile: what the stack held may be denormal, and slow."""
+    def pad_x(self, rows: Value, depth: Value) -> None:
+        """Zeros to the end of the last tile, before x is staged: the stack may hold slow denormals."""
         with self.fn.loop(0, round_up(rows, self.rows)) as row:
-            with self.fn.loop((row < rows).select(depth, 0), depth + 1, self.width) as k:
-                (self.x_row(row) + k).store(self._zero())
+            with self.fn.loop((row < rows).select(depth & -self.width, 0), depth + 1, self.width) as k:
+                self.stage_x(row, k, self._zero())
+
+    def stage_x(self, row: Value, k: Value, value: Value) -> None:
+        """`k` is a multiple of the value's lanes."""
+        (self.x_row(row) + k).store(value)
 
     def _zero(self) -> Value:
         return self.fn.constant(0, float32, self.width)
@@ -112,10 +116,18 @@ class AlongDepth(Tiler):
             self.vectors = 3  # each takes two registers
         self.grain, self.width = self.vectors, DOT_LANES if self.has_fma else self.width
 
+    def stage_x(self, row: Value, k: Value, value: Value) -> None:
+        """Two rows that share a register take turns, `width` terms at a time, so that one load fills it."""
+        if self.height == self.rows:
+            super().stage_x(row, k, value)
+            return
+        place = self.x_row(row & -2) + ((k & -self.width) + k + (row & 1) * self.width)
+        for at in range(0, value.lanes, self.width):
+            (place + 2 * at).store(value.shuffle(range(at, min(at + self.width, value.lanes))))
+
     def multiply(self, first: Pointer, end: Pointer, rows: Value, depth: Value, columns: Value) -> None:
         assert isinstance(self.w, Matrix)
         fn, stride = self.fn, self.w.line_stride
-        self._pad_x(rows, depth)
         whole, lead = depth & -self.width, _COLUMN_BYTES_AHEAD // self.w.dtype.itemsize
         next_tile = (stride * self.vectors).max(lead)
         with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
@@ -159,7 +171,6 @@ class AlongDepth(Tiler):
                         )
             return tile
 
-        self._pad_x(rows, depth)
         with fn.loop(0, columns, self.vectors) as n, fn.loop(0, rows, self.rows) as row:
             is_quick = self.has_fma and bool(quick.products)
             self._leave(tile := sums(quick if is_quick else plain, n, row), row, n)
@@ -176,10 +187,9 @@ class AlongDepth(Tiler):
                 (sums + n).store(result)
 
     def _x_vectors(self, xs: Sequence[Pointer], k: Value) -> Iterator[Value]:
-        vectors = ((x + k).load(self.width) for x in xs)
-        if self.height == self.rows:
-            return vectors
-        return (first.shuffle(range(2 * self.width), second) for first, second in zip(vectors, vectors))
+        together = self.rows // self.height
+        offset = k if together == 1 else k * together
+        return ((x + offset).load(self.width * together) for x in xs[::together])
 
     def _weights(self, pointer: Pointer) -> Value:
         """Once for each row that a vector holds."""
@@ -235,7 +245,6 @@ class AlongColumns(Tiler):
         assert isinstance(w, Matrix)
         line = LINE_BYTES // w.dtype.itemsize
         lead = max(_ROW_BYTES_AHEAD // w.dtype.itemsize, _VECTORS_AHEAD * self.width)
-        self._pad_x(rows, depth)
         with fn.loop(0, round_up(rows, self.rows)) as row:
             with fn.loop(0, round_up(columns, self.grain), self.width) as n:
                 (self.sums_row(row) + n).store(self._zero())
