@@ -38,7 +38,7 @@ def silu(x: Node) -> Node:
 def _tanh_gelu(x: Node) -> Node:
     def derivative(g: Node, y: Node, x: Node, square: Node, gate: Node) -> list[Node]:
         inner_slope = square.apply("fma", 3 * _CUBIC, _LINEAR)
-        return [g * gate * (x * (1 - gate)).apply("fma", inner_slope, 1)]
+        return [g * (x * gate * (1 - gate)).apply("fma", inner_slope, gate)]
 
     square = x * x
     gate = (x * square.apply("fma", _CUBIC, _LINEAR)).apply("sigmoid")

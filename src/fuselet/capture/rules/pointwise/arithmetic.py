@@ -14,7 +14,7 @@ from fuselet.capture.rules.pointwise.comparisons import is_infinite
 from fuselet.capture.rules.registry import Function, rule
 from fuselet.capture.values.traced import Traced
 from fuselet.errors import require
-from fuselet.ir.dtypes import bool_, int32
+from fuselet.ir.dtypes import bool_, float64, int32
 from fuselet.ir.graph import Node, const, where
 from fuselet.passes.autodiff import with_gradient, with_zero_gradient
 
@@ -204,5 +204,7 @@ def lerp(call: Call, x: Traced, end: Traced, weight: Any) -> Traced:
     # Measured from the nearer end, so that both ends are exact.
     near_start = abs(share) < 0.5
     value = where(near_start, share, share - 1).apply("fma", b - a, where(near_start, a, b))
-    result = with_gradient(value, lambda g, y, a, b, w: [g * (1 - w), g * w, g * (b - a)], a, b, share)
+    # A number near 1 is taken from 1 before it is rounded.
+    rest = 1 - share if isinstance(weight, Traced) else (1 - call.value(weight, float64)).cast(share.dtype)
+    result = with_gradient(value, lambda g, y, a, b, w, r: [g * r, g * w, g * (b - a)], a, b, share, rest)
     return call.pointwise(result, *call.tensors)

@@ -108,8 +108,9 @@ def rad2deg(x: Node) -> Node:
 
 @formula("sinc special_sinc")
 def sinc(x: Node) -> Node:
-    turn = where(x.eq(0), 1, x) * math.pi
-    return where(x.eq(0), 1, turn.apply("sin") / turn)
+    is_tiny = abs(x) < 2.0**-100  # Further down, the terms of the gradient would overflow.
+    turn = where(is_tiny, 1, x) * math.pi
+    return where(is_tiny, 1, turn.apply("sin") / turn)
 
 
 @rule("logit special_logit")
