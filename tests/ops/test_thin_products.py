@@ -24,7 +24,7 @@ def leaves(trained=SHAPES):
 
 
 @pytest.mark.parametrize("drops", [False, True])
-@pytest.mark.parametrize(("trained", "count"), [(SHAPES, 4), (["a", "b"], 4), (["x"], 2), (["bias"], 2)])
+@pytest.mark.parametrize(("trained", "count"), [(SHAPES, 4), (["a", "b"], 4), (["x", "a"], 3), (["b"], 0)])
 def test_results_and_gradients(trained, count, drops):
     def results(fn, tensors):
         y = fn(*tensors, kept)

@@ -32,6 +32,7 @@ def serves(
     return (
         all(type(each) in (Tensor, torch.nn.Parameter) and each.dtype == torch.float32 for each in tensors)
         and len(a) <= min(_MOST_RANK, blas.most_rows(x.device, x.dtype))
+        and (a.requires_grad or not torch.is_grad_enabled())  # A frozen `a` is meant to spare keeping x.
         and not torch.is_autocast_enabled("cpu")
         and not ThreadModes.current().intercepted
     )
@@ -60,7 +61,8 @@ class _AdaptedLinear(torch.autograd.Function):
         hidden = _thin_product(a, source, scale)
         ctx.scale, ctx.is_dropped = scale, dropped is not None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, source, a, b, hidden)
+        for_x, for_weight, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None, source, a, b, hidden)
         return blas.linear(x, weight, bias).addmm_(hidden.T, b.T)
 
     @staticmethod
@@ -74,7 +76,7 @@ class _AdaptedLinear(torch.autograd.Function):
                 hidden = _thin_product(a, source, ctx.scale)
             grad = grad.contiguous()
             back = _thin_product(b.T, grad, ctx.scale)
-            of_b = _thin_product(hidden, grad.T, 1.0).T if for_b else None
+            of_b = _thin_product(hidden, grad.T, 1.0).T.contiguous() if for_b else None
             of_x = blas.linear(grad, weight.T) if for_x else None
             if of_x is not None and not ctx.is_dropped:
                 of_x.addmm_(back.T, a)
