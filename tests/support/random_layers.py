@@ -114,8 +114,6 @@ def _in_float64(args):
 
 
 def _aligned(x):
-    if x.dim() < 4:
-        return x
     return x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(x.requires_grad)
 
 
@@ -127,7 +125,10 @@ def check(program, device):
     fn = program.function()
     fused = fuselet.fuse(fn)
     for args in (*program.calls, program.calls[0]):
-        if device != "cpu":  # torch's own attention crashes there on keys that are not aligned.
+        if device != "cpu" and "attend(" in program.source:
+            # torch's own attention crashes on keys or masks that are not aligned. Its cuDNN backward keeps
+            # the strides of the first gradient that it gets, so it is wrong for a second layout.
+            torch.backends.cuda.enable_cudnn_sdp(False)
             args = tree_map_only(torch.Tensor, _aligned, args)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)
