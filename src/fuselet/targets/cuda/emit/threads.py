@@ -31,13 +31,15 @@ def entry_point(name: str, features: frozenset[str], most_threads: int, **direct
     return fn
 
 
-def early_entry_point(name: str, features: frozenset[str], most_threads: int, **directives: int) -> Function:
+def early_entry_point(
+    name: str, features: frozenset[str], most_threads: int, *, releases: bool = True, **directives: int
+) -> Function:
     """The same, for a kernel of a decoding step, which calls `wait_for_last_kernel` itself.
 
-    It lets the next kernel start at once, so that its blocks prefetch and wait wherever there is room.
+    If it `releases` the next kernel, its blocks start at once, to prefetch and wait where there is room.
     """
     fn = _kernel(name, features, most_threads, directives)
-    if "early_start" in features:
+    if releases and "early_start" in features:
         ptx(fn, "griddepcontrol.launch_dependents;")
     return fn
 

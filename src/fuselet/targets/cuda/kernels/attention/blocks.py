@@ -28,7 +28,7 @@ def start(
 ) -> tuple[Function, Attention, Value]:
     """A kernel that has not yet waited, its parameters, and its block's unit. A cluster takes all pieces."""
     cluster = {"cluster_dim": code.cluster} if code.cluster > 1 else {}
-    fn = threads.early_entry_point("attention", features, PIECE, minctasm=resident, **cluster)
+    fn = threads.early_entry_point("attention", features, PIECE, releases=True, minctasm=resident, **cluster)
     block, clusters = threads.block_index(fn), threads.block_count(fn) // code.cluster
     unit = block % code.cluster * clusters + block // code.cluster
     return fn, arguments.replace(tree, lambda _: fn.parameter(int64)), unit

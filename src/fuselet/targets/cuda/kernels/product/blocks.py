@@ -34,10 +34,14 @@ class Block(NamedTuple):
     resident: int
     """How many must fit on a multiprocessor. Unless told, the assembler delays loads to save registers."""
     short_strides: bool
+    releases: bool = True
+    """Whether the next kernel may start before this one's blocks end."""
 
     def early_entry_point(self, name: str, features: frozenset[str]) -> Function:
         cluster = {"cluster_dim": self.cluster} if self.cluster > 1 else {}
-        return threads.early_entry_point(name, features, self.warps * WARP, minctasm=self.resident, **cluster)
+        return threads.early_entry_point(
+            name, features, self.warps * WARP, releases=self.releases, minctasm=self.resident, **cluster
+        )
 
     def narrowed(self, product: Product) -> Product:
         """A stride that is known to fit 32 bits takes one instruction to multiply, and not four."""

@@ -19,7 +19,8 @@ _EARLY_LINES, _LINE_BYTES = 128, 128
 def weights(tiling: Tiling, own: Weights, tile: Tile, sharers: int, block_size: int) -> None:
     """The start of each column of the tile. `sharers` is how many weights go through K together."""
     w, thread = own.operand, threads.thread_index(tile.row.fn).cast(int32)
-    lines = _EARLY_LINES // sharers
+    # Along the columns, two blocks share each line.
+    lines = _EARLY_LINES // sharers * (2 if isinstance(w, Matrix) and not tiling.along_depth else 1)
     if isinstance(w, Matrix) and w.pick:
         return  # The last kernel may be what picks the matrix.
     for line in (thread + first for first in range(0, lines, block_size)):

@@ -22,7 +22,7 @@ from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size
 from fuselet.loops.descriptions import describe
 from fuselet.loops.plan import Kernel, Launch, Plan
-from fuselet.loops.product import ROWS, Computed, Packed, Task
+from fuselet.loops.product import ROWS, Computed, Matrix, Packed, Task
 from fuselet.records import NamedTuple
 from fuselet.targets.cuda.emit import threads
 from fuselet.targets.cuda.emit.threads import WARP
@@ -186,6 +186,9 @@ def _block(
                 and shapes.at_least(warps, chunks)
             ):
                 return block._replace(warps=warps, cluster=CLUSTER)
+    # Tiles along the columns are few and long. Blocks that start early would crowd some multiprocessors.
+    if any(isinstance(p.w, Matrix) and not t.along_depth for p, t in every):
+        block = block._replace(releases=shapes.less(tiles, _FEW_TILES // 2))
     # With 32 sums, or with 8 rows of widened halves, a thread takes over 128 registers.
     if any(t.height > 2 * ROWS for t in tilings) or any(
         not (t.tensor_cores or t.one_row or (t.along_depth and t.vector <= 8))
