@@ -215,3 +215,14 @@ def test_the_launcher_does_the_arithmetic_on_scalars_unless_it_divides_by_zero(d
     for number in (0.5, 1.0, 0.25):
         example.resize(5, to_bits(number))
         example.check(graph, device, region=region, tolerance=0)
+
+
+@pytest.mark.parametrize(("count", "levels"), [(50, 1), (400, 2)])
+def test_gathered_values_that_all_meet_each_other_are_stored_first(count, levels, device):
+    def ranks(x, ids):
+        chosen = x[ids]
+        return (chosen[:, None] < chosen).sum(1)
+
+    args = torch.randn(1000), torch.randint(1000, (count,))
+    assert len(fuselet.explain(ranks, target="sm_90")(*args).kernels) == levels
+    assert_matches_eager(ranks, *args, device=device, exact=True)

@@ -13,7 +13,7 @@ from fuselet.records import NamedTuple
 
 _LOW = (1 << 32) - 1
 # Ranking by counting compares every pair, so it gets only rows of a few times k, or few pairs in all.
-_RANKED, _SHORTEST_TO_CUT, _FEW_PAIRS = 3, 96, 1 << 18
+_RANKED, _SHORTEST_TO_CUT, _FEW_PAIRS = 3, 96, 1 << 22
 
 
 def expand_topk(whole: Graph, shapes: Shapes) -> Graph:

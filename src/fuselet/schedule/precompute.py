@@ -21,6 +21,9 @@ from fuselet.schedule.reductions import AnnotatedGraph
 _WORTH_STORING = 16
 _LEAST_REUSE = 8
 
+# A gather by element is a chain of dependent loads, so repeating it soon takes longer than a launch.
+_ELEMENTS_FOR_GATHERS, _REUSE_FOR_GATHERS = 2**15, 64
+
 _LONGEST_RUN_TO_FILL = 31
 _LEAST_REUSE_TO_FILL = 32
 
@@ -71,16 +74,25 @@ def _filled_shape(
 
 def reused_values(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int) -> Iterator[Node]:
     costs: dict[Node, int] = {}
+    gathers: dict[Node, Node] = {}
     for node in annotated.nodes:
         cost = 0
         for arg in node.args:
             if arg.shape == node.shape or not (node.op.is_elementwise or node.op is ops.EXPAND):
                 cost = max(cost, costs[arg])
             elif costs[arg] >= _WORTH_STORING and _varies_innermost(arg, node, annotated):
-                count = sizes.product(node.shape)
-                enough = _LEAST_REUSE * sizes.product(arg.shape)
-                if shapes.at_least(count, least_elements) and shapes.at_least(count, enough):
+                count, own = sizes.product(node.shape), sizes.product(arg.shape)
+                if arg in gathers:
+                    is_reused = shapes.at_least(count, _REUSE_FOR_GATHERS * own)
+                    if is_reused and shapes.at_least(count, _ELEMENTS_FOR_GATHERS):
+                        yield gathers[arg]
+                        continue
+                if shapes.at_least(count, least_elements) and shapes.at_least(count, _LEAST_REUSE * own):
                     yield arg
+        if _gathers_by_element(node):
+            gathers[node] = node
+        elif node.op is ops.RESHAPE and node.args[0] in gathers:
+            gathers[node] = gathers[node.args[0]]
         cost += (
             _WORTH_STORING if node.op is ops.GATHER else node.op.cost * (2 if node.dtype.bits == 64 else 1)
         )
@@ -89,6 +101,10 @@ def reused_values(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int
             node.op is not ops.GATHER and any(costs[arg] < 0 for arg in node.args)
         )
         costs[node] = 0 if node in annotated.stored else -1 if is_reduced else cost
+
+
+def _gathers_by_element(node: Node) -> bool:
+    return node.op is ops.GATHER and node.ndim > 0 and node.ndim - 1 not in node.attr
 
 
 def _varies_innermost(arg: Node, node: Node, annotated: AnnotatedGraph) -> bool:
