@@ -224,5 +224,6 @@ def test_gathered_values_that_all_meet_each_other_are_stored_first(count, levels
         return (chosen[:, None] < chosen).sum(1)
 
     args = torch.randn(1000), torch.randint(1000, (count,))
-    assert len(fuselet.explain(ranks, target="sm_90")(*args).kernels) == levels
+    _check, *kernels = fuselet.explain(ranks, target="sm_90")(*args).kernels
+    assert len(kernels) == levels
     assert_matches_eager(ranks, *args, device=device, exact=True)
