@@ -36,7 +36,11 @@ class Summary(NamedTuple):
 
 def has(key: str) -> bool:
     """Whether `read` is likely to find an entry. This one changes nothing, and warns of nothing."""
-    return os.path.exists(config.cache_directory() / _name(key))
+    directory = config.cache_directory()
+    with contextlib.suppress(OSError), os.scandir(directory) as listing:
+        # An empty cache says no before the source is hashed, so that compiling starts sooner.
+        return any(listing) and os.path.exists(directory / _name(key))
+    return False
 
 
 def read(key: str) -> bytes | None:
