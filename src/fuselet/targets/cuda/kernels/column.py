@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuselet.codegen.builder import Function, Value
+from fuselet.ir import ops
+from fuselet.ir.dtypes import float64
 from fuselet.ir.shapes import Shapes
 from fuselet.ir.sizes import Size, ceil_div
 from fuselet.loops.nest import Access, Nest, Param
@@ -89,11 +91,18 @@ def _share(layout: NestLayout) -> _Share:
         most = _TOTAL_WORDS // sum(-(-partial.access.dtype.itemsize // 4) for partial in nest.partials)
     while lanes > max(most, 2):
         lanes //= 2
-    if nest.kind == "column" and not layout.is_large():  # It is bound by the length of one thread's work.
+    if nest.kind == "column" and _adds_partials(nest):
         return _Share(team, 1, held, transposed)
     others = (store.access for store in nest.stores if store.access not in transposed)
     fits = layout.fills_vectors(lanes) and all(layout.is_aligned(access, lanes) for access in others)
     return _Share(team, lanes if fits and not _is_column_major(layout) else 1, held, transposed)
+
+
+def _adds_partials(nest: Nest) -> bool:
+    """Those are few, so the time is one thread's: it is shortest with one column's float64 arithmetic."""
+    along = [step for step in nest.steps if step.axes & nest.reduced_axes]
+    is_plain = all(step.op is ops.LOAD or (step.op is ops.CAST and step.dtype is float64) for step in along)
+    return is_plain and any(step.dtype is float64 for step in along)
 
 
 def _held(layout: NestLayout, team: Size) -> int:
