@@ -90,9 +90,11 @@ class _Choice:
         length = self._part.size(nest.reduced[0])
         bound = next(each for each in row_short.LENGTH_CLASSES if self._shapes.at_least(each, length))
         lanes = vector_lanes(nest, self._features, lanes_reduce=True)
-        return NestBody(
-            nest, "short_rows", tuple(values_to_keep(nest, self._last)), longest=bound, width=lanes
-        )
+        dense = [a for a in nest.plain_accesses if a.strides[-1] == 1 and a.strides[-2] != 0 and bound > _FEW]
+        staged = [a for a in dense if self._shapes.at_least(length, transpose.block_side(a.dtype))]
+        del staged[map_short.MOST_STAGED :]
+        kept = [n for n in values_to_keep(nest, self._last) if nest.steps[n].attr not in staged]
+        return NestBody(nest, "short_rows", tuple(kept), tuple(staged), bound, lanes)
 
     def _strips_over_short_axes(self, longest: int, length: int) -> Strips | None:
         """Along the last kept axis that is long, if the very last has at most `longest` indices."""

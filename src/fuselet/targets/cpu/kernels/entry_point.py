@@ -26,7 +26,7 @@ class NestBody(NamedTuple):
     kept_values: tuple[int, ...] = ()
     """The steps that stay on the stack from one pass to the next."""
     staged: tuple[Access, ...] = ()
-    """What a flat map takes through the stack."""
+    """What a flat map or short rows take through the stack."""
     longest: int | None = None
     """A bound on the length of short rows."""
     width: int | None = None
@@ -132,7 +132,7 @@ def emit_body(scope: Scope, body: NestBody, span: Span) -> None:
         case "short_rows":
             from fuselet.targets.cpu.kernels.row_short import emit_short_rows
 
-            emit_short_rows(scope, span, body.kept_values, body.longest or 0)
+            emit_short_rows(scope, span, body.kept_values, body.longest or 0, body.staged)
         case "row_pieces":
             from fuselet.targets.cpu.kernels.row import emit_row_pieces
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fuselet.codegen.builder import Value
 from fuselet.codegen.steps import decode, storage
 from fuselet.ir import ops
+from fuselet.ir.dtypes import DType
 from fuselet.loops.nest import Access, Nest
 from fuselet.targets.cpu.emit.iteration import Span, piece_count, runs
 from fuselet.targets.cpu.emit.scope import Scope
@@ -63,7 +64,7 @@ def emit_transposing_map(scope: Scope, span: Span) -> None:
             access: Strided(tile.pointer(access), tile.stride(access.strides[last])) for access in stages
         }
         for access in loads.values():
-            _transpose(memory[access], Strided(stages[access], _COLUMNS), columns, rows)
+            copy_transposed(memory[access], Strided(stages[access], _COLUMNS), columns, rows)
         with fn.loop(0, rows) as row:
             line = tile.moved({across: row})
             line.hoist((store.value for store in nest.stores), 1 << last)
@@ -81,10 +82,14 @@ def emit_transposing_map(scope: Scope, span: Span) -> None:
                         (stages[access] + position).store(raw.splat(scope.width))
         for access, _ in nest.stores:
             if access in stages:
-                _transpose(Strided(stages[access], _COLUMNS), memory[access], rows, columns)
+                copy_transposed(Strided(stages[access], _COLUMNS), memory[access], rows, columns)
 
 
-def _transpose(source: Strided, target: Strided, lines: Value, length: Value) -> None:
+def block_side(dtype: DType) -> int:
+    return min(_SHUFFLED_BYTES // dtype.itemsize, LARGEST_BLOCK)
+
+
+def copy_transposed(source: Strided, target: Strided, lines: Value, length: Value) -> None:
     """In square blocks, of which the last in each direction overlaps the one before."""
     fn = lines.fn
 
@@ -101,7 +106,7 @@ def _transpose(source: Strided, target: Strided, lines: Value, length: Value) ->
                     destination.store(vector)
                     destination = destination + target.stride
 
-    side = min(_SHUFFLED_BYTES // source.pointer.dtype.itemsize, LARGEST_BLOCK)
+    side = block_side(source.pointer.dtype)
     fn.either(lines.min(length) < side, lambda: copy(1), lambda: copy(side), rarely=True)
 
 
