@@ -196,6 +196,18 @@ def test_a_value_for_each_short_group_is_written_out_so_that_the_loops_join(devi
     example.check(graph, device, tolerance=0)
 
 
+def test_a_map_that_waits_for_partial_sums_finds_its_columns_values_stored(device):
+    example = Example()
+    shape = example.sizes(2**16, 64)
+    x, gain = example.input(shape), example.input(shape[1:])
+    bounded = (gain * gain + gain).apply("abs")
+    graph = outputs(x * bounded - (x * x * bounded).sum([0]))
+    assert example.kinds(graph) == [["column_pieces", "map"], ["column"], ["map"]]
+    (last,) = example.nests(graph)[-1]
+    assert [step.op for step in last.steps if step.op is not ops.LOAD] == [ops.MUL, ops.SUB]
+    example.check(graph, device, tolerance=0)
+
+
 def test_a_sum_waits_for_another_that_reads_the_same_elements(device):
     example = Example()
     shape = example.sizes(2**16, 64)

@@ -19,6 +19,7 @@ from fuselet.schedule.reductions import AnnotatedGraph
 
 # In simple float32 instructions, along the longest chain.
 _WORTH_STORING = 16
+_WORTH_STORING_IN_A_SHARED_LAUNCH = 3
 _LEAST_REUSE = 8
 
 # A gather by element is a chain of dependent loads, so repeating it soon takes longer than a launch.
@@ -73,26 +74,72 @@ def _filled_shape(
 
 
 def reused_values(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int) -> Iterator[Node]:
-    costs: dict[Node, int] = {}
+    costs = _costs(annotated)
     gathers: dict[Node, Node] = {}
     for node in annotated.nodes:
-        cost = 0
         for arg in node.args:
-            if arg.shape == node.shape or not (node.op.is_elementwise or node.op is ops.EXPAND):
-                cost = max(cost, costs[arg])
-            elif costs[arg] >= _WORTH_STORING and _varies_innermost(arg, node, annotated):
-                count, own = sizes.product(node.shape), sizes.product(arg.shape)
-                if arg in gathers:
-                    is_reused = shapes.at_least(count, _REUSE_FOR_GATHERS * own)
-                    if is_reused and shapes.at_least(count, _ELEMENTS_FOR_GATHERS):
-                        yield gathers[arg]
-                        continue
-                if shapes.at_least(count, least_elements) and shapes.at_least(count, _LEAST_REUSE * own):
-                    yield arg
+            if costs[arg] < _WORTH_STORING or not _is_repeated(arg, node, annotated):
+                continue
+            if arg in gathers and _is_reused(arg, node, shapes, _REUSE_FOR_GATHERS, _ELEMENTS_FOR_GATHERS):
+                yield gathers[arg]
+            elif _is_reused(arg, node, shapes, _LEAST_REUSE, least_elements):
+                yield arg
         if _gathers_by_element(node):
             gathers[node] = node
         elif node.op is ops.RESHAPE and node.args[0] in gathers:
             gathers[node] = gathers[node.args[0]]
+
+
+def hoist_into_earlier_launches(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int) -> None:
+    """Stores even cheap operands of the nests that wait for partial sums, since that adds no launch.
+
+    The stored value is a copy, so that the nests that make those sums need not wait for it.
+    """
+    if not (waiting := _waiting_for_partials(annotated)):
+        return
+    costs = _costs(annotated)
+    copies: dict[Node, Node] = {}
+    nodes, annotated.nodes = annotated.nodes, []
+
+    def hoisted(arg: Node, node: Node) -> Node:
+        pays = (
+            costs[arg] >= _WORTH_STORING_IN_A_SHARED_LAUNCH
+            and _is_repeated(arg, node, annotated)
+            and _is_reused(arg, node, shapes, _LEAST_REUSE, least_elements)
+        )
+        if pays and arg not in copies:
+            copy = copies[arg] = Node(ops.EXPAND, [arg], arg.dtype, arg.shape)
+            annotated.spacings[copy] = annotated.spacings[arg]
+            annotated.nodes.append(copy)
+            annotated.stored.add(copy)
+        return copies[arg] if pays else arg
+
+    for node in nodes:
+        if node in waiting:
+            node.args = tuple(hoisted(arg, node) for arg in node.args)
+        annotated.nodes.append(node)
+
+
+def _waiting_for_partials(annotated: AnnotatedGraph) -> set[Node]:
+    """The nodes that serve only results that are made from partial sums."""
+    dependent: set[Node] = set()
+    for node in annotated.nodes:
+        if any(arg.op is ops.PARTIALS or arg in dependent for arg in node.args):
+            dependent.add(node)
+    if not dependent:
+        return dependent
+    early = annotated.stored.union(annotated.outputs) - dependent
+    for node in reversed(annotated.nodes):
+        if node in early:
+            early.update(node.args)
+    return set(annotated.nodes) - early
+
+
+def _costs(annotated: AnnotatedGraph) -> dict[Node, int]:
+    """Of computing an element of each node again."""
+    costs: dict[Node, int] = {}
+    for node in annotated.nodes:
+        cost = max([0, *(costs[arg] for arg in node.args if not _is_broadcast(arg, node))])
         cost += (
             _WORTH_STORING if node.op is ops.GATHER else node.op.cost * (2 if node.dtype.bits == 64 else 1)
         )
@@ -101,13 +148,24 @@ def reused_values(annotated: AnnotatedGraph, shapes: Shapes, least_elements: int
             node.op is not ops.GATHER and any(costs[arg] < 0 for arg in node.args)
         )
         costs[node] = 0 if node in annotated.stored else -1 if is_reduced else cost
+    return costs
+
+
+def _is_broadcast(arg: Node, node: Node) -> bool:
+    return arg.shape != node.shape and (node.op.is_elementwise or node.op is ops.EXPAND)
+
+
+def _is_reused(arg: Node, node: Node, shapes: Shapes, times: int, least_elements: int) -> bool:
+    count = sizes.product(node.shape)
+    return shapes.at_least(count, least_elements) and shapes.at_least(count, times * sizes.product(arg.shape))
 
 
 def _gathers_by_element(node: Node) -> bool:
     return node.op is ops.GATHER and node.ndim > 0 and node.ndim - 1 not in node.attr
 
 
-def _varies_innermost(arg: Node, node: Node, annotated: AnnotatedGraph) -> bool:
-    return any(
+def _is_repeated(arg: Node, node: Node, annotated: AnnotatedGraph) -> bool:
+    """Whether `arg` is broadcast, but varies along the innermost loop, out of which it cannot be moved."""
+    return _is_broadcast(arg, node) and any(
         spacing == 1 and size != 1 for spacing, size in zip(annotated.spacings[node][::-1], arg.shape[::-1])
     )

@@ -31,7 +31,7 @@ from fuselet.schedule.grouping import Grouping, NestGroup, RootWrite
 from fuselet.schedule.indexing import Loops, dense_strides
 from fuselet.schedule.loop_order import bind, bind_scatter
 from fuselet.schedule.lowering import Term, Terms
-from fuselet.schedule.precompute import fill_short_runs, reused_values
+from fuselet.schedule.precompute import fill_short_runs, hoist_into_earlier_launches, reused_values
 from fuselet.schedule.reductions import AnnotatedGraph, order_reductions
 from fuselet.schedule.reshape_elimination import dividing_reshapes, reshape_outputs, store_sources, viewed
 from fuselet.schedule.scatters import in_own_memory, lower_scatters, scatter_writes
@@ -75,6 +75,7 @@ def schedule_in(graph: Graph, shapes: Shapes, limits: Limits) -> tuple[Plan, lis
     annotated.stored.update(node for node in annotated.nodes if node.op is ops.SCATTER)
     fill_short_runs(annotated, shapes, limits.elements_for_reuse)
     annotated.stored.update([*reused_values(annotated, shapes, limits.elements_for_reuse)])
+    hoist_into_earlier_launches(annotated, shapes, limits.elements_for_reuse)
     annotated.stored.update([*values_over_budget(annotated)])
     loops = Loops(shapes, {node.shape[node.attr.dim] for node in annotated.nodes if node.op is ops.SCAN})
     for node in annotated.nodes:
