@@ -32,7 +32,7 @@ from fuselet.capture.python.models.operators import ARITHMETIC, COMPARISONS
 from fuselet.capture.python.models.registry import MODELS, USAGES
 from fuselet.capture.python.purity import Purity
 from fuselet.capture.python.recorder import MOST_FRAMES, Opaque, Recorder, type_of
-from fuselet.capture.python.sources import Source
+from fuselet.capture.python.sources import Source, is_of_ops
 from fuselet.capture.symbolic import concrete
 from fuselet.runtime.instructions import MISSING
 from fuselet.runtime.launcher import NativeCallable
@@ -114,7 +114,7 @@ def _why_foreign(function: Any) -> str:
 def _python(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> Thunk:
     code, verdict, source = function.__code__, purity.of_python(function), r.guards.source_of(function)
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
-    if source and verdict is not Purity.OWN:
+    if source and verdict is not Purity.OWN and not is_of_ops(function.__globals__):
         r.guards.load(source, "own_attribute", "__code__")
         if len(args) < code.co_argcount:
             defaults = containers.spread(r, r.guards.load(source, "own_attribute", "__defaults__"))

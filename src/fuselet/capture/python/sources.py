@@ -60,12 +60,8 @@ class Source(Slot):
         if self.kind == "item":
             return type(parent.value) is tuple
         if self.kind == "lookup":
-            return _is_of_ops(parent.value) and (self.value is MISSING or type(self.value) in _DEFINITIONS)
-        if self.kind != "own_attribute":
-            return False
-        if type(parent.value) is types.FunctionType and self.key in ("__code__", "__defaults__"):
-            return _is_of_ops(parent.value.__globals__)
-        return self.key in _READ_ONLY.get(type(parent.value), ())
+            return is_of_ops(parent.value) and (self.value is MISSING or type(self.value) in _DEFINITIONS)
+        return self.kind == "own_attribute" and self.key in _READ_ONLY.get(type(parent.value), ())
 
     @property
     def label(self) -> Any:
@@ -95,7 +91,7 @@ class Source(Slot):
         return text or f"a {type(self.value).__name__}"
 
 
-def _is_of_ops(namespace: Any) -> bool:
+def is_of_ops(namespace: Any) -> bool:
     """The library's own definitions never change, and guards on them would be much of a small call's time."""
     name = namespace.get("__name__") if type(namespace) is dict else None
     return type(name) is str and name.startswith("fuselet.ops.")
