@@ -192,6 +192,35 @@ def test_large_results_of_blas_ask_for_huge_pages(fresh_programs, monkeypatch, i
     assert got[2].stride() == leaves[1].stride()
 
 
+def overwritten_after_a_copy(linear, w):
+    x = integers(9, 5, 20, dtype=torch.float32, most=2)
+    y = linear(x.transpose(0, 1), w)
+    x.zero_()
+    return torch.autograd.grad(y.sum(), w)
+
+
+def with_a_sparse_gradient(linear, w):
+    x = integers(45, 20, dtype=torch.float32, most=2).requires_grad_()
+    picked = linear(x, w).gather(1, torch.randint(600, (45, 1)), sparse_grad=True)
+    return torch.autograd.grad(picked.sum(), (x, w))
+
+
+def with_turned_rows(linear, w):
+    xs = [integers(20, *rows, dtype=torch.float32, most=2).movedim(0, -1) for rows in ([45], [5, 9])]
+    return torch.autograd.grad(sum(linear(x.requires_grad_(), w).square().sum() for x in xs), xs)
+
+
+@pytest.mark.parametrize("gradients", [overwritten_after_a_copy, with_a_sparse_gradient, with_turned_rows])
+def test_the_gradients_of_a_large_result_are_eagers(monkeypatch, gradients):
+    def results(linear):
+        torch.manual_seed(0)
+        return gradients(linear, integers(600, 20, dtype=torch.float32, most=2).requires_grad_())
+
+    monkeypatch.setattr(blas, "HUGE_ALLOCATION", 1 << 15)
+    fused = fuselet.fuse(lambda x, w: F.linear(x, w))
+    torch.testing.assert_close(results(fused), results(F.linear), rtol=0, atol=0, check_stride=True)
+
+
 class Tagged(torch.Tensor):
     pass
 

@@ -125,6 +125,8 @@ def _is_usual(x: Tensor, weight: Any, bias: Any) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or not _is_usual(x, weight, bias):
         return F.linear(x, weight, bias)
+    if x.dim() > 2 and not x.is_contiguous():  # If this copies, backward keeps the copy, as in eager.
+        x = x.reshape(-1, x.shape[-1]).view(x.shape)
     result: Tensor = _apply(x, weight, bias)
     return result
 
@@ -159,10 +161,11 @@ class _Linear(torch.autograd.Function):
         for_x, for_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.set_materialize_grads(False)
-        ctx.is_turned = weight.stride(0) < weight.stride(1)
         result = x.new_empty(*x.shape[:-1], len(weight))
         advise_huge_pages(result.data_ptr(), result.nbytes)
         out, rows = result.view(-1, len(weight)), x.reshape(-1, weight.shape[1])
+        ctx.is_x_turned = rows.stride() == (1, len(rows))
+        ctx.is_weight_turned = weight.stride(0) < weight.stride(1)
         if is_slow(x):
             _in_float32(out, rows, weight, bias)
         elif bias is None:
@@ -176,12 +179,17 @@ class _Linear(torch.autograd.Function):
         if grad is None:
             return None, None, None
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = grad.reshape(-1, grad.shape[-1])
-        of_weight = None
-        if for_weight:  # It is laid out as the weight is, so that autograd need not copy it.
+        grad = grad if grad.layout == torch.strided else grad.to_dense()
+        rows, of_x, of_weight = grad.reshape(-1, grad.shape[-1]), None, None
+        # Each is laid out as its tensor is, so that autograd need not copy it.
+        if for_x and ctx.is_x_turned:
+            of_x = linear(weight.T, rows).T.reshape(*grad.shape[:-1], -1)
+        elif for_x:
+            of_x = linear(grad, weight.T)
+        if for_weight:
             terms = x.reshape(len(rows), -1).T
-            of_weight = linear(terms, rows.T).T if ctx.is_turned else linear(rows.T, terms)
-        return linear(grad, weight.T) if for_x else None, of_weight, rows.sum(0) if for_bias else None
+            of_weight = linear(terms, rows.T).T if ctx.is_weight_turned else linear(rows.T, terms)
+        return of_x, of_weight, rows.sum(0) if for_bias else None
 
 
 _apply = direct_apply(_Linear)
