@@ -78,6 +78,14 @@ def test_a_float64_deviation_holds_at_any_scale(device):
     torch.testing.assert_close(got, (scale, scale * scale), rtol=0, atol=0)
 
 
+def test_float64_moments_hold_where_the_sum_overflows(device):
+    top = 2.0**1023
+    x = top * torch.tensor([[1, 1, 1, 1], [-1, -1, -1, -1], [1, 0.5, 1, 0.5]], device=device).double()
+    got = fuselet.fuse(lambda x: torch.std_mean(x, 1, correction=0), strict=True)(x)
+    expected = top * x.new_tensor([0, 0, 0.25]), top * x.new_tensor([1, -1, 0.75])
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_norm_that_is_asked_for_in_float64_has_its_precision(dtype, dim, device):

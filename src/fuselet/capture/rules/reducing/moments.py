@@ -35,19 +35,22 @@ def mean_and_squares(x: Node, dims: list[int], stored: DType) -> tuple[Node, Nod
     if 0 in x.shape or (stored.is_half and x.dtype is float32):  # The mean has bits to spare already.
         mean = x.mean(dims)
         return mean, ((x - mean) * (x - mean)).sum(dims)
-    pivot = x.detach()
-    if stored is x.dtype:
-        pivot = pivot.mean(dims)
-    else:
-        for dim in dims:
-            pivot = pivot.slice(dim, 0, 1)
-    pivot = where(abs(pivot) < math.inf, pivot, 0)
+    first = x.detach()
+    for dim in dims:
+        first = first.slice(dim, 0, 1)
+    pivot = x.detach().mean(dims) if stored is x.dtype else first
+    # No wider type holds a sum of float64 values, which may overflow where their mean and spread do not.
+    pivot = _finite_or(pivot, _finite_or(first, 0) if stored is float64 else 0)
     offset = x - pivot
     total = offset.sum(dims)
     shift = total / x.count(dims)
     # Finite values whose squares overflow give infinity, and only others give NaN.
     excess = where(abs(total) < math.inf, (total * shift).apply("minimum", x.dtype.highest), math.nan)
     return pivot + shift, ((offset * offset).sum(dims) - excess).apply("maximum", 0)
+
+
+def _finite_or(value: Node, other: Node | int) -> Node:
+    return where(abs(value) < math.inf, value, other)
 
 
 def _compensated_mean(x: Node, dims: list[int]) -> Node:
@@ -116,7 +119,10 @@ def _spread(
     if not with_mean:
         return result
     # The centre is accurate only beside the spread, which may be far larger than the mean.
-    return result, finish(call, as_mean(_compensated_mean(source.cast(float64), dims)), dims, keepdim)
+    mean = _compensated_mean(source.cast(float64), dims)
+    if x.dtype is float64:
+        mean = _finite_or(mean, _finite_or(centre, mean))
+    return result, finish(call, as_mean(mean), dims, keepdim)
 
 
 for _name in ("var", "std"):
