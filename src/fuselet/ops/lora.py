@@ -124,7 +124,8 @@ def _check(
         _check_stacks(x, a, b, ids)
     _check_scale(scale, a)
     products.check_out("lora", x, b.shape[-2], out, accumulate)
-    overlap.check_memory("lora", out, inputs | {name: x for name, x in optional.items() if x is not None})
+    given = {name: x for name, x in optional.items() if x is not None}
+    overlap.check_memory("lora", out, {**inputs, **given})  # Dynamo 2.6 cannot trace `|` on dicts
 
 
 def _check_stacks(x: Tensor, a: Tensor, b: Tensor, ids: Tensor) -> None:

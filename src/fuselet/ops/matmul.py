@@ -80,6 +80,5 @@ def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     for name, value in (("weight", weight), ("bias", bias)):
         if value is not None and not products.is_autocast(x):
             products.check_dtype("linear", name, value, x)
-    overlap.check_memory(
-        "linear", None, {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
-    )
+    optional = {} if bias is None else {"bias": bias}
+    overlap.check_memory("linear", None, {"x": x, "weight": weight, **optional})

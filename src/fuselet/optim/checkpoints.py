@@ -37,31 +37,37 @@ def _extend(planner: Any) -> None:
 
     @functools.wraps(set_up)
     def set_up_planner(self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any) -> None:
-        if metadata is not None and self.flatten_state_dict:
-            _match_masters(state_dict, metadata.state_dict_metadata)
+        is_matched = metadata is not None and self.flatten_state_dict
+        absent = _match_masters(state_dict, metadata.state_dict_metadata) if is_matched else []
         set_up(self, state_dict, metadata, *args, **kwargs)
+        for holder, key in absent:
+            if key != MASTER:  # A flattened state must keep all its keys for torch 2.6 to unflatten it.
+                holder[key] = None
 
     planner.set_up_planner = set_up_planner
 
 
-def _match_masters(state_dict: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    """Asks for no master that was not saved, and refuses to pass over one that was."""
+def _match_masters(state_dict: dict[str, Any], saved: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Takes out each master that was not saved, and gives its place. Refuses to pass over one that was."""
     entries = list(_entries(state_dict, ""))
     asked = {name for name, _, _ in entries}
     ours = {_address(x) for each in _optimizers for state in each.state.values() for x in state.values()}
     ours.discard(0)
     optimizers = {name.partition(_GROUPS)[0] for name in saved if _GROUPS in name}
     states = tuple(f"{prefix}state." for prefix in optimizers)
+    absent = []
     for name, holder, key in entries:
         parent, _, last = name.rpartition(".")
         master = f"{parent}.{MASTER}"
         if last == MASTER and name not in saved and name.startswith(states):
             del holder[key]
+            absent.append((holder, key))
         elif master in saved and master not in asked and _address(holder[key]) in ours:
             raise ValueError(
                 f"the checkpoint has float32 master weights, such as {master}, which would be lost: "
                 "make the optimizer with master_weights=True"
             )
+    return absent
 
 
 def _entries(tree: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
