@@ -157,7 +157,7 @@ def generate(rng):
         recipe.append((dims, dtype, not is_exact and rng.random() < 0.6, rng.randrange(1000)))
     generator, calls = torch.Generator().manual_seed(rng.randrange(2**31)), []
     sizes = [rng.choice(SIZES if is_exact else SIZES[1:]) for _ in range(ndim)]
-    while math.prod(sizes) > 20_000:
+    while _room(sizes) > 20_000:
         sizes[sizes.index(max(sizes))] //= 4
     for _ in range(2):
         numbers = [rng.choice([0.5, 1.5, -2.0, 3.0, 0.1]), rng.randint(1, 4)]
@@ -191,7 +191,12 @@ def _runs(source, args):
             result.sum().backward()
     except (RuntimeError, IndexError, TypeError, ValueError):
         return False
-    return result.numel() <= 100_000
+    return _room(result.shape) <= 100_000
+
+
+def _room(sizes):
+    """Without the empty dims, which a later op may reduce away."""
+    return math.prod(size for size in sizes if size)
 
 
 def check(program, device):
