@@ -12,6 +12,7 @@ import weakref
 
 import pytest
 import torch
+import torch.utils._pytree as pytree
 import torch.nn.functional as F
 from torch import nn
 
@@ -308,6 +309,19 @@ def test_no_tensor_or_module_is_kept_alive(device):
             references = list(map(weakref.ref, (module, module.weight, x, y)))
             del module, x, y
             assert [reference() for reference in references] == [None] * 4
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("pack", [tuple, list, lambda results: {"results": results}])
+def test_a_traces_results_are_freed_without_the_cycle_collector(pack, device):
+    fused = fuselet.fuse(lambda x, k: pack([x * k, torch.cat([x, x]).sort().values]))
+    gc.disable()
+    try:
+        x = torch.randn(20, 3, device=device, requires_grad=True)
+        references = list(map(weakref.ref, pytree.tree_leaves((x, fused(x, 0.5)))))
+        del x
+        assert [reference() for reference in references] == [None] * 3
     finally:
         gc.enable()
 

@@ -43,7 +43,10 @@ def replace(value: Any, convert: Callable[[Symbolic], Any], outside: Container[i
             done[id(value)] = _updated(value, lambda item: visit(item, depth + 1))
         return done.get(id(value), value)
 
-    return visit(value, 0)
+    try:
+        return visit(value, 0)
+    finally:
+        done.clear()  # `visit` refers to itself, and would hold the user's tensors until the next collection.
 
 
 def _may_hold(value: object) -> bool:
