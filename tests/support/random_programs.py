@@ -175,7 +175,7 @@ def generate(rng):
         fields |= {"dtype": rng.choice(DTYPES), "floating": rng.choice(FLOATS)}
         line = f"    v{len(lines)} = {rng.choice(choices).format(**fields)}"
         if len(lines) < wanted and _runs(
-            "\n".join([header, *lines, line, f"    return v{len(lines)}"]), calls[0]
+            "\n".join([header, *lines, line, f"    return v{len(lines)}"]), calls[0], is_exact
         ):
             names.append(f"v{len(lines)}")
             lines.append(line)
@@ -183,7 +183,7 @@ def generate(rng):
     return Program("\n".join([header, *lines, f"    return {', '.join(results)},"]), is_exact, calls)
 
 
-def _runs(source, args):
+def _runs(source, args, is_exact):
     """Whether eager takes the program, forward and backward, and its result stays small."""
     try:
         result = Program(source, False, []).function()(*copy_arguments(args))
@@ -191,7 +191,9 @@ def _runs(source, args):
             result.sum().backward()
     except (RuntimeError, IndexError, TypeError, ValueError):
         return False
-    return _room(result.shape) <= 100_000
+    # Inexact programs are held to float64's tolerance, but a math function of integers is float32.
+    is_comparable = is_exact or result.dtype == torch.float64 or not result.is_floating_point()
+    return is_comparable and _room(result.shape) <= 100_000
 
 
 def _room(sizes):
