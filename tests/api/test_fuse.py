@@ -12,8 +12,8 @@ import weakref
 
 import pytest
 import torch
-import torch.utils._pytree as pytree
 import torch.nn.functional as F
+import torch.utils._pytree as pytree
 from torch import nn
 
 import fuselet
