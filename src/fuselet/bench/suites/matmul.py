@@ -77,7 +77,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
 
 def _targets(on_gpu: bool) -> list[Goal]:
     if on_gpu:
-        return [within(1.15, FLOOR, "1×*"), faster(1, TORCH, "3×*", "8×*")]
+        return [within(1.15, FLOOR, "1×*"), faster(1.1, TORCH, "1×*NK"), faster(1, TORCH, "3×*", "8×*")]
     return [
         within(1.15, READ, "1×*"),
         within(1.3, READ, "3×*"),

@@ -29,7 +29,8 @@ def suites(device: torch.device) -> Iterator[Suite]:
     yield Suite("patch/decode", "one token at batch 1, bfloat16", WALL_TIME, cases, targets)
 
     title, step = f"a LoRA step on {_BATCH}×{_LENGTH} tokens", {"lora": partial(_training, device)}
-    yield Suite("patch/train", title, WALL_TIME, step, [faster(1.3 if on_gpu else 1.1, EAGER)])
+    targets = [faster(1.3, EAGER)] if on_gpu else [faster(1.1, EAGER), faster(1.05, COMPILE)]
+    yield Suite("patch/train", title, WALL_TIME, step, targets)
     yield Suite("patch/memory", title, PEAK_MEMORY, step, [within(1, EAGER)], [EAGER])
 
     title = "for prompts of 50 new lengths"

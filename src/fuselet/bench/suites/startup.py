@@ -38,9 +38,10 @@ def suites(device: torch.device) -> Iterator[Suite]:
         return {case: partial(_workload, case, device, warm) for case in _CASES}
 
     if device.type == "cuda":
-        targets = [faster(40, COMPILE, "first_function"), at_most(0.060, "each_further_function")]
+        targets = [faster(40, COMPILE, "first_function"), at_most(0.040, "each_further_function")]
     else:
         targets = [faster(100, COMPILE, "first_function"), faster(30, COMPILE, "each_further_function")]
+        targets.append(at_most(0.015, "each_further_function"))
     yield Suite(
         "startup/cold", "import and first call, empty cache", SELF_TIMED, cases(False), targets, [COMPILE]
     )
