@@ -297,3 +297,13 @@ def test_weights_from_a_table_of_one_value(device):
     )
     check(lambda x, table, codes: F.linear(x, table[codes]), x.float(), table, codes.to(device), exact=True)
     check(lambda x, table, ids: x @ table[ids], x.float(), x[:1].float(), codes[0].to(device), exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_weights_that_computed_indices_gather_by_element(dtype, target):
+    def layer(x, w):
+        rows = (torch.arange(w.numel(), device=w.device).view(w.shape) * 7) % w.size(0)
+        return x @ w.gather(0, rows).T
+
+    x, w = (integers(count, 32, dtype=dtype, device=target) for count in (3, 21))
+    check(layer, x, w, exact=True)

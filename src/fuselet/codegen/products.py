@@ -115,10 +115,10 @@ class OperandEvaluator(Evaluator):
 
     @functools.cached_property
     def streams(self) -> list[int]:
-        """The steps with the addresses of the reads that move along a line, and that depend on no read."""
-        steps = self.nest.steps
+        """The addresses of the reads that move along a line, if they depend on no read and on no lane."""
+        steps, irregular = self.nest.steps, (ops.READ, ops.LANES, ops.SHUFFLE)
         moving = (step.args[0] for step in steps if step.op is ops.READ and step.axes >> LINE == 0b11)
-        return [n for n in moving if not any(steps[each].op is ops.READ for each in self.nest.needed([n]))]
+        return [n for n in moving if not any(steps[each].op in irregular for each in self.nest.needed([n]))]
 
     def stream_scope(self, member: Value, line: Value) -> Values:
         """A scope for `addresses`. It reads nothing, so the line need not exist."""
